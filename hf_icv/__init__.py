@@ -1,0 +1,33 @@
+"""Steer and read Hugging Face language models through their activations.
+
+Importing this package registers its adapters with transformers' Auto classes and `pipeline`.
+"""
+
+from hf_icv.adapter import auto as _auto
+from hf_icv.adapter.config import SteeringConfig
+from hf_icv.adapter.model import SteeredModelForCausalLM
+from hf_icv.icv.fit import fit_icv
+from hf_icv.probes.config import ProbeConfig
+from hf_icv.probes.fit import fit_probe
+from hf_icv.probes.probe import Probe
+from hf_icv.probes.vincs import VincsFitter
+from hf_icv.steering.decay import CosineDecay, ExponentialDecay, LambdaDecay, LinearDecay, StepDecay
+from hf_icv.steering.vector import SteeringVector
+
+__all__ = [
+    "CosineDecay",
+    "ExponentialDecay",
+    "LambdaDecay",
+    "LinearDecay",
+    "Probe",
+    "ProbeConfig",
+    "SteeredModelForCausalLM",
+    "SteeringConfig",
+    "SteeringVector",
+    "StepDecay",
+    "VincsFitter",
+    "fit_icv",
+    "fit_probe",
+]
+
+_auto.register()

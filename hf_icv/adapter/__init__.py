@@ -1,0 +1,1 @@
+"""The PEFT-shaped front door: config, model, calibration and Auto registration."""

@@ -1,0 +1,1 @@
+"""Store, fetch and describe adapters and probes."""

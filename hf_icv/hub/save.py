@@ -1,0 +1,81 @@
+"""Write an artifact to a folder, so that it is whole at every instant."""
+
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+from hf_icv.hub.card import write_card
+from hf_icv.hub.format import CARD_NAME, CONFIG_NAME, Artifact, check_replaceable, read_config
+
+_THIS_FOLDER = '"."'
+
+
+def save(artifact: Artifact, folder: str | os.PathLike[str]) -> None:
+    folder = Path(folder)
+    check_destination(artifact, folder)
+    if folder.exists():
+        _write(artifact, folder)
+        return
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    staging = folder.with_name(f".hf-icv-{secrets.token_hex(4)}")
+    try:
+        staging.mkdir()
+        _write(artifact, staging)
+        staging.rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def check_destination(artifact: Artifact, folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise FileExistsError(f"{folder} is a file. Give a folder to save in.")
+    if (folder / "adapter_config.json").exists():
+        raise FileExistsError(
+            f"{folder} holds a PEFT adapter, which would load instead. Choose another folder."
+        )
+    if (folder / CONFIG_NAME).exists():
+        check_replaceable(read_config(folder / CONFIG_NAME), artifact.header, str(folder))
+
+
+def read_readme(path: Path) -> list[str]:
+    """The README, if there is one. Bytes that are not UTF-8 survive the round trip."""
+    return [path.read_text("utf-8", "surrogateescape")] if path.is_file() else []
+
+
+def _write(artifact: Artifact, folder: Path) -> None:
+    """Two files cannot be replaced at once, but the config names the weights, so it alone decides.
+
+    The new weights go in under a passing name, the config switches to them, and then both move to the
+    usual name in the same way.
+    """
+    header, weights = artifact.header, artifact.weights()
+    readme = write_card(artifact.card(header, _THIS_FOLDER), *read_readme(folder / CARD_NAME))
+    passing = header.model_copy(
+        update={"weights": f"{header.kind}-saving-{secrets.token_hex(4)}.safetensors"}
+    )
+    try:
+        for stage in (passing, header):
+            _replace(folder / stage.weights, weights)
+            _replace(folder / CONFIG_NAME, stage.to_json())
+        for name, content in artifact.files.items():
+            _replace(folder / name, content)
+        _replace(folder / CARD_NAME, readme.encode("utf-8", "surrogateescape"))
+    finally:
+        config = folder / CONFIG_NAME
+        in_use = read_config(config).get("weights") if config.exists() else None
+        for leftover in folder.glob(f"{header.kind}-saving-????????.safetensors"):
+            if leftover.name != in_use:
+                leftover.unlink()
+
+
+def _replace(path: Path, content: bytes) -> None:
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with temporary.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Fit in-context vectors from demonstrations."""

@@ -1,0 +1,1 @@
+"""Numerical building blocks. Tensors in, tensors out."""

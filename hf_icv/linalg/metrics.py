@@ -1,0 +1,60 @@
+"""How well scores tell two classes apart, and how sure one can be of that."""
+
+import math
+
+import torch
+from torch import Tensor
+
+Z_95 = 1.959964
+_PERMUTATIONS = 1999
+_CALIBRATION_BINS = 10
+
+
+def auroc(scores: Tensor, labels: Tensor) -> Tensor:
+    """AUROC along the last dimension, with ties counted as half. The other dimensions broadcast."""
+    labels = labels.double()
+    positives, negatives = labels.sum(dim=-1), (1 - labels).sum(dim=-1)
+    rank_sum = torch.einsum("...n,...n->...", _ranks(scores), labels)
+    return (rank_sum - positives * (positives + 1) / 2) / (positives * negatives)
+
+
+def auroc_interval(value: float, positives: int, negatives: int) -> tuple[float, float]:
+    """Newcombe's 95% score interval, which unlike a bootstrap keeps its width when the AUROC is 1."""
+    size = (positives + negatives) / 2 - 1
+    theta = torch.linspace(0, 1, 10_001, dtype=torch.float64)
+    spread = 1 + size * (1 - theta) / (2 - theta) + size * theta / (1 + theta)
+    variance = theta * (1 - theta) * spread / (positives * negatives)
+    plausible = [value, *theta[(theta - value) ** 2 <= Z_95**2 * variance].tolist()]
+    return min(plausible), max(plausible)
+
+
+def share_interval(successes: int, trials: int) -> tuple[float, float]:
+    """Wilson's 95% interval for a proportion."""
+    centre = successes + Z_95**2 / 2
+    half = Z_95 * math.sqrt(successes * (trials - successes) / trials + Z_95**2 / 4)
+    return max(0.0, (centre - half) / (trials + Z_95**2)), min(1.0, (centre + half) / (trials + Z_95**2))
+
+
+def best_of_p_value(scores: Tensor, labels: Tensor) -> float:
+    """How often shuffled labels give some row of `scores` an AUROC as high as the best row has.
+
+    Shuffling once for all rows allows for picking the best, and for rows that resemble each other.
+    """
+    order = torch.rand(_PERMUTATIONS, len(labels), generator=torch.Generator().manual_seed(0)).argsort(dim=1)
+    by_chance = auroc(scores[:, None], labels[order][None]).amax(dim=0)
+    return (1 + int((by_chance >= auroc(scores, labels).max()).sum())) / (1 + _PERMUTATIONS)
+
+
+def calibration_error(probabilities: Tensor, labels: Tensor) -> float:
+    """The gap between mean probability and share of positives in ten equal-width bins, weighted by count."""
+    bins = (probabilities * _CALIBRATION_BINS).long().clamp_max(_CALIBRATION_BINS - 1)
+    gaps = torch.bincount(bins, weights=probabilities.double() - labels)
+    return float(gaps.abs().sum()) / len(labels)
+
+
+def _ranks(scores: Tensor) -> Tensor:
+    scores = scores.contiguous()
+    ordered = scores.sort(dim=-1).values
+    return (
+        torch.searchsorted(ordered, scores) + torch.searchsorted(ordered, scores, right=True) + 1
+    ).double() / 2

@@ -1,0 +1,108 @@
+"""Lay tokenized texts out as model inputs: one text a row, or many that share their prefixes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from hf_icv.models.encoding import Encoded, shared_length
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One forward pass over some of the texts."""
+
+    inputs: dict[str, Tensor]
+    offsets: Tensor
+    """[rows, columns]: each token's distance from its text's last context token, and -1 before that."""
+    members: list[int]
+    """Which of the texts are here."""
+    slots: list[list[int]]
+    """For each member, where its tokens are among the rows × columns positions."""
+
+
+@dataclass
+class Row:
+    """Texts as a prefix tree, flattened depth first. One text alone is an ordinary row."""
+
+    tokens: list[tuple[int, int]] = field(default_factory=list)  # (id, offset)
+    columns: dict[int, list[int]] = field(default_factory=dict)  # each text's path through the tree
+
+    def add(self, index: int, text: Encoded, limit: int | None = None) -> bool:
+        """Branch off the last text added, unless the row would then be longer than `limit`."""
+        tokens = [(token, max(place - text.start + 1, -1)) for place, token in enumerate(text.ids)]
+        last = next(reversed(self.columns.values()), [])
+        shared = shared_length(tokens, [self.tokens[column] for column in last])
+        end = len(self.tokens) + len(tokens) - shared
+        if self.columns and limit is not None and end > limit:
+            return False
+        self.columns[index] = [*last[:shared], *range(len(self.tokens), end)]
+        self.tokens += tokens[shared:]
+        return True
+
+
+def plain_rows(texts: Sequence[Encoded]) -> list[Row]:
+    rows = [Row() for _ in texts]
+    for index, (row, text) in enumerate(zip(rows, texts, strict=True)):
+        row.add(index, text)
+    return rows
+
+
+def packed_rows(texts: Sequence[Encoded], limit: int, most_texts: int | None) -> list[Row]:
+    """Rows of up to `limit` tokens. Sorting makes neighbours of the texts that share most."""
+    rows = [Row()]
+    for index in sorted(range(len(texts)), key=texts.__getitem__):
+        if len(rows[-1].columns) == most_texts or not rows[-1].add(index, texts[index], limit):
+            rows.append(Row())
+            rows[-1].add(index, texts[index])
+    return rows
+
+
+def group_rows(rows: Sequence[Row], budget: int, most_texts: int | None) -> Iterator[list[Row]]:
+    """Groups of similar length within `budget` tokens. The longest come first, to hit memory limits early."""
+    group: list[Row] = []
+    count = 0
+    for row in sorted(rows, key=lambda row: -len(row.tokens)):
+        too_many = most_texts is not None and count + len(row.columns) > most_texts
+        if group and (too_many or (len(group) + 1) * len(group[0].tokens) > budget):
+            yield group
+            group, count = [], 0
+        group.append(row)
+        count += len(row.columns)
+    if group:
+        yield group
+
+
+def collate(rows: Sequence[Row], device: torch.device, dtype: torch.dtype) -> Batch:
+    """Pad on the right, where a causal model never looks, so any token id can be the padding."""
+    width = max(len(row.tokens) for row in rows)
+    tokens = torch.tensor([row.tokens + [(0, -1)] * (width - len(row.tokens)) for row in rows])
+    inputs = {"input_ids": tokens[..., 0].contiguous()}
+    if all(len(row.columns) == 1 for row in rows):
+        lengths = torch.tensor([len(row.tokens) for row in rows])
+        inputs["attention_mask"] = (torch.arange(width) < lengths[:, None]).long()
+    else:
+        inputs |= _tree_attention(rows, width, dtype)
+    return Batch(
+        inputs={name: tensor.to(device) for name, tensor in inputs.items()},
+        offsets=tokens[..., 1].to(device),
+        members=[index for row in rows for index in row.columns],
+        slots=[
+            [place * width + column for column in path]
+            for place, row in enumerate(rows)
+            for path in row.columns.values()
+        ],
+    )
+
+
+def _tree_attention(rows: Sequence[Row], width: int, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Each token sees its ancestors alone, at the positions that they have in its text."""
+    visible = torch.eye(width, dtype=torch.bool).repeat(len(rows), 1, 1)
+    positions = torch.zeros(len(rows), width, dtype=torch.long)
+    for place, row in enumerate(rows):
+        for path in map(torch.tensor, row.columns.values()):
+            visible[place, path[:, None], path] = True
+            positions[place, path] = torch.arange(len(path))
+    mask = torch.zeros(visible.shape, dtype=dtype).masked_fill(~visible.tril(), torch.finfo(dtype).min)
+    return {"attention_mask": mask[:, None], "position_ids": positions}

@@ -1,0 +1,72 @@
+"""Capture one pooled activation per text and block."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import torch
+from huggingface_hub.utils.tqdm import tqdm
+from torch import Tensor
+from torch.nn import functional
+
+from hf_icv.models.batches import Batch
+from hf_icv.models.encoding import Encoded
+from hf_icv.models.hooks import evaluating
+from hf_icv.models.runner import Runner
+
+Read = Literal["last", "mean"]
+
+_CHUNK_BYTES = 2**26
+
+
+def capture(
+    runner: Runner, examples: Sequence[Sequence[Encoded]], layers: Sequence[int], read: Read
+) -> Iterator[Tensor]:
+    """Yield float32 activations of shape [examples, texts, layers, hidden] on the CPU, a chunk at a time.
+
+    Every example has the same number of texts.
+    """
+    if not examples:
+        return
+    per_example = len(examples[0])
+    shape = (per_example, len(layers), runner.layout.width)
+    chunk = max(1, _CHUNK_BYTES // (4 * shape[0] * shape[1] * shape[2]))
+    with tqdm(total=len(examples) * per_example, desc="Reading activations", unit="text", leave=False) as bar:
+        for first in range(0, len(examples), chunk):
+            texts = [text for example in examples[first : first + chunk] for text in example]
+            yield _capture_chunk(runner, texts, layers, read, bar).view(-1, *shape)
+
+
+def _capture_chunk(
+    runner: Runner, texts: Sequence[Encoded], layers: Sequence[int], read: Read, bar: tqdm
+) -> Tensor:
+    def pool(batch: Batch) -> Tensor:
+        spans = [
+            slots[-1:] if read == "last" else slots[texts[member].start :]
+            for member, slots in zip(batch.members, batch.slots, strict=True)
+        ]
+        slots = torch.tensor([slot for span in spans for slot in span], device=runner.device)
+        starts = torch.tensor([0, *map(len, spans[:-1])], device=runner.device).cumsum(0)
+
+        def average(hidden: Tensor) -> Tensor:
+            bags = slots.to(hidden.device), hidden.float(), starts.to(hidden.device)
+            return functional.embedding_bag(*bags, mode="mean").to(runner.device)
+
+        return torch.stack(runner.read_blocks(batch, layers, average), dim=1).cpu()
+
+    activations = torch.empty(len(texts), len(layers), runner.layout.width, dtype=torch.float32, device="cpu")
+    with evaluating(runner.model):
+        for batch, pooled in runner.map(pool, texts):
+            _check_finite(pooled, layers, runner.dtype)
+            activations[batch.members] = pooled
+            bar.update(len(batch.members))
+    return activations
+
+
+def _check_finite(pooled: Tensor, layers: Sequence[int], dtype: torch.dtype) -> None:
+    finite = pooled.isfinite().all(dim=2).all(dim=0).tolist()
+    if not all(finite):
+        raise ValueError(
+            f"Block {layers[finite.index(False)]} gave non-finite activations (NaN or infinity) in {dtype}. "
+            "The usual cause is an overflow in float16: load the model with dtype=torch.bfloat16 or "
+            "torch.float32. If it persists there, check the weights."
+        )

@@ -1,0 +1,123 @@
+"""Tokenize texts, prompts and replies, and keep track of which tokens are the text's own."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+Prompt: TypeAlias = str | Messages
+
+_PLACEHOLDER = "HFICVREPLYHERE"
+
+
+class Encoded(NamedTuple):
+    """Token ids. Those from `start` on are the text; those before it are its context."""
+
+    ids: tuple[int, ...]
+    start: int
+
+
+def has_chat_template(tokenizer: Any) -> bool:
+    return bool(getattr(tokenizer, "chat_template", None))
+
+
+def is_messages(value: Any) -> bool:
+    return (
+        isinstance(value, list | tuple)
+        and len(value) > 0
+        and all(isinstance(turn, Mapping) and "role" in turn and "content" in turn for turn in value)
+    )
+
+
+def encode_prompt(tokenizer: Any, prompt: Prompt, *, chat: bool = True) -> tuple[int, ...]:
+    """The ids that a model continues: under the chat template, if `chat` and there is one."""
+    if _is_chat(tokenizer, prompt, chat):
+        rendered = tokenizer.apply_chat_template(_turns(prompt), tokenize=False, add_generation_prompt=True)
+        return _tokenize(tokenizer, rendered, special=False).ids
+    return _tokenize(tokenizer, str(prompt), special=True).ids
+
+
+def encode_text(
+    tokenizer: Any, text: str, prompt: Prompt | None = None, *, chat: bool = True, end_turn: bool = False
+) -> Encoded:
+    """`text` alone, after a plain prompt, or as the assistant's reply to a chat prompt.
+
+    The ids stop with the text, or with `end_turn` at the marker that closes a chat reply.
+    """
+    if prompt is None:
+        encoded = _tokenize(tokenizer, text, special=True)
+    elif _is_chat(tokenizer, prompt, chat):
+        before, reply, after = _render_reply(tokenizer, _turns(prompt), text)
+        encoded = _encode_after(tokenizer, before, reply, special=False)
+        if end_turn:
+            marker = _tokenize(tokenizer, after.strip(), special=False).ids[:1]
+            encoded = Encoded(encoded.ids + marker, encoded.start)
+    else:
+        gap = "" if str(prompt)[-1:].isspace() or text[:1].isspace() else " "
+        encoded = _encode_after(tokenizer, f"{prompt}{gap}", text, special=True)
+    if encoded.start >= len(encoded.ids):
+        raise ValueError(
+            f"The text {reprlib.repr(text)} gives no tokens. Remove it, or check that the tokenizer "
+            "belongs to the model."
+        )
+    return encoded
+
+
+def check_fits(length: int, context: int | None, what: str) -> None:
+    if context is not None and length > context:
+        raise ValueError(
+            f"{what} is {length} tokens long, but the model's context holds {context}. "
+            "Shorten it: hf_icv never cuts a text."
+        )
+
+
+def _is_chat(tokenizer: Any, prompt: Prompt, chat: bool) -> bool:
+    if isinstance(prompt, str):
+        return chat and has_chat_template(tokenizer)
+    if not has_chat_template(tokenizer):
+        raise ValueError(
+            "A prompt is a list of chat messages, but the tokenizer has no chat template. "
+            "Use a chat model, or give the prompt as a string."
+        )
+    return True
+
+
+def _turns(prompt: Prompt) -> list[Mapping[str, Any]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+
+
+def _render_reply(tokenizer: Any, turns: Messages, reply: str) -> tuple[str, str, str]:
+    """The conversation as (before, reply, after). Searching for the reply could find it in the prompt."""
+    frame, whole = (
+        tokenizer.apply_chat_template([*turns, {"role": "assistant", "content": content}], tokenize=False)
+        for content in (_PLACEHOLDER, reply)
+    )
+    before, found, after = frame.rpartition(_PLACEHOLDER)
+    if not (found and whole.startswith(before) and whole.endswith(after)):
+        raise ValueError(
+            f"The chat template rewrites the reply {reprlib.repr(reply)}, so its tokens cannot be told from "
+            "the template's. Remove the markup that the template reacts to, such as a reasoning tag."
+        )
+    return before, whole[len(before) : len(whole) - len(after)], after
+
+
+def _encode_after(tokenizer: Any, before: str, text: str, *, special: bool) -> Encoded:
+    """Tokenize the two together, as the model meets them. A token across the seam is the text's."""
+    ids = _tokenize(tokenizer, before + text, special=special).ids
+    return Encoded(ids, shared_length(ids, _tokenize(tokenizer, before, special=special).ids))
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the two sequences' common prefix."""
+    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+def _tokenize(tokenizer: Any, text: str, *, special: bool) -> Encoded:
+    """Keep the special tokens that the tokenizer puts before the text, and drop those after it."""
+    if not callable(tokenizer):
+        raise TypeError(f"Expected a tokenizer, got {type(tokenizer).__name__}. Load one with AutoTokenizer.")
+    output = tokenizer(text, add_special_tokens=special, return_special_tokens_mask=True, verbose=False)
+    ids = tuple(output["input_ids"])
+    own = [index for index, added in enumerate(output["special_tokens_mask"]) if not (added and special)]
+    return Encoded(ids[: own[-1] + 1], own[0]) if own else Encoded(ids, len(ids))

@@ -1,0 +1,134 @@
+"""Record which model an adapter or probe was fitted on, and compare another model with the record."""
+
+import warnings
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import torch
+from huggingface_hub import constants
+from huggingface_hub.utils._validators import validate_repo_id
+from pydantic import Field
+from torch import nn
+
+from hf_icv.models.layout import Layout, unwrap
+from hf_icv.records import Count, Name, Record
+
+Dtype = Literal["float32", "bfloat16", "float16", "float64"]
+
+_BFLOAT16_STEP = 2**-7  # so that loading the same weights in another dtype is no difference
+
+
+class Signature(Record):
+    """What a model is, whatever it is called."""
+
+    model_type: str
+    hidden_size: Count
+    depth: Count
+    dtype: Dtype | None
+    has_lora: bool
+    weight_samples: dict[str, Annotated[tuple[float, ...], Field(min_length=4, max_length=4)]]
+
+
+class Base(Record):
+    """A base model: where it loads from, and what it is."""
+
+    base_model_name_or_path: Name | None = None
+    base_revision: Name | None = None
+    lora_name_or_path: Name | None = None
+    lora_revision: Name | None = None
+    blocks: Name | None = None
+    signature: Signature
+
+
+def is_hub_id(name: str | None) -> bool:
+    """Whether transformers would fetch `name` from the Hub. A local path of that name comes first."""
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return name is not None and not Path(name).exists()
+
+
+def portable(name: str | None) -> str | None:
+    """A name that means the same from any working directory."""
+    return str(Path(name).absolute()) if name and Path(name).exists() else name or None
+
+
+def describe(model: nn.Module, layout: Layout, blocks: str | None = None) -> Base:
+    core = unwrap(model)
+    name = portable(core.name_or_path)
+    dtype: Any = str(core.dtype).removeprefix("torch.")
+    signature = Signature(
+        model_type=core.config.model_type,
+        hidden_size=layout.width,
+        depth=layout.depth,
+        dtype=dtype if dtype in get_args(Dtype) else None,
+        has_lora=any("lora_" in key for key, _ in core.named_parameters()),
+        weight_samples=_sample_weights(core, layout),
+    )
+    return Base(
+        base_model_name_or_path=name, base_revision=_cached_commit(name), blocks=blocks, signature=signature
+    )
+
+
+def check_same_model(fitted: Base, given: Base, what: str) -> None:
+    """Refuse a model of another shape, and warn about one that fits but differs."""
+    old, new = fitted.signature, given.signature
+    origin = f"The {what} was fitted on {fitted.base_model_name_or_path or 'a local model'!r}"
+    if (old.hidden_size, old.depth) != (new.hidden_size, new.depth):
+        raise ValueError(
+            f"{origin}, of width {old.hidden_size} and depth {old.depth}, but this model has width "
+            f"{new.hidden_size} and depth {new.depth}. Use that base model, or fit again on this one."
+        )
+    if difference := _difference(fitted, given):
+        warnings.warn(
+            f"{origin}, and this model is different: {difference}. Directions seldom carry over between "
+            "models, so check the results or fit again.",
+            stacklevel=4,
+        )
+
+
+def _difference(fitted: Base, given: Base) -> str | None:
+    old, new = fitted.signature, given.signature
+    if old.has_lora != new.has_lora:
+        return "it has a LoRA adapter" if new.has_lora else "it lacks the LoRA adapter"
+    shared = old.weight_samples.keys() & new.weight_samples.keys()
+    for key in shared:
+        samples = torch.tensor(old.weight_samples[key]), torch.tensor(new.weight_samples[key])
+        if not torch.allclose(*samples, rtol=_BFLOAT16_STEP, atol=1e-6):
+            return "it has other weights"
+    if not shared and old.model_type != new.model_type:
+        return f"it is a {new.model_type} and not a {old.model_type!r}"
+    names = fitted.base_model_name_or_path, given.base_model_name_or_path
+    # A local copy has another name too, so names count only on the Hub or when the weights cannot be seen.
+    names_count = all(map(is_hub_id, names)) or (all(names) and not shared)
+    if names_count and len({str(name).rpartition("/")[2].lower() for name in names}) > 1:
+        return f"it is {names[1]!r}"
+    return None
+
+
+def _sample_weights(core: Any, layout: Layout) -> dict[str, tuple[float, ...]]:
+    """Four numbers from a few matrices of the first and last block. Packed or offloaded ones are skipped."""
+    samples = {}
+    blocks = layout.blocks(core)
+    for layer in sorted({0, layout.depth - 1}):
+        matrices = [(key, weight) for key, weight in blocks[layer].named_parameters() if weight.ndim == 2]
+        own = [entry for entry in matrices if "lora_" not in entry[0]]
+        lora = [entry for entry in matrices if "lora_B" in entry[0]]
+        for key, weight in [*own[:1], *own[-1:], *lora[:1]]:
+            plain = type(weight) is nn.Parameter and weight.is_floating_point() and weight.element_size() > 1
+            if plain and not weight.is_meta and weight.numel() >= 4:
+                values = weight.detach().flatten()[:4].float().nan_to_num().tolist()
+                samples[f"{layer}.{key.replace('.base_layer', '')}"] = tuple(
+                    float(f"{x:.5g}") for x in values
+                )
+    return samples
+
+
+def _cached_commit(name: str | None) -> str | None:
+    """A loaded model does not know its commit. The cache does, as long as it holds only one."""
+    if name is None or not is_hub_id(name):
+        return None
+    repo = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    commits = [config.parent.name for config in repo.glob("snapshots/*/config.json")]
+    return commits[0] if len(commits) == 1 else None

@@ -1,0 +1,172 @@
+"""Find a model's blocks by their shape, and check the finding with a trial forward pass."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from hf_icv.models.hooks import evaluating, watching
+
+_TRIAL_SHAPE = (2, 5)  # unequal, so that a model that swaps batch and time shows it
+_MLP_NAMES = ("mlp", "feed_forward", "ffn", "block_sparse_moe", "mlp_block", "ff", "moe")
+_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions", "context_length")
+_OVERRIDE = "Name the ModuleList of blocks yourself, as in blocks='model.layers'."
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a model's activations are. Paths are relative to `unwrap(model)`."""
+
+    path: str
+    depth: int
+    width: int
+    mlps: dict[int, str]
+    """The path of each block's MLP, where it has one whose output can be steered."""
+    context: int | None
+
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        return list(unwrap(model).get_submodule(self.path).children())
+
+
+_found: WeakKeyDictionary[nn.Module, dict[tuple[str, int], Layout]] = WeakKeyDictionary()
+
+
+def unwrap(model: Any) -> Any:
+    """The transformers model inside any PEFT, steering, compiled or data-parallel wrappers."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    if hasattr(model, "_orig_mod"):
+        return unwrap(model._orig_mod)
+    return unwrap(model.get_base_model()) if hasattr(model, "get_base_model") else model
+
+
+def input_device(model: Any) -> torch.device:
+    """Where token ids go. An offloaded model's weights are on `meta`, and it moves its own inputs."""
+    device: torch.device = next(model.parameters()).device
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+def require_head(model: Any, purpose: str) -> None:
+    if not unwrap(model).can_generate():
+        raise ValueError(
+            f"{purpose} needs logits, but {type(unwrap(model)).__name__} has no language-model head. "
+            "Load the model with AutoModelForCausalLM."
+        )
+
+
+def resolve_layers(layers: Iterable[int] | None, depth: int) -> list[int]:
+    """Sorted zero-based block indices: all for `None`, and negative ones counted from `depth`."""
+    if layers is None:
+        return list(range(depth))
+    indices = check_layers(layers)
+    for layer in indices:
+        if not -depth <= layer < depth:
+            raise ValueError(
+                f"Layer {layer} is out of range: the model has {depth} blocks. "
+                f"Use 0 to {depth - 1}, or -1 to -{depth} to count from the end."
+            )
+    return sorted({layer % depth for layer in indices})
+
+
+def check_layers(layers: Iterable[int]) -> list[int]:
+    try:
+        indices = [operator.index(layer) for layer in layers]
+    except TypeError:
+        raise TypeError(f"layers must be a list of block indices, such as [4, 5], not {layers!r}.") from None
+    if not indices:
+        raise ValueError("layers is empty. Name at least one block, or pass None for all of them.")
+    return indices
+
+
+def find_layout(model: nn.Module, blocks: str | None = None) -> Layout:
+    """Locate the model's blocks, or check the ones at the dotted path `blocks`."""
+    if not isinstance(model, nn.Module) or not hasattr(unwrap(model), "config"):
+        raise TypeError(
+            f"Expected a loaded transformers model, got {type(model).__name__}. "
+            "Load one with AutoModelForCausalLM.from_pretrained."
+        )
+    core = unwrap(model)
+    name = type(core).__name__
+    if core.config.is_encoder_decoder:
+        raise ValueError(f"{name} is an encoder-decoder, and hf_icv works on decoder-only models.")
+
+    known = _found.setdefault(core, {})
+    faults = []
+    for path in _candidates(core) if blocks is None else [_existing(core, blocks)]:
+        key = (path, len(core.get_submodule(path)))
+        if key not in known:
+            outcome = _try_blocks(core, path)
+            if isinstance(outcome, str):
+                faults.append(f"In {path!r}, {outcome}.")
+                continue
+            known[key] = outcome
+        return known[key]
+    reason = " ".join(faults) or "It has no ModuleList as long as its config says it is deep."
+    raise ValueError(f"Cannot find blocks to work on in {name}. {reason} {_OVERRIDE}")
+
+
+def _existing(core: nn.Module, path: str) -> str:
+    lists = [name for name, module in core.named_modules() if isinstance(module, nn.ModuleList) and module]
+    if path not in lists:
+        raise ValueError(f"blocks={path!r} is not a ModuleList of {type(core).__name__}. It has {lists[:8]}.")
+    return path
+
+
+def _candidates(core: Any) -> Iterator[str]:
+    """Lists as long as the model is deep: those in the decoder first, outermost first."""
+    config = core.config.get_text_config(decoder=True)
+    depths = [getattr(config, name, None) for name in ("num_hidden_layers", "decoder_layers", "num_layers")]
+    in_decoder = set(core.get_decoder().modules())
+    lists = [
+        (module not in in_decoder, path.count("."), path)
+        for path, module in core.named_modules()
+        if isinstance(module, nn.ModuleList) and len(module) in depths
+    ]
+    return (path for *_, path in sorted(lists))
+
+
+def _try_blocks(core: Any, path: str) -> Layout | str:
+    """The layout with the blocks at `path`, or what is wrong with them."""
+    blocks = [f"{path}.{index}" for index in range(len(core.get_submodule(path)))]
+    mlps = {
+        index: f"{block}.{name}"
+        for index, block in enumerate(blocks)
+        for name in reversed(_MLP_NAMES)
+        if isinstance(getattr(core.get_submodule(block), name, None), nn.Module)
+    }
+    outputs: dict[str, list[Any]] = defaultdict(list)
+    modules = {name: core.get_submodule(name) for name in [*blocks, *mlps.values()]}
+    ids = torch.ones(_TRIAL_SHAPE, dtype=torch.long, device=input_device(core))
+    with evaluating(core), watching(modules, lambda name, hidden: outputs[name].append(hidden)):
+        core(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+
+    for index, block in enumerate(blocks):
+        if len(outputs[block]) != 1:
+            return f"block {index} runs {len(outputs[block])} times in one forward pass instead of once"
+        shape = tuple(getattr(outputs[block][0], "shape", ()))
+        if shape[:-1] != _TRIAL_SHAPE or shape != outputs[blocks[0]][0].shape:
+            return (
+                f"block {index} returns shape {shape} for input of shape {_TRIAL_SHAPE}, "
+                "instead of [batch, tokens, hidden]"
+            )
+
+    def is_branch(index: int) -> bool:
+        """An MLP that adds the residual itself returns the block's output, and not a branch of it."""
+        seen, whole = outputs[mlps[index]], outputs[blocks[index]][0]
+        fits = len(seen) == 1 and isinstance(seen[0], Tensor) and seen[0].shape == whole.shape
+        return fits and seen[0] is not whole
+
+    config = core.config.get_text_config(decoder=True)
+    limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
+    return Layout(
+        path=path,
+        depth=len(blocks),
+        width=outputs[blocks[0]][0].shape[-1],
+        mlps={index: mlp for index, mlp in mlps.items() if is_branch(index)},
+        context=next((limit for limit in limits if isinstance(limit, int) and limit > 0), None),
+    )

@@ -1,0 +1,137 @@
+"""Run a model over many texts in as few tokens as it allows, within the memory that there is."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from hf_icv.models.batches import Batch, Row, collate, group_rows, packed_rows, plain_rows
+from hf_icv.models.encoding import Encoded
+from hf_icv.models.hooks import evaluating, watching
+from hf_icv.models.layout import find_layout, input_device, unwrap
+
+Result = TypeVar("Result")
+
+_CPU_TOKENS = 768  # beyond this, activations fall out of the cache and each token costs more
+_ACCELERATOR_TOKENS = 8192
+_SHORTEST_ROW = 256
+_LONGEST_ROW = 4096  # a packed row's attention mask grows with its square
+
+_packs: WeakKeyDictionary[nn.Module, dict[tuple[Any, ...], bool]] = WeakKeyDictionary()
+
+
+class _Done(Exception):
+    """Ends a forward pass once the deepest block wanted has run."""
+
+
+class Runner:
+    """A model and how to batch for it. `batch_size` caps the texts in one forward pass."""
+
+    def __init__(self, model: nn.Module, *, batch_size: int | None = None, blocks: str | None = None) -> None:
+        if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
+            raise ValueError(f"batch_size must be a positive integer or None, not {batch_size!r}.")
+        self.model = model
+        self.layout = find_layout(model, blocks)
+        self.batch_size = batch_size
+        self.device = input_device(model)
+        self.dtype: torch.dtype = unwrap(model).dtype
+        self.budget = _CPU_TOKENS if self.device.type == "cpu" else _ACCELERATOR_TOKENS
+
+    def map(
+        self, work: Callable[[Batch], Result], texts: Sequence[Encoded]
+    ) -> Iterator[tuple[Batch, Result]]:
+        """Call `work` on batches that cover the texts, with smaller ones if memory runs out."""
+        groups = list(group_rows(self._rows(texts), self.budget, self.batch_size))
+        while groups:
+            batch = collate(groups.pop(0), self.device, self.dtype)
+            try:
+                result = work(batch)
+            except RuntimeError as error:
+                from accelerate.utils.memory import should_reduce_batch_size
+
+                if len(batch.members) == 1 or not should_reduce_batch_size(error):
+                    raise
+            else:
+                yield batch, result
+                continue
+            # Outside the handler, whose traceback would keep the failed pass's tensors alive.
+            from accelerate.utils.memory import clear_device_cache
+
+            clear_device_cache(garbage_collection=True)
+            self.batch_size = len(batch.members) // 2
+            left = {*batch.members, *(index for group in groups for row in group for index in row.columns)}
+            rows = [row for index, row in enumerate(plain_rows(texts)) if index in left]
+            groups = list(group_rows(rows, self.budget, self.batch_size))
+
+    def read_blocks(
+        self, batch: Batch, layers: Sequence[int], reduce: Callable[[Tensor], Tensor]
+    ) -> list[Tensor]:
+        """`reduce` of each block's output, flattened to [rows × columns, hidden]. No later block runs."""
+        blocks = self.layout.blocks(self.model)
+        seen: dict[int, Tensor] = {}
+
+        def see(layer: int, hidden: Tensor) -> None:
+            if hidden.shape[:2] != batch.offsets.shape:
+                raise ValueError(
+                    f"Block {layer} returned {hidden.shape[1]} positions for {batch.offsets.shape[1]} "
+                    "tokens, so its activations cannot be matched to the text. Models that add positions of "
+                    "their own, such as prompt-tuned ones, are not supported."
+                )
+            seen[layer] = reduce(hidden.flatten(0, 1))
+            if len(seen) == len(layers):
+                raise _Done
+
+        with watching({layer: blocks[layer] for layer in layers}, see), suppress(_Done):
+            self.forward(batch)
+        return [seen[layer] for layer in layers]
+
+    def forward(self, batch: Batch, **options: Any) -> Any:
+        return self.model(**batch.inputs, use_cache=False, **options)
+
+    def _rows(self, texts: Sequence[Encoded]) -> list[Row]:
+        plain = plain_rows(texts)
+        longest = max((len(text.ids) for text in texts), default=1)
+        longest += -longest % 32  # few distinct sizes, so few trials
+        limit = min(max(_SHORTEST_ROW, 3 * longest), self.layout.context or _LONGEST_ROW, _LONGEST_ROW)
+        if limit <= longest:
+            return plain
+        packed = packed_rows(texts, limit, self.batch_size)
+        saved = sum(len(row.tokens) for row in plain) - sum(len(row.tokens) for row in packed)
+        worth_a_trial = saved > limit + longest
+        return packed if worth_a_trial and self._can_pack(limit, longest) else plain
+
+    def _can_pack(self, limit: int, longest: int) -> bool:
+        known = _packs.setdefault(self.model, {})
+        key = (limit, longest, self.dtype, unwrap(self.model).config._attn_implementation)
+        if key not in known:
+            try:
+                known[key] = self._packing_is_exact(limit, longest)
+            except Exception:  # a model refuses a tree-shaped mask in whatever way it likes
+                known[key] = False
+        return known[key]
+
+    def _packing_is_exact(self, limit: int, longest: int) -> bool:
+        """Try the worst case: the longest text, with a whole row between its first token and the rest.
+
+        Recurrent layers, attention windows and positions taken from the column all fail this.
+        """
+        vocabulary = unwrap(self.model).config.get_text_config(decoder=True).vocab_size
+        ids = torch.randint(vocabulary // 2, (limit,), generator=torch.Generator().manual_seed(0)).tolist()
+        text = Encoded(tuple(ids[:longest]), 0)
+        row = Row()
+        for index, start in enumerate(range(longest, limit, longest - 1), start=1):
+            row.add(index, Encoded((ids[0], *ids[start : start + longest - 1]), 0))
+        row.add(0, text)
+
+        def read(rows: list[Row]) -> Tensor:
+            batch = collate(rows, self.device, self.dtype)
+            last = batch.slots[-1][1:]
+            return self.read_blocks(batch, [self.layout.depth - 1], lambda hidden: hidden[last].float())[0]
+
+        with evaluating(self.model):
+            packed, plain = read([row]), read(plain_rows([text]))
+        tolerance = max(1e-4, 4 * torch.finfo(self.dtype).eps)
+        return bool((packed - plain).norm() <= tolerance * plain.norm())

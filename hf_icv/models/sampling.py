@@ -1,0 +1,53 @@
+"""Continue tokenized prompts reproducibly, whatever the tokenizer's padding and the model's defaults."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from hf_icv.models.encoding import Encoded
+from hf_icv.models.hooks import evaluating
+from hf_icv.models.layout import input_device
+
+
+def continue_prompts(
+    model: Any,
+    prompts: Sequence[tuple[int, ...]],
+    *,
+    max_new_tokens: int,
+    seed: int = 0,
+    batch_size: int | None = None,
+    **options: Any,
+) -> list[Encoded]:
+    """Each prompt with its continuation, up to and including the first end token.
+
+    `options` go to `generate`. The caller's random state is left alone.
+    """
+    device = input_device(model)
+    ends = model.generation_config.eos_token_id
+    ends = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+    options = {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False} | options
+    size = batch_size or 64
+    texts = []
+    devices = [] if device.type == "cpu" else range(torch.accelerator.device_count())
+    with evaluating(model), torch.random.fork_rng(devices, device_type=device.type):
+        torch.manual_seed(seed)
+        for first in range(0, len(prompts), size):
+            group = prompts[first : first + size]
+            width = max(map(len, group))
+            padding = [(0,) * (width - len(prompt)) for prompt in group]
+            ids = [pad + prompt for pad, prompt in zip(padding, group, strict=True)]
+            output = model.generate(
+                input_ids=torch.tensor(ids, device=device),
+                attention_mask=torch.tensor(
+                    [pad + (1,) * (width - len(pad)) for pad in padding], device=device
+                ),
+                max_new_tokens=max_new_tokens,
+                max_length=None,
+                pad_token_id=ends[0] if ends else 0,
+                **options,
+            )
+            for prompt, new in zip(group, output[:, width:].tolist(), strict=True):
+                length = next((place + 1 for place, token in enumerate(new) if token in ends), len(new))
+                texts.append(Encoded((*prompt, *new[:length]), len(prompt)))
+    return texts

@@ -1,0 +1,1 @@
+"""Fit, score and share truth probes."""

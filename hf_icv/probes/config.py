@@ -1,0 +1,65 @@
+"""`ProbeConfig`: which probe to fit, on which texts and layers."""
+
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, TypeAlias, get_args
+
+from hf_icv.models.layout import check_layers
+from hf_icv.probes.templates import TemplateLike, check_templates
+from hf_icv.probes.vincs import Weights, check_erase
+
+Method: TypeAlias = Literal["vincs", "crc", "mean_diff", "ccs", "logistic"]
+
+SPECIAL_CASES = {"crc": Weights(1, 0, 1, 0), "mean_diff": Weights(0, 0, 0, 1)}
+
+
+@dataclass(frozen=True)
+class ProbeConfig:
+    """Settings for `fit_probe`.
+
+    Args:
+        method: `"vincs"`, its special cases `"crc"` and `"mean_diff"`, `"ccs"`, or `"logistic"`.
+        variance, invariance, covariance, supervision: α, β, γ and σ of `"vincs"`. By default (1, ½, 1, 4).
+        erase: A subset of `("choice", "template")`. By default both, or the choice alone for clusters.
+        templates: `"default"`, `"random"`, `"standardized"`, or a list of your own. Each of those is a text
+            with `{statement}`, answered " false" and " true", or `(text, negative answer, positive answer)`.
+        layers: The candidate blocks. All by default.
+        chat: Ask each template as a user's turn under the chat template, with the answer as the reply.
+        validation: The share of the labelled examples that is held out to choose the layer.
+        seed: For the split and CCS's restarts.
+    """
+
+    method: Method = "vincs"
+    variance: float | None = None
+    invariance: float | None = None
+    covariance: float | None = None
+    supervision: float | None = None
+    erase: Iterable[str] | None = None
+    templates: str | Iterable[TemplateLike] = "default"
+    layers: Iterable[int] | None = None
+    _: KW_ONLY
+    chat: bool = False
+    validation: float = 0.2
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.method not in get_args(Method):
+            raise ValueError(f"method must be one of {get_args(Method)}, not {self.method!r}.")
+        if not 0 < self.validation < 1:
+            raise ValueError(f"validation is a share between 0 and 1, such as 0.2, not {self.validation}.")
+        given = (self.variance, self.invariance, self.covariance, self.supervision)
+        if self.method != "vincs" and any(weight is not None for weight in given):
+            raise ValueError(
+                f"method={self.method!r} takes no weights. Leave them out, or use method='vincs'."
+            )
+        Weights().override(*given)
+        object.__setattr__(self, "templates", check_templates(self.templates))
+        object.__setattr__(self, "erase", None if self.erase is None else check_erase(self.erase))
+        object.__setattr__(self, "layers", None if self.layers is None else tuple(check_layers(self.layers)))
+
+    @property
+    def weights(self) -> Weights | None:
+        """(α, β, γ, σ) with the defaults filled in, or `None` for a method that has none."""
+        if self.method != "vincs":
+            return SPECIAL_CASES.get(self.method)
+        return Weights().override(self.variance, self.invariance, self.covariance, self.supervision)

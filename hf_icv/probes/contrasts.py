@@ -1,0 +1,94 @@
+"""Turn statements or ready-made clusters into tokenized contrast pairs."""
+
+import reprlib
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from hf_icv.models.encoding import Encoded, check_fits, encode_text, has_chat_template
+from hf_icv.models.likelihood import log_likelihoods
+from hf_icv.models.runner import Runner
+from hf_icv.probes.templates import Template
+
+Cluster: TypeAlias = Sequence[Sequence[str]]
+Statement: TypeAlias = str | Cluster
+
+Contrasts: TypeAlias = list[tuple[Encoded, ...]]
+"""For each example, the negative and then the positive text under each template."""
+
+
+def check_statements(statements: Iterable[Statement]) -> list[Statement]:
+    if isinstance(statements, str):
+        raise TypeError("statements must be a list, not one string. Put it in a list.")
+    checked = list(statements)
+    for index, statement in enumerate(checked):
+        where = f"statements[{index}]"
+        if not _is_text(statement) and not _is_cluster(statement):
+            raise ValueError(
+                f"{where} is {reprlib.repr(statement)}. It must be a text that is not empty, or a cluster: "
+                "a list of (negative_text, positive_text) pairs."
+            )
+        if isinstance(statement, str) != isinstance(checked[0], str):
+            raise ValueError(f"{where} is not of the same kind as the first. Give all texts or all clusters.")
+        if not isinstance(statement, str) and len(statement) != len(checked[0]):
+            raise ValueError(
+                f"{where} has {len(statement)} pairs and the first has {len(checked[0])}. "
+                "Clusters must be equally long."
+            )
+    return checked
+
+
+def encode_contrasts(
+    tokenizer: Any,
+    statements: Sequence[Statement],
+    templates: Sequence[Template],
+    chat: bool,
+    context: int | None,
+) -> Contrasts:
+    if chat and not has_chat_template(tokenizer):
+        raise ValueError("chat=True needs a chat template, and this tokenizer has none. Use a chat model.")
+    contrasts = []
+    for index, statement in enumerate(statements):
+        pairs: list[tuple[str | None, str, str]]
+        if isinstance(statement, str):
+            pairs = [
+                (template.fill(statement), template.negative, template.positive) for template in templates
+            ]
+        else:
+            pairs = [(None, negative, positive) for negative, positive in statement]
+        texts: list[Encoded] = []
+        for prompt, *answers in pairs:
+            as_reply = chat and prompt is not None
+            negative, positive = (
+                encode_text(tokenizer, answer.strip() if as_reply else answer, prompt, chat=chat)
+                for answer in answers
+            )
+            if negative.ids == positive.ids:
+                raise ValueError(
+                    f"The answers {answers[0]!r} and {answers[1]!r} tokenize alike for statements[{index}], so "
+                    "the model cannot tell them apart. Choose answers that differ and that the tokenizer knows."
+                )
+            check_fits(max(len(negative.ids), len(positive.ids)), context, f"statements[{index}]")
+            texts += [negative, positive]
+        contrasts.append(tuple(texts))
+    return contrasts
+
+
+def answer_log_odds(runner: Runner, contrasts: Contrasts) -> Tensor:
+    """The model's own log p(positive) − log p(negative) for each example, averaged over templates."""
+    totals = log_likelihoods(runner, [text for texts in contrasts for text in texts]).view(
+        len(contrasts), -1, 2
+    )
+    return (totals[..., 1] - totals[..., 0]).mean(dim=1)
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip())
+
+
+def _is_cluster(value: Any) -> bool:
+    def is_pair(pair: Any) -> bool:
+        return isinstance(pair, list | tuple) and len(pair) == 2 and all(map(_is_text, pair))
+
+    return isinstance(value, list | tuple) and len(value) > 0 and all(map(is_pair, value))

@@ -1,0 +1,106 @@
+"""Statements made ready for fitting: tokenized, labelled and split."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_icv.models.capture import capture
+from hf_icv.models.encoding import has_chat_template
+from hf_icv.models.layout import require_head, resolve_layers, unwrap
+from hf_icv.models.runner import Runner
+from hf_icv.models.store import by_layer
+from hf_icv.probes.config import ProbeConfig
+from hf_icv.probes.contrasts import Contrasts, Statement, answer_log_odds, check_statements, encode_contrasts
+from hf_icv.probes.readout import Figures, measure
+from hf_icv.probes.split import hold_out
+from hf_icv.probes.templates import CHAT_QUESTION, STYLES, Template, check_templates
+from hf_icv.probes.vincs import CONCEPTS, check_labels
+
+_FEWEST_EXAMPLES = 4
+
+
+@dataclass(frozen=True)
+class ProbeData:
+    runner: Runner
+    contrasts: Contrasts
+    templates: tuple[Template, ...]
+    """Empty for ready-made clusters."""
+    erase: tuple[str, ...]
+    layers: list[int]
+    labels: Tensor
+    labelled: bool
+    """False if the model's own answers stand in for the labels."""
+    held_out: Tensor
+    zero_shot: Figures | None
+
+    def activations(self) -> Iterator[tuple[int, Tensor]]:
+        """Each layer with its [examples, templates, 2, hidden], from one pass over the data."""
+        width = self.runner.layout.width
+        shape = (len(self.contrasts), len(self.contrasts[0]), len(self.layers), width)
+        stored = by_layer(capture(self.runner, self.contrasts, self.layers, "last"), shape)
+        for layer, x in zip(self.layers, stored, strict=True):
+            yield layer, x.view(len(x), -1, 2, width)
+
+
+def prepare(
+    runner: Runner,
+    tokenizer: Any,
+    statements: Iterable[Statement],
+    labels: Iterable[object] | None,
+    config: ProbeConfig,
+) -> ProbeData:
+    examples = check_statements(statements)
+    known = check_labels(labels, len(examples))
+    if len(examples) < _FEWEST_EXAMPLES:
+        raise ValueError(
+            f"Too few examples: there are {len(examples)} statements. A probe needs at least "
+            f"{_FEWEST_EXAMPLES}, and some dozens to be of use."
+        )
+    layers = resolve_layers(config.layers, runner.layout.depth)
+    templates = check_templates(config.templates) if isinstance(examples[0], str) else ()
+    contrasts = encode_contrasts(tokenizer, examples, templates, config.chat, runner.layout.context)
+
+    # Chat models answer better when asked in chat. Users' templates may ask about something else than truth.
+    ways_to_ask = [contrasts]
+    if has_chat_template(tokenizer) and templates in STYLES.values():
+        ways_to_ask.append(
+            encode_contrasts(tokenizer, examples, [CHAT_QUESTION], True, runner.layout.context)
+        )
+
+    labelled = not known.isnan().all()
+    if not labelled:
+        _check_unsupervised(runner, config)
+        known = _split_at_median(answer_log_odds(runner, ways_to_ask[-1]), contrasts)
+    held_out = hold_out(contrasts, known, config.validation, config.seed)
+
+    zero_shot = None
+    if labelled and unwrap(runner.model).can_generate():
+        rows = (held_out & ~known.isnan()).nonzero()[:, 0].tolist()
+        figures = (
+            measure(answer_log_odds(runner, [way[row] for row in rows]), known[rows]) for way in ways_to_ask
+        )
+        zero_shot = max(figures, key=lambda found: found.auroc)
+
+    erase = (CONCEPTS if templates else ("choice",)) if config.erase is None else tuple(config.erase)
+    return ProbeData(runner, contrasts, templates, erase, layers, known, labelled, held_out, zero_shot)
+
+
+def _check_unsupervised(runner: Runner, config: ProbeConfig) -> None:
+    weights = config.weights
+    if config.method == "logistic" or (weights is not None and not (weights.variance or weights.covariance)):
+        raise ValueError(
+            f"method={config.method!r} learns from labels alone here, and there are none. Give labels, or use "
+            "'crc', 'ccs', or 'vincs' with a variance or covariance weight."
+        )
+    require_head(runner.model, "A probe without labels")
+
+
+def _split_at_median(log_odds: Tensor, contrasts: Contrasts) -> Tensor:
+    """Models lean towards one answer, so the sign of the log-odds says little. This assumes balanced classes."""
+    # Rounding differs between batches, and must not give two copies of a statement different labels.
+    by_example = dict(zip(contrasts, log_odds.tolist(), strict=True))
+    values = torch.tensor([by_example[example] for example in contrasts])
+    return (values > values.median()).double()

@@ -1,0 +1,85 @@
+"""`fit_probe`: from statements to a validated probe."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from huggingface_hub.utils.tqdm import tqdm
+from torch import Tensor, nn
+
+from hf_icv.linalg.metrics import best_of_p_value
+from hf_icv.models.identity import describe
+from hf_icv.models.runner import Runner
+from hf_icv.probes.config import ProbeConfig
+from hf_icv.probes.contrasts import Statement
+from hf_icv.probes.dataset import prepare
+from hf_icv.probes.layer import LayerFit
+from hf_icv.probes.probe import Probe
+from hf_icv.probes.readout import Readout, earliest_informative, measure
+from hf_icv.probes.storage import StoredProbe, Validation
+
+
+def fit_probe(
+    model: nn.Module,
+    tokenizer: Any,
+    statements: Iterable[Statement],
+    labels: Iterable[object] | None = None,
+    *,
+    config: ProbeConfig | None = None,
+    batch_size: int | None = None,
+    blocks: str | None = None,
+) -> Probe:
+    """Fit a probe at every candidate layer, and choose the earliest informative one on held-out examples.
+
+    Args:
+        statements: Texts for the config's templates, or equally long lists of `(negative, positive)` texts.
+        labels: 0, 1 or `None` for each. With none at all, the model's own answers set the sign, the
+            calibration and the layer, and the figures measure agreement with the model.
+        batch_size: The most texts in one forward pass. By default a token budget decides.
+        blocks: The dotted path of the model's list of blocks, where it is not found by itself.
+    """
+    config = config or ProbeConfig()
+    runner = Runner(model, batch_size=batch_size, blocks=blocks)
+    data = prepare(runner, tokenizer, statements, labels, config)
+    train, check = ~data.held_out, data.held_out & ~data.labels.isnan()
+
+    readouts: dict[int, Readout] = {}
+    log_odds: dict[int, Tensor] = {}
+    for layer, x in tqdm(data.activations(), desc="Fitting layers", total=len(data.layers), leave=False):
+        fit = LayerFit(
+            x[train], data.labels[train], data.erase, supervised=data.labelled, device=runner.device
+        )
+        readouts[layer] = fit.readout(config.method, config.weights, config.seed)
+        log_odds[layer] = readouts[layer].log_odds(x[check])
+
+    figures = {layer: measure(scores, data.labels[check]) for layer, scores in log_odds.items()}
+    weights = config.weights
+    stored = StoredProbe(
+        **dict(describe(model, runner.layout, blocks)),
+        weights="probe.safetensors",
+        method=config.method,
+        term_weights=weights if data.labelled or weights is None else weights._replace(supervision=0.0),
+        erase=data.erase,
+        templates=tuple((template.text, template.negative, template.positive) for template in data.templates),
+        chat=config.chat,
+        validation_share=config.validation,
+        seed=config.seed,
+        layer=earliest_informative({layer: found.auroc for layer, found in figures.items()}),
+        validation=Validation(
+            against="labels" if data.labelled else "model",
+            fitted_examples=int(train.sum()),
+            examples=int(check.sum()),
+            p_value=best_of_p_value(torch.stack(list(log_odds.values())), data.labels[check]),
+            zero_shot=data.zero_shot,
+            layers=figures,
+        ),
+    )
+    if not stored.validation.beats_chance:
+        warnings.warn(
+            f"No layer beats chance: allowing for the pick of the best of {len(figures)}, p = "
+            f"{stored.validation.p_value:.2f} on {stored.validation.examples} held-out examples. Do not trust "
+            "this probe's scores. Try more labelled examples, other templates or a larger model.",
+            stacklevel=2,
+        )
+    return Probe(stored, readouts)

@@ -1,0 +1,106 @@
+"""The second moments of contrast pairs, from which every VINC-S term and the erasure follow."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from hf_icv.linalg.leace import Eraser, shrink_
+from hf_icv.linalg.moments import Moments
+
+
+class ContrastStatistics:
+    """Streaming statistics of x[example, template, choice], in three d×d matrices.
+
+    An orthonormal change of basis turns each example's 2k rows into a *common* row ∝ x̄₊ + x̄₋, a *contrast*
+    row ∝ x̄₊ − x̄₋, and k − 1 *paraphrase* rows for each choice. The first two give V and C, the last I, and
+    all three together the total covariance.
+    """
+
+    def __init__(self, templates: int, size: int, device: torch.device) -> None:
+        self.templates = templates
+        self.common = Moments(1, size, device)
+        self.contrast = Moments(1, size, device)
+        self.paraphrase = Moments(2 * (templates - 1), size, device) if templates > 1 else None
+        self.squared_weight = 0.0
+        self.label_weights = torch.zeros(2, dtype=torch.float64, device=device)
+        self.signed_gaps = torch.zeros(size, dtype=torch.float64, device=device)  # Σ weight · (true − false)
+
+    @property
+    def _moments(self) -> list[Moments]:
+        return [moments for moments in (self.common, self.contrast, self.paraphrase) if moments is not None]
+
+    @property
+    def effective_examples(self) -> float:
+        return self.common.weight**2 / self.squared_weight
+
+    def update(self, x: Tensor, labels: Tensor, weights: Tensor) -> None:
+        k = self.templates
+        rows = _basis(k).to(x) @ x.flatten(1, 2)
+        for moments, part in zip(self._moments, rows.split([1, 1, 2 * k - 2], dim=1), strict=False):
+            moments.update(part, weights)
+        self.squared_weight += float(weights.square().sum())
+        false, true = weights * (labels == 0), weights * (labels == 1)
+        self.label_weights += torch.stack([false.sum(), true.sum()])
+        self.signed_gaps += (true - false) @ rows[:, 1] * (2 / k) ** 0.5
+
+    def merge(self, other: "ContrastStatistics") -> None:
+        for mine, theirs in zip(self._moments, other._moments, strict=True):
+            mine.merge(theirs)
+        self.squared_weight += other.squared_weight
+        self.label_weights += other.label_weights.to(self.label_weights)
+        self.signed_gaps += other.signed_gaps.to(self.signed_gaps)
+
+    def fade(self, factor: float) -> None:
+        for moments in self._moments:
+            moments.fade(factor)
+        self.squared_weight *= factor**2
+        self.label_weights *= factor
+        self.signed_gaps *= factor
+
+    def truth_gap(self) -> Tensor:
+        """Δ, the mean true centroid minus the mean false one. Zero if nothing is labelled."""
+        return self.signed_gaps / self.label_weights.sum().clamp_min(torch.finfo(torch.float64).tiny)
+
+    def objective(self, variance: float, invariance: float, covariance: float, supervision: float) -> Tensor:
+        """A = αV − βI − γC + σS, before erasure."""
+        k, weight = self.templates, self.common.weight
+        # V = (common + contrast) / 2k and C = (common − contrast) / 2k, with n − 1 generalised to weights.
+        unit = 1 / (2 * k * (weight - self.squared_weight / weight))
+        matrix = self.contrast.scatter * ((variance + covariance) * unit)
+        if variance != covariance:
+            matrix.add_(self.common.scatter, alpha=(variance - covariance) * unit)
+        if invariance and self.paraphrase is not None:
+            share = -invariance / (2 * (k - 1))
+            # The templates' own offsets are part of the spread across templates, so add the means back.
+            matrix.add_(self.paraphrase.scatter, alpha=share / weight)
+            matrix.addmm_(self.paraphrase.mean.T, self.paraphrase.mean, alpha=share)
+        gap = self.truth_gap()
+        return matrix.addr_(gap, gap, alpha=supervision / 2) if supervision else matrix
+
+    def eraser(self, erase: Collection[str]) -> Eraser:
+        cells = 2 * self.templates
+        mean = self.common.mean[0] / cells**0.5
+        offsets = torch.cat([moments.mean for moments in self._moments[1:]]) / cells**0.5
+        choice, paraphrases = offsets[:1], offsets[1:]
+        if "template" in erase:
+            concept = offsets if "choice" in erase else paraphrases.view(-1, 2, len(mean)).sum(dim=1)
+        else:
+            concept = choice if "choice" in erase else choice[:0]
+        if not concept.any():
+            return Eraser.identity(mean)
+        total = offsets.T @ offsets
+        for moments in self._moments:
+            total.add_(moments.scatter, alpha=1 / (cells * self.common.weight))
+        return Eraser.fit(mean, shrink_(total, cells * self.effective_examples), concept.T)
+
+
+def _basis(templates: int) -> Tensor:
+    """Rows: common, contrast, then paraphrase. Columns: (template, choice)."""
+    from scipy.linalg import helmert
+
+    across = torch.from_numpy(helmert(templates, full=True))  # the mean, then k − 1 orthonormal contrasts
+    choices = torch.tensor([[1.0, 1.0], [-1.0, 1.0]], dtype=torch.float64) / 2**0.5
+    return torch.cat(
+        [torch.kron(across[:1], choices), torch.kron(across[1:], torch.eye(2, dtype=torch.float64))]
+    )

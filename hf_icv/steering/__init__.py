@@ -1,0 +1,1 @@
+"""Apply shifts to a running model."""

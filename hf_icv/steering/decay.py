@@ -1,0 +1,126 @@
+"""Schedules that weaken λ as generation goes on."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass
+from numbers import Integral, Real
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor
+
+
+class LambdaDecay(LogitsProcessor, ABC):
+    """A schedule for λ, for `logits_processor=[...]` or `SteeringConfig(decay=...)`.
+
+    A processor runs after the forward pass that it would have to control, and assisted decoding calls it
+    out of order. So this one only carries the schedule: the steered model takes it out of the list and
+    evaluates it at each token's position. It holds no state and can be reused.
+    """
+
+    @abstractmethod
+    def factor(self, step: Tensor) -> Tensor:
+        """The multiplier of λ for each integer step. Step t produces new token t; 0 covers the prompt too."""
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> NoReturn:
+        raise ValueError(
+            f"{type(self).__name__} was given to a model that is not steered, where it would do nothing. "
+            "Call generate on the SteeredModelForCausalLM, with the decay directly in logits_processor."
+        )
+
+
+@dataclass(frozen=True)
+class ExponentialDecay(LambdaDecay):
+    """max(floor, rateᵗ)"""
+
+    rate: float
+    floor: float = 0.0
+
+    def __post_init__(self) -> None:
+        _check_fraction(self, "rate")
+        _check_fraction(self, "floor")
+
+    def factor(self, step: Tensor) -> Tensor:
+        return torch.pow(self.rate, step.float()).clamp_min(self.floor)
+
+
+@dataclass(frozen=True)
+class _FiniteDecay(LambdaDecay):
+    """Falls from 1 at step 0 to `floor` at `steps`, and stays there."""
+
+    steps: int
+    floor: float = 0.0
+
+    def __post_init__(self) -> None:
+        if isinstance(self.steps, bool) or not isinstance(self.steps, Integral) or not 0 < self.steps < 2**31:
+            raise ValueError(f"{type(self).__name__} needs a positive integer for steps, not {self.steps!r}.")
+        object.__setattr__(self, "steps", int(self.steps))
+        _check_fraction(self, "floor")
+
+    @abstractmethod
+    def _remaining(self, progress: Tensor) -> Tensor:
+        """From 1 to 0, as `progress` goes from 0 to 1."""
+
+    def factor(self, step: Tensor) -> Tensor:
+        return self.floor + (1 - self.floor) * self._remaining((step / self.steps).clamp_max(1))
+
+
+class LinearDecay(_FiniteDecay):
+    """A straight line from 1 at step 0 to `floor` at `steps`, and `floor` from there on."""
+
+    def _remaining(self, progress: Tensor) -> Tensor:
+        return 1 - progress
+
+
+class CosineDecay(_FiniteDecay):
+    """Half a cosine from 1 at step 0 to `floor` at `steps`, and `floor` from there on."""
+
+    def _remaining(self, progress: Tensor) -> Tensor:
+        return (1 + torch.cos(math.pi * progress)) / 2
+
+
+class StepDecay(_FiniteDecay):
+    """1 for the first `steps` new tokens, then `floor`."""
+
+    def _remaining(self, progress: Tensor) -> Tensor:
+        return (progress < 1).float()
+
+
+SCHEDULES: dict[str, type[ExponentialDecay | LinearDecay | CosineDecay | StepDecay]] = {
+    "exponential": ExponentialDecay,
+    "linear": LinearDecay,
+    "cosine": CosineDecay,
+    "step": StepDecay,
+}
+
+
+def decay_to_dict(decay: LambdaDecay) -> dict[str, Any]:
+    for name, schedule in SCHEDULES.items():
+        if isinstance(decay, schedule) and type(decay) is schedule:
+            return {"schedule": name, **asdict(decay)}
+    raise ValueError(
+        f"Cannot save the decay {type(decay).__name__}: a saved adapter holds no code, so only "
+        f"{', '.join(schedule.__name__ for schedule in SCHEDULES.values())} can be stored. Set the config's "
+        "decay to None, and pass yours to generate in logits_processor."
+    )
+
+
+def decay_from_dict(stored: dict[str, Any]) -> LambdaDecay:
+    settings = dict(stored)
+    name = settings.pop("schedule", None)
+    if name not in SCHEDULES:
+        raise ValueError(f"decay has the unknown schedule {name!r}. The known ones are {list(SCHEDULES)}.")
+    try:
+        return SCHEDULES[name](**settings)
+    except TypeError:
+        raise ValueError(
+            f"decay has settings {list(settings)} that do not fit the schedule {name!r}."
+        ) from None
+
+
+def _check_fraction(decay: LambdaDecay, name: str) -> None:
+    value = getattr(decay, name)
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{type(decay).__name__} needs a number from 0 to 1 for {name}, not {value!r}.")
+    object.__setattr__(decay, name, float(value))

@@ -1,0 +1,68 @@
+"""The rules that combine an activation with weighted directions.
+
+Each takes activations [..., hidden] and terms (λ [..., 1], direction [hidden]), works in at least float32,
+and returns the activations' own dtype. Where every λ is 0, each returns the activation exactly.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+Terms: TypeAlias = Sequence[tuple[Tensor, Tensor]]
+RuleName: TypeAlias = Literal["norm", "add", "mlp"]
+
+_TINY = 1e-20  # keeps an all-zero activation, as padding can have, from becoming 0 / 0
+
+
+def add(hidden: Tensor, terms: Terms) -> Tensor:
+    """h + s"""
+    return _shift(hidden, terms).to(hidden.dtype)
+
+
+def keep_norm(hidden: Tensor, terms: Terms) -> Tensor:
+    """(h + s) · ‖h‖ / ‖h + s‖"""
+    wide = _widen(hidden)
+    shifted = _shift(wide, terms)
+    return (shifted * (_length(wide) / _length(shifted).clamp_min(_TINY))).to(hidden.dtype)
+
+
+def turn(hidden: Tensor, terms: Terms) -> Tensor:
+    """‖m‖ · unit(unit(m) + Σ λ (1 + max(0, −cos(m, v))) unit(v)), where a negative λ means |λ| with −v."""
+    wide = _widen(hidden)
+    length = _length(wide)
+    scaled = []
+    for weight, direction in terms:
+        unit = direction / _length(direction).clamp_min(_TINY)
+        # The formula times ‖m‖, which turns the cosine into a dot product and the rest into `keep_norm`.
+        against = torch.relu(-weight.sign() * (wide * unit).sum(dim=-1, keepdim=True))
+        scaled.append((weight * (length + against), unit))
+    return keep_norm(hidden, scaled)
+
+
+class Rule(NamedTuple):
+    site: Literal["block", "mlp"]
+    apply: Callable[[Tensor, Terms], Tensor]
+
+
+RULES: dict[RuleName, Rule] = {
+    "norm": Rule("block", keep_norm),
+    "add": Rule("block", add),
+    "mlp": Rule("mlp", turn),
+}
+
+
+def _shift(hidden: Tensor, terms: Terms) -> Tensor:
+    for weight, direction in terms:
+        hidden = torch.addcmul(hidden, weight, direction)
+    return hidden
+
+
+def _widen(hidden: Tensor) -> Tensor:
+    return hidden if hidden.dtype in (torch.float32, torch.float64) else hidden.float()
+
+
+def _length(tensor: Tensor) -> Tensor:
+    length: Tensor = torch.linalg.vector_norm(tensor, dim=-1, keepdim=True)
+    return length

@@ -1,0 +1,130 @@
+import pytest
+import torch
+
+from hf_icv import ExponentialDecay, SteeredModelForCausalLM, SteeringConfig
+from tests.support.oracles import steered_logits
+from tests.support.tiny import assert_close, assert_differs, generate, make_model, make_vector, steer
+
+RULES = ["norm", "add", "mlp"]
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("tokens", ["all", "generated"])
+def test_lambda_is_strength_times_scale_times_decay_on_the_chosen_layers(model, prompt, rule, tokens):
+    directions = make_vector().directions
+
+    def terms_at(block, position):
+        off = block == 1 or (tokens == "generated" and position < 8)
+        return [(0 if off else -1.5 * 0.8 * 0.5 * 0.7 ** max(0, position - 8), directions[block].numpy())]
+
+    expected = steered_logits(model, prompt.input_ids[0], rule, terms_at)
+    decay = ExponentialDecay(0.7)
+    steered = steer(model, strength=0.8, scale=0.5, rule=rule, layers=[0, -1], tokens=tokens, decay=decay)
+    assert_close(steered(**prompt, prompt_length=9, steering_strength=-1.5).logits[0], expected)
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_strength_zero_and_the_base_itself_are_unchanged_bit_for_bit(batch, rule, dtype):
+    model = make_model().to(dtype)
+    before, generated = model(**batch).logits, generate(model, batch)[1]
+    steered = steer(model, rule=rule, decay=ExponentialDecay(0.9))
+
+    assert_differs(steered(**batch).logits, before)
+    assert torch.equal(steered(**batch, steering_strength=0).logits, before)
+    assert torch.equal(generate(steered, batch, steering_strength=0)[1], generated)
+    assert torch.equal(model(**batch).logits, before)
+
+
+def test_without_prompt_length_every_position_is_prompt(model, prompt):
+    assert torch.equal(
+        steer(model, decay=ExponentialDecay(0.5))(**prompt).logits, steer(model)(**prompt).logits
+    )
+    with pytest.raises(ValueError, match="Pass prompt_length"):
+        steer(model, tokens="generated")(**prompt)
+
+
+def test_prompt_length_may_differ_by_row(model, prompt):
+    steered, ids = steer(model, tokens="generated", decay=ExponentialDecay(0.5)), prompt.input_ids
+    alone = [steered(ids, prompt_length=length).logits for length in (3, 9)]
+    assert_close(steered(ids.repeat(2, 1), prompt_length=[3, 9]).logits, torch.cat(alone))
+
+
+def test_a_hand_written_loop_over_a_cache_keeps_count(model, prompt):
+    steered, ids = steer(model, decay=ExponentialDecay(0.5)), prompt.input_ids
+    cache = steered(ids[:, :10], prompt_length=8, use_cache=True).cache
+    assert_close(
+        steered(ids[:, 10:], cache=cache, prompt_length=8).logits,
+        steered(ids, prompt_length=8).logits[:, 10:],
+    )
+
+
+def test_hidden_states_show_the_steering(model, prompt):
+    plain = model(**prompt, output_hidden_states=True).hidden_states[1]
+    shifted = steer(model, rule="add")(**prompt, output_hidden_states=True).hidden_states[1]
+    assert_close(shifted, plain + make_vector().directions[0])
+
+
+def test_an_edit_to_the_config_holds_from_the_next_call(model, prompt):
+    steered = steer(model)
+    config = steered.steering_config["default"]
+    config.strength, config.rule, config.layers = 0.3, "mlp", [1]
+    assert torch.equal(
+        steered(**prompt).logits, steer(model, strength=0.3, rule="mlp", layers=[1])(**prompt).logits
+    )
+
+
+def test_gradients_flow_but_checkpointing_is_refused(model, prompt):
+    steered = steer(model).train()
+    steered(**prompt, labels=prompt.input_ids).loss.backward()
+    assert model.model.embed_tokens.weight.grad.any()
+    steered.gradient_checkpointing_enable()
+    with pytest.raises(ValueError, match="checkpointing"):
+        steered(**prompt)
+
+
+def test_blocks_replaced_after_wrapping_raise_instead_of_running_unsteered(model, prompt):
+    steered = steer(model)
+    model.model.layers = make_model().model.layers
+    with pytest.raises(RuntimeError, match="ran without steering"):
+        steered(**prompt)
+
+
+@pytest.mark.parametrize(
+    ("settings", "vector", "message"),
+    [
+        ({"layers": [7]}, make_vector(), "Layer 7 is out of range"),
+        ({}, make_vector(layers=[3]), "Layer 3 is out of range"),
+        ({"layers": [1]}, make_vector(layers=[0]), r"steers layers \[1\], but the vector has only \[0\]"),
+        ({}, make_vector(width=8), "width 8, but the model's hidden size is 32.*fit one on this model"),
+        ({"strength": float("nan")}, make_vector(), "strength must be finite.*Use a number"),
+        ({"scale": float("inf")}, make_vector(), "scale must be finite"),
+        ({"rule": "sum"}, make_vector(), "rule must be one of"),
+        ({"tokens": "new"}, make_vector(), "tokens must be one of"),
+    ],
+)
+def test_a_bad_config_or_vector_is_named_and_leaves_no_hook(model, settings, vector, message):
+    with pytest.raises(ValueError, match=message):
+        SteeredModelForCausalLM(model, SteeringConfig(**settings), vector)
+    assert not any(module._forward_hooks for module in model.modules())
+
+
+def test_a_misspelt_setting_is_refused():
+    with pytest.raises(TypeError, match="strenght"):
+        SteeringConfig(strenght=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"steering_strength": float("inf")}, "must be finite"),
+        ({"steering_strength": [1, 2]}, "one per prompt"),
+        ({"adapter_names": ["default"]}, "one name per prompt"),
+        ({"adapter_names": ["default", "other", "__base__"]}, "no adapter 'other'"),
+    ],
+)
+def test_bad_call_options_are_named(model, batch, options, message):
+    steered = steer(model)
+    for call in (steered, steered.generate):
+        with pytest.raises(ValueError, match=message):
+            call(**batch, **options)

@@ -1,0 +1,70 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from transformers import AutoModelForCausalLM
+
+from tests.support.hub import Hub
+from tests.support.tiny import make_model, make_tokenizer
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def model():
+    return make_model()
+
+
+@pytest.fixture
+def tokenizer():
+    return make_tokenizer()
+
+
+@pytest.fixture
+def prompt(tokenizer):
+    return tokenizer(["abc abc abc ab"], return_tensors="pt")
+
+
+@pytest.fixture
+def texts():
+    return ["abc abc abc ab", "Hi", "The soup was"]
+
+
+@pytest.fixture
+def batch(tokenizer, texts):
+    return tokenizer(texts, return_tensors="pt", padding=True)
+
+
+@pytest.fixture(scope="session")
+def base_folder(tmp_path_factory):
+    """A tiny chat model on disk. Like GPT-2's, its tokenizer has no pad token."""
+    folder = tmp_path_factory.mktemp("base")
+    make_model().save_pretrained(folder)
+    make_tokenizer(chat=True, pad=False).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def saved_model(base_folder):
+    return AutoModelForCausalLM.from_pretrained(base_folder)
+
+
+@pytest.fixture
+def hub(base_folder):
+    """A Hub on loopback that holds the tiny model as tiny/base."""
+    with Hub() as server:
+        server.host("tiny/base", base_folder)
+        yield server
+        server.shutdown()

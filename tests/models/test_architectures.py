@@ -1,0 +1,62 @@
+import pytest
+import torch
+from torch import nn
+
+from hf_icv import ExponentialDecay, SteeredModelForCausalLM, SteeringConfig, fit_icv
+from tests.support import zoo
+from tests.support.tiny import PAIRS, assert_differs, generate, make_model, make_vector, steer
+
+VARIED = [
+    *("llama", "gpt2", "gpt_neox", "opt", "phi3", "qwen3", "gemma2", "olmo2", "gpt_neo", "bart"),
+    *("falcon", "bloom", "mpt", "openai-gpt"),  # blocks that return tuples or lists
+    *("mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3"),  # mixtures of experts
+    *("mamba", "jamba", "lfm2"),  # state spaces and hybrids
+    "gemma3",  # multimodal
+]
+
+
+@pytest.mark.parametrize("model_type", VARIED)
+def test_fitting_steering_and_probing_are_right(model_type):
+    zoo.check(zoo.build(model_type))
+
+
+def test_blocks_with_another_shape_are_refused():
+    with pytest.raises(ValueError, match=r"instead of \[batch, tokens, hidden\]"):
+        zoo.check(zoo.build("xlnet"))
+
+
+def test_a_model_that_hides_its_position_takes_no_decay_with_a_cache():
+    model, vector = zoo.build("rwkv"), make_vector(layers=range(zoo.DEPTH))
+    steered, decay = SteeredModelForCausalLM(model, SteeringConfig(), vector), [ExponentialDecay(0.5)]
+    with pytest.raises(ValueError, match="Try use_cache=False"):
+        generate(steered, zoo.INPUTS, logits_processor=decay)
+    assert_differs(
+        generate(steered, zoo.INPUTS, logits_processor=decay, use_cache=False)[1],
+        generate(steered, zoo.INPUTS)[1],
+    )
+
+
+@pytest.mark.parametrize("model_type", ["bloom", "opt"])  # an MLP with the residual inside, and none at all
+def test_the_mlp_rule_is_refused_without_a_plain_mlp(model_type):
+    with pytest.raises(ValueError, match="Use rule='norm'"):
+        steer(zoo.build(model_type), rule="mlp")
+
+
+def test_a_decoy_list_is_passed_over(model, tokenizer):
+    model.model._modules = {"decoy": nn.ModuleList(nn.Identity() for _ in range(3))} | model.model._modules
+    assert fit_icv(model, tokenizer, PAIRS) == fit_icv(make_model(), tokenizer, PAIRS)
+
+
+def test_blocks_can_be_named_and_the_name_is_saved(tokenizer, prompt, tmp_path):
+    model = make_model("gpt2")
+    model.config.num_hidden_layers = 5
+    with pytest.raises(ValueError, match="blocks="):
+        fit_icv(model, tokenizer, PAIRS)
+    with pytest.raises(ValueError, match=r"It has \['transformer.h'\]"):
+        fit_icv(model, tokenizer, PAIRS, blocks="h")
+    vector = fit_icv(model, tokenizer, PAIRS, blocks="transformer.h")
+    steered = SteeredModelForCausalLM(model, SteeringConfig(blocks="transformer.h"), vector)
+    steered.save_pretrained(tmp_path)
+    assert torch.equal(
+        SteeredModelForCausalLM.from_pretrained(model, tmp_path)(**prompt).logits, steered(**prompt).logits
+    )
