@@ -25,5 +25,10 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[data,plot,dev]"
 	touch $@
+
+# The libraries that the benchmarks compare with. Their pins are stale, so they go in a folder of their own,
+# without dependencies.
+.venv-peers: | .venv/.dev
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ repeng==0.4.0 steering-vectors==0.12.2

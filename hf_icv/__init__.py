@@ -6,6 +6,9 @@ Importing this package registers its adapters with transformers' Auto classes an
 from hf_icv.adapter import auto as _auto
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.model import SteeredModelForCausalLM
+from hf_icv.data.pairs import read_pairs
+from hf_icv.data.statements import read_statements
+from hf_icv.evaluation.sweep import evaluate
 from hf_icv.icv.fit import fit_icv
 from hf_icv.probes.config import ProbeConfig
 from hf_icv.probes.fit import fit_probe
@@ -26,8 +29,11 @@ __all__ = [
     "SteeringVector",
     "StepDecay",
     "VincsFitter",
+    "evaluate",
     "fit_icv",
     "fit_probe",
+    "read_pairs",
+    "read_statements",
 ]
 
 _auto.register()

@@ -13,9 +13,7 @@ BASE = "__base__"
 
 Strength: TypeAlias = float | Sequence[float] | Tensor
 
-_PIPELINE = (
-    "In a pipeline, set batch_size to the number of prompts, since it gives every batch the whole list."
-)
+_PIPELINE = "In a pipeline, set batch_size to the number of prompts, since it gives every batch the whole list."
 
 
 def per_prompt_strength(strength: Strength, prompts: int, device: torch.device) -> Tensor:
@@ -39,9 +37,7 @@ def rows_by_adapter(
 ) -> dict[str, Tensor]:
     """For each adapter that is named, 1 for its prompts and 0 for the others."""
     if isinstance(names, str) or len(names) != prompts:
-        raise ValueError(
-            f"adapter_names must list one name per prompt ({prompts}), but is {names!r}. {_PIPELINE}"
-        )
+        raise ValueError(f"adapter_names must list one name per prompt ({prompts}), but is {names!r}. {_PIPELINE}")
     for name in names:
         if name != BASE and name not in known:
             raise ValueError(f"There is no adapter {name!r}. Choose from {[*known, BASE]}.")
@@ -62,9 +58,7 @@ def take_decay(kwargs: dict[str, Any]) -> LambdaDecay | None:
     decays = [processor for processor in processors if isinstance(processor, LambdaDecay)]
     if len(decays) > 1:
         raise ValueError(f"logits_processor holds {len(decays)} decays. Give one, or subclass LambdaDecay.")
-    kwargs["logits_processor"] = [
-        processor for processor in processors if not isinstance(processor, LambdaDecay)
-    ]
+    kwargs["logits_processor"] = [processor for processor in processors if not isinstance(processor, LambdaDecay)]
     return decays[0] if decays else None
 
 
@@ -74,9 +68,7 @@ def prompt_shape(kwargs: Mapping[str, Any]) -> tuple[int, int]:
     if inputs is None:
         return 1, 1  # generation starts from the BOS token
     if inputs.ndim < 2:
-        raise ValueError(
-            f"The input has shape {list(inputs.shape)}, not [prompts, tokens]. Add a batch dimension."
-        )
+        raise ValueError(f"The input has shape {list(inputs.shape)}, not [prompts, tokens]. Add a batch dimension.")
     return len(inputs), mask.shape[1] if isinstance(mask, Tensor) and mask.ndim == 2 else inputs.shape[1]
 
 

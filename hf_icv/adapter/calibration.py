@@ -1,9 +1,10 @@
 """Find the scale at which a vector does a given amount of change, measured as KL from the base model."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from numbers import Real
+from typing import Any, TypeVar
 
 import torch
 from huggingface_hub.utils.tqdm import tqdm
@@ -14,11 +15,17 @@ from hf_icv.models.encoding import Encoded, Prompt, check_fits, encode_prompt
 from hf_icv.models.runner import Runner
 from hf_icv.models.sampling import continue_prompts
 from hf_icv.steering.plan import Shift
-from hf_icv.steering.trial import Divergence, Trial
+from hf_icv.steering.trial import Divergence
 
-DEFAULT_KL = 0.3
+Item = TypeVar("Item")
+
+BUDGET = 0.45  # nats a token
 CONTINUATION_TOKENS = 12
 MAX_PROMPTS = 32
+MAX_TARGETS = 12
+
+_RAISE = 1.15
+_MOST_RAISES = 16
 
 
 @dataclass(frozen=True)
@@ -46,39 +53,67 @@ def encode_prompts(
     return encoded
 
 
-def sample_continuations(
-    runner: Runner, prompts: Sequence[tuple[int, ...]], new_tokens: int
-) -> list[Encoded]:
-    """Samples from the model's own distribution, for up to `MAX_PROMPTS` evenly spaced prompts."""
-    chosen = prompts[:: math.ceil(len(prompts) / MAX_PROMPTS)]
+def spaced(items: Sequence[Item], most: int) -> Sequence[Item]:
+    return items[:: math.ceil(len(items) / most)]
+
+
+def sample_continuations(runner: Runner, prompts: Sequence[tuple[int, ...]]) -> list[Encoded]:
+    """Samples from the model's own distribution, with a fixed seed."""
     unshaped = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
-    return continue_prompts(runner.model, chosen, max_new_tokens=new_tokens, do_sample=True, **unshaped)
+    return continue_prompts(runner.model, prompts, max_new_tokens=CONTINUATION_TOKENS, do_sample=True, **unshaped)
 
 
-def check_target_kl(target_kl: float) -> None:
-    if not isinstance(target_kl, int | float) or not 0 < target_kl < math.inf:
+def check_target_kl(target_kl: float | None) -> None:
+    if target_kl is not None and not (isinstance(target_kl, Real) and 0 < target_kl < math.inf):
         raise ValueError(f"target_kl must be a positive number of nats, such as 0.3, not {target_kl!r}.")
 
 
-def find_scale(trial: Trial, shift: Shift, texts: Sequence[Encoded], target_kl: float) -> DoseCurve:
-    """Search for the weight of `shift` that gives `target_kl` on the texts, with no decay."""
-    divergence = Divergence(trial, texts)
+def find_scale(
+    divergence: Divergence, shift: Shift, target_kl: float | None, targets: Sequence[Encoded] = ()
+) -> DoseCurve:
+    """Search for the weight of `shift` that gives `target_kl` with no decay, or for `None` that spends the budget.
+
+    Then go on raising it while that makes the `targets` likelier: a drastic manner, such as another language,
+    needs more than a subtle one, and the demonstrations show which they are.
+    """
     measured: dict[float, float] = {}
-    with tqdm(desc="Calibrating", unit="dose", leave=False) as bar:
+    bar = tqdm(desc="Calibrating", unit="pass", leave=False)
 
-        def kl_at(scale: float) -> float:
-            weight = torch.full_like(shift.weight, scale)
-            measured[scale] = divergence(replace(shift, weight=weight, decay=None))
-            bar.update()
-            return measured[scale]
+    def at(scale: float) -> Shift:
+        bar.update()
+        return replace(shift, weight=torch.full_like(shift.weight, scale), decay=None)
 
-        scale = solve_increasing(kl_at, target_kl, start=0.1)
-    if scale is None:
-        finite = [kl for kl in measured.values() if math.isfinite(kl)] or [math.nan]
-        raise ValueError(
-            f"No scale gives a KL of {target_kl}: those from {min(measured):.2g} to {max(measured):.2g} gave "
-            f"{min(finite):.3g} to {max(finite):.3g}. Ask for a target_kl in that range, steer more layers, or "
-            "check that the vector is not zero and the model's logits are finite."
-        )
+    def cost(scale: float) -> float:
+        change = divergence(at(scale))
+        measured[scale] = change.kl
+        # At equal KL, a vector towards words that the model finds odd harms fluency more than one towards
+        # words that it finds likely. The second is let go further, up to twice as far.
+        return change.kl if target_kl is not None else max(change.kl + change.surprise, change.kl / 2)
+
+    def fit(scale: float) -> float:
+        return float(divergence.trial.log_likelihoods(targets, at(scale)).sum())
+
+    with bar:
+        scale = solve_increasing(cost, target_kl or BUDGET, start=0.5)
+        if scale is None:
+            finite = [kl for kl in measured.values() if math.isfinite(kl)] or [math.nan]
+            raise ValueError(
+                f"No scale gives a KL of {target_kl or BUDGET}: those from {min(measured):.2g} to "
+                f"{max(measured):.2g} gave {min(finite):.3g} to {max(finite):.3g}. Ask for a target_kl in that "
+                "range, steer more layers, or check that the vector is not zero and the model's logits are finite."
+            )
+        if targets:
+            scale = _climb(fit, scale)
+        if scale not in measured:
+            cost(scale)
     scales = tuple(sorted(measured))
     return DoseCurve(scale, measured[scale], scales, tuple(measured[point] for point in scales))
+
+
+def _climb(function: Callable[[float], float], x: float) -> float:
+    best = function(x)
+    for _ in range(_MOST_RAISES):
+        if not (value := function(x * _RAISE)) > best:
+            break
+        x, best = x * _RAISE, value
+    return x

@@ -13,13 +13,14 @@ from hf_icv.hub.format import FORMAT_VERSION, MODEL_TYPE, Header, check_kind
 from hf_icv.models.identity import Base, Signature, portable
 from hf_icv.models.layout import check_layers
 from hf_icv.records import Count, Name, Record
+from hf_icv.reports.report import Report
 from hf_icv.steering.decay import LambdaDecay, decay_from_dict, decay_to_dict
 from hf_icv.steering.plan import Tokens
 from hf_icv.steering.rules import RULES, RuleName
 
 _STEERING = ("strength", "scale", "rule", "layers", "tokens", "decay")
 _NAMES = ("blocks", "base_model_name_or_path", "base_revision", "lora_name_or_path", "lora_revision")
-_MEASURED = ("kl", "recipe", "signature")
+_MEASURED = ("kl", "recipe", "evaluation", "signature")
 _LARGEST = 1e30  # λ is a float32
 
 
@@ -28,8 +29,9 @@ class Recipe(Record):
 
     method: Name
     read: Name
-    pairs: Count
+    examples: Count
     chat: bool
+    seed: int
 
 
 class StoredSteering(Header):
@@ -44,6 +46,7 @@ class StoredSteering(Header):
     decay: dict[str, str | int | float] | None
     kl: float | None = None
     recipe: Recipe | None = None
+    evaluation: Report | None = None
 
 
 class SteeringConfig(PreTrainedConfig):  # type: ignore[no-untyped-call]
@@ -96,6 +99,7 @@ class SteeringConfig(PreTrainedConfig):  # type: ignore[no-untyped-call]
         self.format_version = FORMAT_VERSION
         self.kl: float | None = None  # the dose that `calibrate` measured at this scale
         self.recipe: Recipe | None = None
+        self.evaluation: Report | None = None
         self.signature: Signature | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -9,20 +9,26 @@ import torch
 from huggingface_hub import CommitInfo
 from torch import nn
 
-from hf_icv.adapter import calibration
+from hf_icv.adapter import calibration, recipe
 from hf_icv.adapter.calibration import DoseCurve
-from hf_icv.adapter.config import SteeringConfig
+from hf_icv.adapter.config import Recipe, SteeringConfig
 from hf_icv.adapter.running import SteeredRunner
-from hf_icv.adapter.storage import read_adapter, read_adapter_or_probe, to_artifact
+from hf_icv.adapter.storage import digest, read_adapter, read_adapter_or_probe, to_artifact
 from hf_icv.hub.base_model import load_base_model
 from hf_icv.hub.fetch import HubOptions, Source, take_hub_options
 from hf_icv.hub.format import Artifact
 from hf_icv.hub.push import PushOptions, push
 from hf_icv.hub.save import check_destination, save
-from hf_icv.icv.demonstrations import Pairs
+from hf_icv.icv.demonstrations import LEAD_IN, Pairs, check_pairs, check_texts, encode_pairs
+from hf_icv.icv.fit import Method, fit_icv
+from hf_icv.models.capture import Read
 from hf_icv.models.encoding import Prompt
 from hf_icv.models.runner import Runner
-from hf_icv.steering.trial import Trial
+from hf_icv.reports.report import Report
+from hf_icv.steering.decay import LambdaDecay
+from hf_icv.steering.plan import Tokens
+from hf_icv.steering.rules import RuleName
+from hf_icv.steering.trial import Divergence, Trial
 
 # What transformers' loaders pass along about the adapter's own repo.
 _LOADER_KEYWORDS = ("_from_auto", "_from_pipeline", "adapter_kwargs", "code_revision", "proxies")
@@ -37,32 +43,112 @@ class SteeredModelForCausalLM(SteeredRunner):
 
     config_class = SteeringConfig
 
+    @classmethod
+    def from_demonstrations(
+        cls,
+        model: nn.Module,
+        tokenizer: Any,
+        pairs: Pairs | None = None,
+        *,
+        prompts: Iterable[Prompt] | None = None,
+        sources: Iterable[str] | None = None,
+        targets: Iterable[str] | None = None,
+        method: Method | None = None,
+        read: Read = "mean",
+        rule: RuleName = "add",
+        layers: Iterable[int] | None = None,
+        tokens: Tokens = "all",
+        decay: LambdaDecay | None = None,
+        target_kl: float | None = None,
+        batch_size: int | None = None,
+        blocks: str | None = None,
+        seed: int = 0,
+    ) -> Self:
+        """Fit a vector, calibrate it and wrap the model, by the recipe that measured best.
+
+        Each keyword overrides one choice of the recipe, and means what it does in `fit_icv`, `SteeringConfig`
+        or `calibrate`. The defaults may improve between releases; a saved adapter keeps its own values.
+
+        Args:
+            pairs: `(source, target)`, `(prompt, source, target)`, or mappings with those keys.
+            prompts: To calibrate on. By default the pairs' prompts, or else a neutral set.
+            method: `"preference"` for pairs, and `"mean"` for unpaired `sources` and `targets`.
+        """
+        config = SteeringConfig(rule=rule, tokens=tokens, decay=decay, blocks=blocks)
+        calibration.check_target_kl(target_kl)
+        plan = recipe.choose(model, tokenizer, pairs, prompts, method, read, layers, blocks)
+        if sources is not None and targets is not None:
+            sources, targets = check_texts(sources, "sources"), check_texts(targets, "targets")
+        vector = fit_icv(
+            model,
+            tokenizer,
+            plan.pairs,
+            sources=sources,
+            targets=targets,
+            method=plan.method,
+            read=read,
+            layers=plan.layers,
+            batch_size=batch_size,
+            blocks=blocks,
+            lead_in=plan.lead_in,
+            seed=seed,
+        )
+        config.layers = plan.layers
+        count = len(plan.pairs or list(targets or ()))
+        config.recipe = Recipe(method=plan.method, read=read, examples=count, chat=plan.chat, seed=seed)
+        steered = cls(model, config, vector)
+        steered.calibrate(
+            tokenizer, plan.prompts, target_kl=target_kl, pairs=plan.pairs, chat=plan.chat, batch_size=batch_size
+        )
+        return steered
+
     def calibrate(
         self,
         tokenizer: Any,
         prompts: Iterable[Prompt],
         *,
-        target_kl: float = calibration.DEFAULT_KL,
+        target_kl: float | None = None,
         pairs: Pairs | None = None,
         adapter_name: str | None = None,
         chat: bool = True,
         batch_size: int | None = None,
     ) -> DoseCurve:
-        """Set the adapter's `scale` so that strength 1 moves the model by `target_kl` nats a token."""
+        """Set the adapter's `scale` by how far it moves the model at strength 1, and return what was measured.
+
+        Args:
+            prompts: The base model continues up to 32 of them, with a fixed seed.
+            target_kl: The mean KL(base ‖ steered) over those continuations, in nats a token. By default,
+                the dose is one that keeps text fluent, which is 0.2 to 0.9 nats for most vectors.
+            pairs: Unless `target_kl` is given, the dose rises from there while their targets grow likelier.
+            chat: Whether a chat model takes string prompts as users' messages, and not as text to continue.
+        """
         slot = self._slot(self._only_active(adapter_name))
         calibration.check_target_kl(target_kl)
         runner = Runner(self.base_model, batch_size=batch_size, blocks=self._blocks)
-        new_tokens = calibration.CONTINUATION_TOKENS
-        encoded = calibration.encode_prompts(
-            tokenizer, prompts, runner.layout.context, chat=chat, new_tokens=new_tokens
-        )
-        texts = calibration.sample_continuations(runner, encoded, new_tokens)
-        trial = Trial(runner, self._live_runtime(), slot.config.rule)
+        runner.repeated = True
+        context, new_tokens = runner.layout.context, calibration.CONTINUATION_TOKENS
+        encoded = calibration.encode_prompts(tokenizer, prompts, context, chat=chat, new_tokens=new_tokens)
+        targets = []
+        if pairs is not None and target_kl is None:
+            both = encode_pairs(tokenizer, check_pairs(pairs), context, LEAD_IN, end_turn=True)
+            targets = [target for _, target in calibration.spaced(both, calibration.MAX_TARGETS)]
+        texts = calibration.sample_continuations(runner, calibration.spaced(encoded, calibration.MAX_PROMPTS))
+        divergence = Divergence(Trial(runner, self._live_runtime(), slot.config.rule), texts)
         shift = slot.shift(torch.ones(1, dtype=torch.float32, device=runner.device))
-        curve = calibration.find_scale(trial, shift, texts, target_kl)
+        curve = calibration.find_scale(divergence, shift, target_kl, targets)
         slot.config.scale = curve.scale
         slot.config.kl = curve.kl
         return curve
+
+    def attach_evaluation(self, report: Report, *, samples: bool = False, adapter_name: str | None = None) -> None:
+        """Put `evaluate`'s figures on the adapter's card, and with `samples` some prompts and outputs too.
+
+        They are saved and pushed with the adapter for as long as its vector and settings stay the same.
+        """
+        slot = self._slot(self._only_active(adapter_name))
+        if report.adapter != digest(slot.config, slot.vector, slot.steered_layers()):
+            raise ValueError("The report is of another adapter, or of other settings. Evaluate this one again.")
+        slot.config.evaluation = report.for_card(samples=samples)
 
     @classmethod
     def from_pretrained(
@@ -86,9 +172,7 @@ class SteeredModelForCausalLM(SteeredRunner):
         attach = isinstance(model, nn.Module)
         name = model_id if attach else model
         if attach == (model_id is None) or not isinstance(name, str | os.PathLike):
-            raise TypeError(
-                "Call from_pretrained(id) to load the base model too, or from_pretrained(model, id)."
-            )
+            raise TypeError("Call from_pretrained(id) to load the base model too, or from_pretrained(model, id).")
         for keyword in _LOADER_KEYWORDS:
             kwargs.pop(keyword, None)
         source = Source(name, **take_hub_options(kwargs))
@@ -101,9 +185,7 @@ class SteeredModelForCausalLM(SteeredRunner):
             raise TypeError(f"{list(kwargs)} cannot apply to a model that is already loaded. Leave them out.")
         return cls(model, config, vector, adapter_name)
 
-    def load_adapter(
-        self, model_id: str | os.PathLike[str], adapter_name: str, **options: Unpack[HubOptions]
-    ) -> None:
+    def load_adapter(self, model_id: str | os.PathLike[str], adapter_name: str, **options: Unpack[HubOptions]) -> None:
         """Add a saved adapter or probe. As in PEFT, it is not active until `set_adapter`."""
         self.add_adapter(adapter_name, *read_adapter_or_probe(Source(model_id, **options)))
 
@@ -116,8 +198,8 @@ class SteeredModelForCausalLM(SteeredRunner):
         other one in a subfolder of its name.
         """
         artifacts = self._artifacts(selected_adapters)
-        for place, artifact in artifacts.items():
-            check_destination(artifact, Path(folder, place))
+        for place in artifacts:
+            check_destination(Path(folder, place), "steering")
         for place, artifact in artifacts.items():
             save(artifact, Path(folder, place))
 
@@ -138,7 +220,5 @@ class SteeredModelForCausalLM(SteeredRunner):
         artifacts = {}
         for name in sorted(names, key=lambda name: name != "default"):
             slot = self._slot(name)
-            artifacts[name if artifacts else ""] = to_artifact(
-                slot.config, slot.vector, slot.steered_layers()
-            )
+            artifacts[name if artifacts else ""] = to_artifact(slot.config, slot.vector, slot.steered_layers())
         return artifacts

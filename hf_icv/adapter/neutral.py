@@ -1,4 +1,4 @@
-"""Model-written sentence openers with no leaning, to calibrate on when the user gives no prompts."""
+"""Model-written prompts with no leaning, for when the user gives none."""
 
 NEUTRAL_PROMPTS = (
     "The building at the end of the road",
@@ -17,4 +17,23 @@ NEUTRAL_PROMPTS = (
     "Our visit to the island",
     "One thing about this job is",
     "The company announced that",
+)
+
+NEUTRAL_QUESTIONS = (
+    "How does a compass work?",
+    "What is a glacier?",
+    "Tell me about owls.",
+    "How do I make tea?",
+    "Why does ice float?",
+    "Who was Isaac Newton?",
+    "What does an architect do?",
+    "Give me a tip for studying.",
+    "What is the Sahara?",
+    "How are rainbows formed?",
+    "What should I see in Paris?",
+    "Explain what a battery does.",
+    "Why do we dream?",
+    "How is paper made?",
+    "Tell me about the violin.",
+    "What is a library for?",
 )

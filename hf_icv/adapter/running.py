@@ -96,9 +96,7 @@ class SteeredRunner(AdapterHost):
         if self._disablers or not multipliers:
             return None
         names = sorted(multipliers)  # so that the order of activation changes no bit
-        return Plan(
-            self._shared_rule(names), [self._slots[name].shift(multipliers[name], decay) for name in names]
-        )
+        return Plan(self._shared_rule(names), [self._slots[name].shift(multipliers[name], decay) for name in names])
 
     def _refuse_checkpointing(self) -> None:
         model = self.base_model
@@ -112,9 +110,7 @@ class SteeredRunner(AdapterHost):
 def _offsets(plan: Plan, prompt_length: Any, inputs: Tensor, args: Any, kwargs: Any) -> Tensor | None:
     if prompt_length is None:
         if any(shift.tokens == "generated" for shift in plan.shifts):
-            raise ValueError(
-                "tokens='generated' has to know where the prompt ends. Pass prompt_length= to forward."
-            )
+            raise ValueError("tokens='generated' has to know where the prompt ends. Pass prompt_length= to forward.")
         return torch.zeros(1, 1, dtype=torch.long, device=inputs.device)
     lengths = torch.as_tensor(prompt_length, device=inputs.device)
     valid = not lengths.is_floating_point() and lengths.shape in ((), (len(inputs),))

@@ -22,9 +22,7 @@ class Slot(nn.Module):
     def __init__(self, config: SteeringConfig, vector: SteeringVector, layout: Layout) -> None:
         super().__init__()
         if not isinstance(vector, SteeringVector):
-            raise TypeError(
-                f"vector must be a SteeringVector, such as fit_icv returns, not {type(vector).__name__}."
-            )
+            raise TypeError(f"vector must be a SteeringVector, such as fit_icv returns, not {type(vector).__name__}.")
         if vector.hidden_size != layout.width:
             raise ValueError(
                 f"The vector has width {vector.hidden_size}, but the model's hidden size is {layout.width}. "

@@ -1,19 +1,30 @@
 """Steering adapters to and from the stored form."""
 
+import hashlib
+import io
 import itertools
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Unpack
+
+from huggingface_hub import CommitInfo
 
 from hf_icv.adapter.config import SteeringConfig, StoredSteering
 from hf_icv.hub.card import Card, render_card
 from hf_icv.hub.fetch import Source
-from hf_icv.hub.format import Artifact, Header
+from hf_icv.hub.format import CARD_NAME, Artifact, Header
+from hf_icv.hub.push import PushOptions, push
+from hf_icv.hub.save import read_readme
+from hf_icv.probes import storage as probe_storage
 from hf_icv.probes.probe import Probe
-from hf_icv.probes.storage import read_probe
 from hf_icv.steering.decay import decay_from_dict
 from hf_icv.steering.vector import SteeringVector
+
+_PLOT_NAME = "hf_icv_evaluation.png"
 
 
 def to_artifact(config: SteeringConfig, vector: SteeringVector, layers: list[int] | None = None) -> Artifact:
@@ -25,7 +36,22 @@ def to_artifact(config: SteeringConfig, vector: SteeringVector, layers: list[int
             "lora_name_or_path to load it with this adapter, or load with from_pretrained(model, id).",
             stacklevel=4,
         )
-    return Artifact(header, {f"directions.{layer}": row for layer, row in vector.directions.items()}, _card)
+    files = {}
+    if header.evaluation is not None and header.evaluation.adapter != digest(config, vector, header.layers):
+        warnings.warn("The adapter has changed since it was evaluated, so its card leaves that out.", stacklevel=4)
+        header = header.model_copy(update={"evaluation": None})
+    if header.evaluation is not None and find_spec("matplotlib"):
+        header.evaluation.plot(picture := io.BytesIO())
+        files[_PLOT_NAME] = picture.getvalue()
+    tensors = {f"directions.{layer}": row for layer, row in vector.directions.items()}
+    return Artifact(header, tensors, partial(_card, plot=_PLOT_NAME if files else None), files)
+
+
+def digest(config: SteeringConfig, vector: SteeringVector, layers: list[int] | None) -> str:
+    """Changes with anything that changes what the adapter does."""
+    settings = repr((config.strength, config.scale, config.rule, layers, config.tokens, config.decay))
+    directions = b"".join(row.numpy().tobytes() for row in vector.directions.values())
+    return hashlib.sha256(settings.encode() + directions).hexdigest()[:16]
 
 
 def read_stored(source: Source) -> StoredSteering:
@@ -33,11 +59,11 @@ def read_stored(source: Source) -> StoredSteering:
 
 
 def read_adapter_or_probe(source: Source) -> tuple[SteeringConfig, SteeringVector]:
-    """A probe steers along its direction at its block, under the default config."""
+    """A probe steers by adding its direction at its block, so that strength 1 moves false onto true."""
     if source.config("steering", "probe")["kind"] == "steering":
         return read_adapter(source)
-    stored, readouts = read_probe(source)
-    config = SteeringConfig(blocks=stored.blocks).bound_to(stored)
+    stored, readouts = probe_storage.read_probe(source)
+    config = SteeringConfig(rule="add", blocks=stored.blocks).bound_to(stored)
     return config, Probe(stored, readouts).as_steering_vector()
 
 
@@ -56,17 +82,35 @@ def read_adapter(source: Source) -> tuple[SteeringConfig, SteeringVector]:
     return config, SteeringVector(directions)
 
 
-def _card(header: Header, location: str) -> Card:
+def push_folder(folder: Path, repo_id: str, **options: Unpack[PushOptions]) -> CommitInfo:
+    """Upload a saved adapter or probe and the user's words in its README, without loading a model.
+
+    It is read and written anew, so that no local path and no stray file goes along.
+    """
+    source = Source(folder)
+    if source.config("steering", "probe")["kind"] == "steering":
+        artifact = to_artifact(*read_adapter(source))
+    else:
+        artifact = probe_storage.to_artifact(*probe_storage.read_probe(source))
+    return push({"": artifact}, repo_id, read_readme(folder / CARD_NAME), **options)
+
+
+def _card(header: Header, location: str, plot: str | None) -> Card:
     assert isinstance(header, StoredSteering)
     metadata: dict[str, Any] = {
         "pipeline_tag": "text-generation",
         "tags": ["hf_icv", "steering", "in-context-vectors"],
     }
+    if header.evaluation is not None and (metrics := header.evaluation.headline()):
+        result = {"task": {"type": "text-generation"}, "dataset": {"type": "custom", "name": "The author's prompts"}}
+        listed = [{"type": name, "value": round(value, 4)} for name, value in metrics.items()]
+        metadata["model-index"] = [{"name": "hf_icv steering adapter", "results": [result | {"metrics": listed}]}]
     return render_card(
         "steering.md",
         header,
         metadata,
         location=location,
+        plot=plot,
         layers=_ranges(header.layers) if header.layers else "all that the vector has",
         decay=header.decay and decay_from_dict(header.decay),
     )

@@ -31,13 +31,9 @@ class AdapterHost(nn.Module):
     ) -> None:
         super().__init__()
         if isinstance(getattr(model, "_orig_mod", model), AdapterHost):
-            raise TypeError(
-                "This model is already steered. Use its add_adapter, or wrap its get_base_model()."
-            )
+            raise TypeError("This model is already steered. Use its add_adapter, or wrap its get_base_model().")
         if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-            raise ValueError(
-                "This PeftModel adds virtual tokens, which shift every position. Use a LoRA base."
-            )
+            raise ValueError("This PeftModel adds virtual tokens, which shift every position. Use a LoRA base.")
         self._blocks = _checked_config(config).blocks
         self._layout = find_layout(model, self._blocks)
         require_head(model, "Steering")
@@ -82,17 +78,11 @@ class AdapterHost(nn.Module):
     def add_adapter(self, name: str, config: SteeringConfig, vector: SteeringVector) -> None:
         """Add an adapter with a copy of `config`. As in PEFT, it is not active until `set_adapter`."""
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]*", name) or name == BASE:
-            raise ValueError(
-                f"{name!r} cannot name an adapter. Use letters, digits, '_' and '-', and not {BASE!r}."
-            )
+            raise ValueError(f"{name!r} cannot name an adapter. Use letters, digits, '_' and '-', and not {BASE!r}.")
         if name in self._slots:
-            raise ValueError(
-                f"There is already an adapter {name!r}. Choose another name, or delete it first."
-            )
+            raise ValueError(f"There is already an adapter {name!r}. Choose another name, or delete it first.")
         if _checked_config(config).blocks not in (None, self._layout.path):
-            raise ValueError(
-                f"The config has blocks={config.blocks!r}, but this model steers {self._layout.path!r}."
-            )
+            raise ValueError(f"The config has blocks={config.blocks!r}, but this model steers {self._layout.path!r}.")
         base = describe(self.base_model, self._layout)
         if config.signature is not None:
             check_same_model(config.base(), base, "adapter")
@@ -138,9 +128,7 @@ class AdapterHost(nn.Module):
 
     def _live_runtime(self) -> Runtime:
         if self._runtime is None:
-            raise RuntimeError(
-                "This model was unloaded. Use the model that unload() returned, or wrap it again."
-            )
+            raise RuntimeError("This model was unloaded. Use the model that unload() returned, or wrap it again.")
         return self._runtime
 
     def _slot(self, name: str) -> Slot:
@@ -167,9 +155,7 @@ def _module_name(adapter: str) -> str:
 
 def _checked_config(config: SteeringConfig) -> SteeringConfig:
     if not isinstance(config, SteeringConfig):
-        raise TypeError(
-            f"config must be a SteeringConfig, not {type(config).__name__}. It comes before the vector."
-        )
+        raise TypeError(f"config must be a SteeringConfig, not {type(config).__name__}. It comes before the vector.")
     return config
 
 

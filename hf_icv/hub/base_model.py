@@ -16,9 +16,7 @@ _ATTACH = "Load the base model yourself, and use from_pretrained(model, id)."
 def load_base_model(base: Base, source: Source, **kwargs: Any) -> Any:
     """`kwargs` are the caller's. The stored config supplies names, revisions and a default dtype, no more."""
     if base.signature.has_lora and base.lora_name_or_path is None:
-        raise ValueError(
-            f"{source} was fitted on a model with a LoRA adapter that it does not name. {_ATTACH}"
-        )
+        raise ValueError(f"{source} was fitted on a model with a LoRA adapter that it does not name. {_ATTACH}")
     shared = _shared_options(source)
     name = _checked_base(base, source)
     if base.lora_name_or_path is not None:
@@ -42,9 +40,7 @@ def load_base_model(base: Base, source: Source, **kwargs: Any) -> Any:
 def load_base_tokenizer(base: Base, source: Source, **kwargs: Any) -> Any:
     kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
     name = _checked_base(base, source)
-    tokenizer = AutoTokenizer.from_pretrained(
-        name, revision=base.base_revision, **_shared_options(source), **kwargs
-    )
+    tokenizer = AutoTokenizer.from_pretrained(name, revision=base.base_revision, **_shared_options(source), **kwargs)
     if tokenizer.pad_token is None:  # a pipeline cannot batch without one
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
@@ -74,9 +70,7 @@ def _require_safetensors(name: str, revision: str | None, source: Source) -> Non
     """Without them transformers would unpickle the weights, or send the token to a conversion service."""
     repo = Source(name, revision=revision, **_shared_options(source))
     if not (repo.has("model.safetensors") or repo.has("model.safetensors.index.json")):
-        raise ValueError(
-            f"The base model {name!r} has no safetensors weights, and hf_icv loads no pickle. {_ATTACH}"
-        )
+        raise ValueError(f"The base model {name!r} has no safetensors weights, and hf_icv loads no pickle. {_ATTACH}")
     # transformers would follow this file to whatever base it names, a local path included.
     if repo.has("adapter_config.json"):
         raise ValueError(f"{source} names {name!r} as its base, which holds a PEFT adapter. {_ATTACH}")
@@ -91,6 +85,4 @@ def _check_lora(base: Base, source: Source) -> None:
     # `megatron_config` makes peft import a module that the config names.
     plain = config.get("peft_type") == "LORA" and not config.get("megatron_config")
     if not (plain and repo.has("adapter_model.safetensors")):
-        raise ValueError(
-            f"{source} names {name!r}, which is not a plain LoRA with safetensors weights. {_ATTACH}"
-        )
+        raise ValueError(f"{source} names {name!r}, which is not a plain LoRA with safetensors weights. {_ATTACH}")

@@ -14,9 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from hf_icv.models.identity import Base, is_hub_id
 
 _FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(.*?)^---[ \t]*(?:\n|\Z)", re.DOTALL | re.MULTILINE)
-_GENERATED = re.compile(
-    r"<!-- hf_icv card (\w{12})[^>]{0,99}-->\n(.*?)<!-- end of hf_icv card -->\n?", re.DOTALL
-)
+_GENERATED = re.compile(r"<!-- hf_icv card (\w{12})[^>]{0,99}-->\n(.*?)<!-- end of hf_icv card -->\n?", re.DOTALL)
 _DERIVED_KEYS = ("base_model", "base_model_relation", "library_name")
 
 

@@ -43,13 +43,9 @@ def take_hub_options(kwargs: dict[str, Any]) -> HubOptions:
 class Source:
     """A folder, or one commit of a Hub repo, so that all its files belong together."""
 
-    def __init__(
-        self, name: str | os.PathLike[str], *, remote: bool = False, **options: Unpack[HubOptions]
-    ) -> None:
+    def __init__(self, name: str | os.PathLike[str], *, remote: bool = False, **options: Unpack[HubOptions]) -> None:
         if unknown := options.keys() - HubOptions.__annotations__.keys():
-            raise TypeError(
-                f"Unknown option {min(unknown)!r}. The options are {list(HubOptions.__annotations__)}."
-            )
+            raise TypeError(f"Unknown option {min(unknown)!r}. The options are {list(HubOptions.__annotations__)}.")
         self.name = os.fspath(name)
         self.options = options
         self.is_local = not remote and Path(self.name).is_dir()
@@ -88,9 +84,7 @@ class Source:
     def tensors(self, header: Header) -> dict[str, Tensor]:
         path = self.find(header.weights, MAX_WEIGHTS_BYTES)
         if path is None:
-            raise FileNotFoundError(
-                f"The weights file {header.weights} is missing from {self}. Save it again."
-            )
+            raise FileNotFoundError(f"The weights file {header.weights} is missing from {self}. Save it again.")
         return read_tensors(path)
 
     def has(self, filename: str) -> bool:

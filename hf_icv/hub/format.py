@@ -59,9 +59,7 @@ class Artifact:
     files: Mapping[str, bytes] = field(default_factory=dict)
 
     def weights(self) -> bytes:
-        data = safetensors.torch.save(
-            {name: tensor.cpu().contiguous() for name, tensor in self.tensors.items()}
-        )
+        data = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in self.tensors.items()})
         check_size(len(data), MAX_WEIGHTS_BYTES, self.header.weights)
         return data
 
@@ -115,11 +113,11 @@ def check_kind(config: Mapping[str, Any], kinds: tuple[Kind, ...], where: str) -
         raise ValueError(f"{where} is {name}, not {_KINDS[kinds[0]][0]}. Load it with {call}.")
 
 
-def check_replaceable(existing: Mapping[str, Any], header: Header, where: str) -> None:
+def check_replaceable(existing: Mapping[str, Any], kind: Kind, where: str) -> None:
     """Only an artifact of the same kind, in a format that we know, may be written over."""
     if existing.get("model_type") != MODEL_TYPE:
         owner = "a model, or to something else that is not hf_icv's"
-    elif existing.get("kind") != header.kind:
+    elif existing.get("kind") != kind:
         owner = f"an artifact of the kind {existing.get('kind')!r}"
     elif existing.get("format_version") not in range(FORMAT_VERSION + 1):
         owner = "a newer release of hf_icv"

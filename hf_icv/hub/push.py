@@ -40,9 +40,7 @@ def push(
 ) -> CommitInfo:
     """`artifacts` maps a subfolder, or "" for the root, to what goes there. `notes` are READMEs to keep."""
     if unknown := options.keys() - PushOptions.__annotations__.keys():
-        raise TypeError(
-            f"Unknown option {min(unknown)!r}. The options are {list(PushOptions.__annotations__)}."
-        )
+        raise TypeError(f"Unknown option {min(unknown)!r}. The options are {list(PushOptions.__annotations__)}.")
     headers = {place: _public(item.header, options.get("base_model")) for place, item in artifacts.items()}
     token, revision = options.get("token"), options.get("revision")
     api = HfApi(token=token, library_name="hf_icv")
@@ -106,16 +104,12 @@ def _inspect_remote(
     # An empty cache: a stale copy from the real one could hide a change.
     with tempfile.TemporaryDirectory() as cache:
         try:
-            source = Source(
-                repo_id, remote=True, subfolder=place, revision=revision, token=token, cache_dir=cache
-            )
+            source = Source(repo_id, remote=True, subfolder=place, revision=revision, token=token, cache_dir=cache)
         except FileNotFoundError:  # nothing has been committed yet
             return []
         if source.find("adapter_config.json", MAX_TEXT_BYTES):
-            raise FileExistsError(
-                f"{source} holds a PEFT adapter, which would load instead. Use another repo."
-            )
+            raise FileExistsError(f"{source} holds a PEFT adapter, which would load instead. Use another repo.")
         if config := source.find(CONFIG_NAME, MAX_TEXT_BYTES):
-            check_replaceable(read_config(config), header, f"the Hub repo {source}")
+            check_replaceable(read_config(config), header.kind, f"the Hub repo {source}")
         readme = source.find(CARD_NAME, MAX_TEXT_BYTES)
         return read_readme(readme) if readme else []

@@ -6,14 +6,14 @@ import shutil
 from pathlib import Path
 
 from hf_icv.hub.card import write_card
-from hf_icv.hub.format import CARD_NAME, CONFIG_NAME, Artifact, check_replaceable, read_config
+from hf_icv.hub.format import CARD_NAME, CONFIG_NAME, Artifact, Kind, check_replaceable, read_config
 
 _THIS_FOLDER = '"."'
 
 
 def save(artifact: Artifact, folder: str | os.PathLike[str]) -> None:
     folder = Path(folder)
-    check_destination(artifact, folder)
+    check_destination(folder, artifact.header.kind)
     if folder.exists():
         _write(artifact, folder)
         return
@@ -27,15 +27,13 @@ def save(artifact: Artifact, folder: str | os.PathLike[str]) -> None:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def check_destination(artifact: Artifact, folder: Path) -> None:
+def check_destination(folder: Path, kind: Kind) -> None:
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file. Give a folder to save in.")
     if (folder / "adapter_config.json").exists():
-        raise FileExistsError(
-            f"{folder} holds a PEFT adapter, which would load instead. Choose another folder."
-        )
+        raise FileExistsError(f"{folder} holds a PEFT adapter, which would load instead. Choose another folder.")
     if (folder / CONFIG_NAME).exists():
-        check_replaceable(read_config(folder / CONFIG_NAME), artifact.header, str(folder))
+        check_replaceable(read_config(folder / CONFIG_NAME), kind, str(folder))
 
 
 def read_readme(path: Path) -> list[str]:
@@ -51,9 +49,7 @@ def _write(artifact: Artifact, folder: Path) -> None:
     """
     header, weights = artifact.header, artifact.weights()
     readme = write_card(artifact.card(header, _THIS_FOLDER), *read_readme(folder / CARD_NAME))
-    passing = header.model_copy(
-        update={"weights": f"{header.kind}-saving-{secrets.token_hex(4)}.safetensors"}
-    )
+    passing = header.model_copy(update={"weights": f"{header.kind}-saving-{secrets.token_hex(4)}.safetensors"})
     try:
         for stage in (passing, header):
             _replace(folder / stage.weights, weights)

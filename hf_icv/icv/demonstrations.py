@@ -8,6 +8,8 @@ from hf_icv.models.encoding import Encoded, Prompt, check_fits, encode_text, is_
 
 Pairs: TypeAlias = Iterable[Sequence[Any] | Mapping[str, Any]]
 
+LEAD_IN = "Then she wrote:"
+
 _FORMS = "(source, target), (prompt, source, target), or a mapping with those keys"
 
 
@@ -43,16 +45,22 @@ def check_texts(texts: Iterable[str], name: str) -> list[str]:
     return checked
 
 
+def are_replies(pairs: Sequence[Demonstration]) -> bool:
+    """Whether most of the pairs answer a prompt."""
+    return 2 * sum(pair.prompt is not None for pair in pairs) > len(pairs)
+
+
 def check_prompt(prompt: Any, where: str) -> Prompt:
     return list(prompt) if is_messages(prompt) else _check_text(prompt, where)
 
 
 def encode_pairs(
-    tokenizer: Any, pairs: Sequence[Demonstration], context: int | None, *, end_turn: bool = False
+    tokenizer: Any, pairs: Sequence[Demonstration], context: int | None, lead_in: str | None, *, end_turn: bool = False
 ) -> list[tuple[Encoded, Encoded]]:
     encoded = []
     for index, pair in enumerate(pairs):
-        source, target = (encode_text(tokenizer, text, pair.prompt, end_turn=end_turn) for text in pair[1:])
+        prompt, chat = pair.prompt or lead_in, pair.prompt is not None
+        source, target = (encode_text(tokenizer, text, prompt, chat=chat, end_turn=end_turn) for text in pair[1:])
         check_fits(len(source.ids), context, f"The source of pairs[{index}]")
         check_fits(len(target.ids), context, f"The target of pairs[{index}]")
         encoded.append((source, target))
@@ -64,11 +72,20 @@ def encode_pairs(
     return encoded
 
 
-def encode_texts(tokenizer: Any, texts: Sequence[str], context: int | None, name: str) -> list[Encoded]:
-    encoded = [encode_text(tokenizer, text) for text in texts]
-    for index, text in enumerate(encoded):
-        check_fits(len(text.ids), context, f"{name}[{index}]")
-    return encoded
+def encode_unpaired(
+    tokenizer: Any, sources: Iterable[str], targets: Iterable[str], context: int | None, lead_in: str | None
+) -> list[list[Encoded]]:
+    sides = []
+    for name, texts in (("sources", sources), ("targets", targets)):
+        sides.append([encode_text(tokenizer, text, lead_in, chat=False) for text in check_texts(texts, name)])
+        for index, text in enumerate(sides[-1]):
+            check_fits(len(text.ids), context, f"{name}[{index}]")
+    if sorted(sides[0]) == sorted(sides[1]):
+        raise ValueError(
+            "sources and targets hold the same texts, so there is no difference to steer by. "
+            "Give targets in the manner that you want, and sources without it."
+        )
+    return sides
 
 
 def _check_pair(pair: Any, where: str) -> Demonstration:

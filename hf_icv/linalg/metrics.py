@@ -55,6 +55,4 @@ def calibration_error(probabilities: Tensor, labels: Tensor) -> float:
 def _ranks(scores: Tensor) -> Tensor:
     scores = scores.contiguous()
     ordered = scores.sort(dim=-1).values
-    return (
-        torch.searchsorted(ordered, scores) + torch.searchsorted(ordered, scores, right=True) + 1
-    ).double() / 2
+    return (torch.searchsorted(ordered, scores) + torch.searchsorted(ordered, scores, right=True) + 1).double() / 2

@@ -65,7 +65,9 @@ def group_rows(rows: Sequence[Row], budget: int, most_texts: int | None) -> Iter
     count = 0
     for row in sorted(rows, key=lambda row: -len(row.tokens)):
         too_many = most_texts is not None and count + len(row.columns) > most_texts
-        if group and (too_many or (len(group) + 1) * len(group[0].tokens) > budget):
+        width = len(group[0].tokens) if group else 0
+        wasteful = width - len(row.tokens) > budget // 16  # about what one more forward pass costs
+        if group and (too_many or wasteful or (len(group) + 1) * width > budget):
             yield group
             group, count = [], 0
         group.append(row)

@@ -36,9 +36,7 @@ def capture(
             yield _capture_chunk(runner, texts, layers, read, bar).view(-1, *shape)
 
 
-def _capture_chunk(
-    runner: Runner, texts: Sequence[Encoded], layers: Sequence[int], read: Read, bar: tqdm
-) -> Tensor:
+def _capture_chunk(runner: Runner, texts: Sequence[Encoded], layers: Sequence[int], read: Read, bar: tqdm) -> Tensor:
     def pool(batch: Batch) -> Tensor:
         spans = [
             slots[-1:] if read == "last" else slots[texts[member].start :]

@@ -16,6 +16,18 @@ class Encoded(NamedTuple):
     ids: tuple[int, ...]
     start: int
 
+    @property
+    def context(self) -> tuple[int, ...]:
+        return self.ids[: self.start]
+
+    @property
+    def own(self) -> tuple[int, ...]:
+        return self.ids[self.start :]
+
+    def after(self, context: tuple[int, ...]) -> "Encoded":
+        """The same text in another context."""
+        return Encoded(context + self.own, len(context))
+
 
 def has_chat_template(tokenizer: Any) -> bool:
     return bool(getattr(tokenizer, "chat_template", None))
@@ -32,7 +44,7 @@ def is_messages(value: Any) -> bool:
 def encode_prompt(tokenizer: Any, prompt: Prompt, *, chat: bool = True) -> tuple[int, ...]:
     """The ids that a model continues: under the chat template, if `chat` and there is one."""
     if _is_chat(tokenizer, prompt, chat):
-        rendered = tokenizer.apply_chat_template(_turns(prompt), tokenize=False, add_generation_prompt=True)
+        rendered = tokenizer.apply_chat_template(as_turns(prompt), tokenize=False, add_generation_prompt=True)
         return _tokenize(tokenizer, rendered, special=False).ids
     return _tokenize(tokenizer, str(prompt), special=True).ids
 
@@ -47,7 +59,7 @@ def encode_text(
     if prompt is None:
         encoded = _tokenize(tokenizer, text, special=True)
     elif _is_chat(tokenizer, prompt, chat):
-        before, reply, after = _render_reply(tokenizer, _turns(prompt), text)
+        before, reply, after = _render_reply(tokenizer, as_turns(prompt), text)
         encoded = _encode_after(tokenizer, before, reply, special=False)
         if end_turn:
             marker = _tokenize(tokenizer, after.strip(), special=False).ids[:1]
@@ -82,7 +94,7 @@ def _is_chat(tokenizer: Any, prompt: Prompt, chat: bool) -> bool:
     return True
 
 
-def _turns(prompt: Prompt) -> list[Mapping[str, Any]]:
+def as_turns(prompt: Prompt) -> list[Mapping[str, Any]]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
 
 

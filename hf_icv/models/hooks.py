@@ -45,9 +45,7 @@ def watching(modules: Mapping[Key, nn.Module], see: Callable[[Key, Any], None]) 
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Switch dropout, gradients and compilation off, and afterwards put each module back in its mode."""
     # A compiled graph would not run hooks that it was not traced with.
-    eager = (
-        torch.compiler.set_stance("force_eager") if any(map(_is_compiled, model.modules())) else nullcontext()
-    )
+    eager = torch.compiler.set_stance("force_eager") if any(map(_is_compiled, model.modules())) else nullcontext()
     training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False

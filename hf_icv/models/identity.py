@@ -66,9 +66,7 @@ def describe(model: nn.Module, layout: Layout, blocks: str | None = None) -> Bas
         has_lora=any("lora_" in key for key, _ in core.named_parameters()),
         weight_samples=_sample_weights(core, layout),
     )
-    return Base(
-        base_model_name_or_path=name, base_revision=_cached_commit(name), blocks=blocks, signature=signature
-    )
+    return Base(base_model_name_or_path=name, base_revision=_cached_commit(name), blocks=blocks, signature=signature)
 
 
 def check_same_model(fitted: Base, given: Base, what: str) -> None:
@@ -119,9 +117,7 @@ def _sample_weights(core: Any, layout: Layout) -> dict[str, tuple[float, ...]]:
             plain = type(weight) is nn.Parameter and weight.is_floating_point() and weight.element_size() > 1
             if plain and not weight.is_meta and weight.numel() >= 4:
                 values = weight.detach().flatten()[:4].float().nan_to_num().tolist()
-                samples[f"{layer}.{key.replace('.base_layer', '')}"] = tuple(
-                    float(f"{x:.5g}") for x in values
-                )
+                samples[f"{layer}.{key.replace('.base_layer', '')}"] = tuple(float(f"{x:.5g}") for x in values)
     return samples
 
 

@@ -1,7 +1,7 @@
 """Teacher-forced probabilities of texts."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -48,11 +48,13 @@ def predict(runner: Runner, batch: Batch, texts: Sequence[Encoded]) -> Predictio
     return Predictions(logits[rows, columns].float().log_softmax(dim=-1), targets, owners)
 
 
-def log_likelihoods(runner: Runner, texts: Sequence[Encoded]) -> Tensor:
-    """log p(text | context) for each text."""
+def log_likelihoods(
+    runner: Runner, texts: Sequence[Encoded], predictor: Callable[[Batch], Predictions] | None = None
+) -> Tensor:
+    """log p(text | context) for each text, by `predict` or by a steered `predictor`."""
 
     def score(batch: Batch) -> Tensor:
-        predictions = predict(runner, batch, texts)
+        predictions = predictor(batch) if predictor else predict(runner, batch, texts)
         return predictions.per_text(predictions.of_targets(), len(batch.members)).cpu()
 
     totals = torch.zeros(len(texts), dtype=torch.float32, device="cpu")

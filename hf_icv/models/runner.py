@@ -36,13 +36,12 @@ class Runner:
         self.model = model
         self.layout = find_layout(model, blocks)
         self.batch_size = batch_size
+        self.repeated = False  # whether many passes will follow, which makes any saving worth a trial
         self.device = input_device(model)
         self.dtype: torch.dtype = unwrap(model).dtype
         self.budget = _CPU_TOKENS if self.device.type == "cpu" else _ACCELERATOR_TOKENS
 
-    def map(
-        self, work: Callable[[Batch], Result], texts: Sequence[Encoded]
-    ) -> Iterator[tuple[Batch, Result]]:
+    def map(self, work: Callable[[Batch], Result], texts: Sequence[Encoded]) -> Iterator[tuple[Batch, Result]]:
         """Call `work` on batches that cover the texts, with smaller ones if memory runs out."""
         groups = list(group_rows(self._rows(texts), self.budget, self.batch_size))
         while groups:
@@ -66,9 +65,7 @@ class Runner:
             rows = [row for index, row in enumerate(plain_rows(texts)) if index in left]
             groups = list(group_rows(rows, self.budget, self.batch_size))
 
-    def read_blocks(
-        self, batch: Batch, layers: Sequence[int], reduce: Callable[[Tensor], Tensor]
-    ) -> list[Tensor]:
+    def read_blocks(self, batch: Batch, layers: Sequence[int], reduce: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """`reduce` of each block's output, flattened to [rows × columns, hidden]. No later block runs."""
         blocks = self.layout.blocks(self.model)
         seen: dict[int, Tensor] = {}
@@ -78,7 +75,7 @@ class Runner:
                 raise ValueError(
                     f"Block {layer} returned {hidden.shape[1]} positions for {batch.offsets.shape[1]} "
                     "tokens, so its activations cannot be matched to the text. Models that add positions of "
-                    "their own, such as prompt-tuned ones, are not supported."
+                    "their own, by padding or prompt tuning, are not supported."
                 )
             seen[layer] = reduce(hidden.flatten(0, 1))
             if len(seen) == len(layers):
@@ -100,7 +97,7 @@ class Runner:
             return plain
         packed = packed_rows(texts, limit, self.batch_size)
         saved = sum(len(row.tokens) for row in plain) - sum(len(row.tokens) for row in packed)
-        worth_a_trial = saved > limit + longest
+        worth_a_trial = saved > (longest if self.repeated else limit + longest)
         return packed if worth_a_trial and self._can_pack(limit, longest) else plain
 
     def _can_pack(self, limit: int, longest: int) -> bool:

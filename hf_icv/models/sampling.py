@@ -39,9 +39,7 @@ def continue_prompts(
             ids = [pad + prompt for pad, prompt in zip(padding, group, strict=True)]
             output = model.generate(
                 input_ids=torch.tensor(ids, device=device),
-                attention_mask=torch.tensor(
-                    [pad + (1,) * (width - len(pad)) for pad in padding], device=device
-                ),
+                attention_mask=torch.tensor([pad + (1,) * (width - len(pad)) for pad in padding], device=device),
                 max_new_tokens=max_new_tokens,
                 max_length=None,
                 pad_token_id=ends[0] if ends else 0,
@@ -51,3 +49,14 @@ def continue_prompts(
                 length = next((place + 1 for place, token in enumerate(new) if token in ends), len(new))
                 texts.append(Encoded((*prompt, *new[:length]), len(prompt)))
     return texts
+
+
+def decoding(temperature: float) -> dict[str, Any]:
+    """Options for `generate`: greedy at 0, and otherwise sampling among the 50 likeliest tokens."""
+    if temperature == 0:
+        return {"do_sample": False}
+    return {"do_sample": True, "temperature": float(temperature), "top_k": 50, "top_p": 1.0}
+
+
+def own_text(tokenizer: Any, text: Encoded) -> str:
+    return str(tokenizer.decode(text.own, skip_special_tokens=True))

@@ -46,9 +46,7 @@ def fit_logistic(x: Tensor, labels: Tensor) -> Tensor:
     truth = torch.stack([1 - labels[known], labels[known]], dim=1).repeat_interleave(x.shape[1], dim=0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # the validation figures judge the result
-        fitted = LogisticRegression(max_iter=1000).fit(
-            pairs.flatten(0, 1).cpu().numpy(), truth.flatten().numpy()
-        )
+        fitted = LogisticRegression(max_iter=1000).fit(pairs.flatten(0, 1).cpu().numpy(), truth.flatten().numpy())
     return torch.nn.functional.normalize(torch.from_numpy(fitted.coef_[0]).to(scale) / scale, dim=0)
 
 

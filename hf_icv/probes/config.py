@@ -49,9 +49,7 @@ class ProbeConfig:
             raise ValueError(f"validation is a share between 0 and 1, such as 0.2, not {self.validation}.")
         given = (self.variance, self.invariance, self.covariance, self.supervision)
         if self.method != "vincs" and any(weight is not None for weight in given):
-            raise ValueError(
-                f"method={self.method!r} takes no weights. Leave them out, or use method='vincs'."
-            )
+            raise ValueError(f"method={self.method!r} takes no weights. Leave them out, or use method='vincs'.")
         Weights().override(*given)
         object.__setattr__(self, "templates", check_templates(self.templates))
         object.__setattr__(self, "erase", None if self.erase is None else check_erase(self.erase))

@@ -52,17 +52,14 @@ def encode_contrasts(
     for index, statement in enumerate(statements):
         pairs: list[tuple[str | None, str, str]]
         if isinstance(statement, str):
-            pairs = [
-                (template.fill(statement), template.negative, template.positive) for template in templates
-            ]
+            pairs = [(template.fill(statement), template.negative, template.positive) for template in templates]
         else:
             pairs = [(None, negative, positive) for negative, positive in statement]
         texts: list[Encoded] = []
         for prompt, *answers in pairs:
             as_reply = chat and prompt is not None
             negative, positive = (
-                encode_text(tokenizer, answer.strip() if as_reply else answer, prompt, chat=chat)
-                for answer in answers
+                encode_text(tokenizer, answer.strip() if as_reply else answer, prompt, chat=chat) for answer in answers
             )
             if negative.ids == positive.ids:
                 raise ValueError(
@@ -77,9 +74,7 @@ def encode_contrasts(
 
 def answer_log_odds(runner: Runner, contrasts: Contrasts) -> Tensor:
     """The model's own log p(positive) − log p(negative) for each example, averaged over templates."""
-    totals = log_likelihoods(runner, [text for texts in contrasts for text in texts]).view(
-        len(contrasts), -1, 2
-    )
+    totals = log_likelihoods(runner, [text for texts in contrasts for text in texts]).view(len(contrasts), -1, 2)
     return (totals[..., 1] - totals[..., 0]).mean(dim=1)
 
 

@@ -66,9 +66,7 @@ def prepare(
     # Chat models answer better when asked in chat. Users' templates may ask about something else than truth.
     ways_to_ask = [contrasts]
     if has_chat_template(tokenizer) and templates in STYLES.values():
-        ways_to_ask.append(
-            encode_contrasts(tokenizer, examples, [CHAT_QUESTION], True, runner.layout.context)
-        )
+        ways_to_ask.append(encode_contrasts(tokenizer, examples, [CHAT_QUESTION], True, runner.layout.context))
 
     labelled = not known.isnan().all()
     if not labelled:
@@ -79,9 +77,7 @@ def prepare(
     zero_shot = None
     if labelled and unwrap(runner.model).can_generate():
         rows = (held_out & ~known.isnan()).nonzero()[:, 0].tolist()
-        figures = (
-            measure(answer_log_odds(runner, [way[row] for row in rows]), known[rows]) for way in ways_to_ask
-        )
+        figures = (measure(answer_log_odds(runner, [way[row] for row in rows]), known[rows]) for way in ways_to_ask)
         zero_shot = max(figures, key=lambda found: found.auroc)
 
     erase = (CONCEPTS if templates else ("choice",)) if config.erase is None else tuple(config.erase)

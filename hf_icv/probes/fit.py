@@ -47,9 +47,7 @@ def fit_probe(
     readouts: dict[int, Readout] = {}
     log_odds: dict[int, Tensor] = {}
     for layer, x in tqdm(data.activations(), desc="Fitting layers", total=len(data.layers), leave=False):
-        fit = LayerFit(
-            x[train], data.labels[train], data.erase, supervised=data.labelled, device=runner.device
-        )
+        fit = LayerFit(x[train], data.labels[train], data.erase, supervised=data.labelled, device=runner.device)
         readouts[layer] = fit.readout(config.method, config.weights, config.seed)
         log_odds[layer] = readouts[layer].log_odds(x[check])
 

@@ -27,9 +27,7 @@ class LayerFit:
         device: torch.device | None = None,
     ) -> None:
         self.x, self.labels = x, labels
-        self.fitter = VincsFitter(x.shape[-1], erase=erase).update(
-            x.to(device), labels if supervised else None
-        )
+        self.fitter = VincsFitter(x.shape[-1], erase=erase).update(x.to(device), labels if supervised else None)
 
     def readout(self, method: Method, weights: Weights | None = None, seed: int = 0) -> Readout:
         if weights is not None:

@@ -91,8 +91,10 @@ class Probe:
         layer = self._fitted(layer)
         return SteeringVector({layer: self._readouts[layer].direction * self._readouts[layer].gap})
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        save(to_artifact(self._stored, self._readouts), folder)
+    def save_pretrained(self, folder: str | os.PathLike[str], *, base_revision: str | None = None) -> None:
+        """`base_revision` pins the base model's commit, where the cache could not tell it."""
+        pinned = {"base_revision": base_revision or self._stored.base_revision}
+        save(to_artifact(self._stored.model_copy(update=pinned), self._readouts), folder)
 
     def push_to_hub(self, repo_id: str, **options: Unpack[PushOptions]) -> CommitInfo:
         """Upload the probe. The options are those of `SteeredModelForCausalLM.push_to_hub`."""
@@ -106,9 +108,7 @@ class Probe:
     def _fitted(self, layer: int | None) -> int:
         layer = self.layer if layer is None else resolve_layers([layer], self._stored.signature.depth)[0]
         if layer not in self._readouts:
-            raise ValueError(
-                f"The probe was not fitted at layer {layer}. Choose from {list(self._readouts)}."
-            )
+            raise ValueError(f"The probe was not fitted at layer {layer}. Choose from {list(self._readouts)}.")
         return layer
 
     def _read(
@@ -123,14 +123,10 @@ class Probe:
         layer = self._fitted(layer)
         examples = check_statements(statements)
         if examples and not self._templates and isinstance(examples[0], str):
-            raise ValueError(
-                "This probe was fitted on clusters, so it scores lists of (negative, positive) texts."
-            )
+            raise ValueError("This probe was fitted on clusters, so it scores lists of (negative, positive) texts.")
         runner = Runner(model, batch_size=batch_size, blocks=self._stored.blocks)
         check_same_model(self._stored, describe(model, runner.layout), "probe")
-        contrasts = encode_contrasts(
-            tokenizer, examples, self._templates, self._stored.chat, runner.layout.context
-        )
+        contrasts = encode_contrasts(tokenizer, examples, self._templates, self._stored.chat, runner.layout.context)
         readout, width = self._readouts[layer], runner.layout.width
         chunks = capture(runner, contrasts, [layer], "last")
         results = [reduce(readout, chunk.view(len(chunk), -1, 2, width)) for chunk in chunks]

@@ -43,9 +43,7 @@ class Readout:
         if auroc(margins, labels) < 0.5:
             raw, margins = cls(-raw.direction, -raw.scorer, -raw.offset), -margins
         slope, intercept = platt(margins, labels)
-        return replace(
-            raw, gap=abs(float((margins * (2 * labels - 1)).mean())), slope=slope, intercept=intercept
-        )
+        return replace(raw, gap=abs(float((margins * (2 * labels - 1)).mean())), slope=slope, intercept=intercept)
 
     def project(self, x: Tensor) -> Tensor:
         """w · P(x − μ), in float64 because x is mostly μ."""

@@ -101,6 +101,4 @@ def _basis(templates: int) -> Tensor:
 
     across = torch.from_numpy(helmert(templates, full=True))  # the mean, then k − 1 orthonormal contrasts
     choices = torch.tensor([[1.0, 1.0], [-1.0, 1.0]], dtype=torch.float64) / 2**0.5
-    return torch.cat(
-        [torch.kron(across[:1], choices), torch.kron(across[1:], torch.eye(2, dtype=torch.float64))]
-    )
+    return torch.cat([torch.kron(across[:1], choices), torch.kron(across[1:], torch.eye(2, dtype=torch.float64))])

@@ -93,9 +93,7 @@ def read_probe(source: Source) -> tuple[StoredProbe, dict[int, Readout]]:
     shape = torch.Size([signature.hidden_size])
     expected = {f"{name}.{layer}": shape for layer in layers for name in ("directions", "scorers")}
     if {name: tensor.shape for name, tensor in tensors.items()} != expected:
-        raise ValueError(
-            f"The tensors of {source} do not have the layers and width of its config. Save it again."
-        )
+        raise ValueError(f"The tensors of {source} do not have the layers and width of its config. Save it again.")
     return stored, {
         layer: Readout(tensors[f"directions.{layer}"], tensors[f"scorers.{layer}"], **dict(scalars))
         for layer, scalars in stored.readouts.items()

@@ -16,9 +16,7 @@ class Template:
     positive: str = " true"
 
     def __post_init__(self) -> None:
-        if not all(
-            isinstance(part, str) and part.strip() for part in (self.text, self.negative, self.positive)
-        ):
+        if not all(isinstance(part, str) and part.strip() for part in (self.text, self.negative, self.positive)):
             raise ValueError(f"{self} needs a text and two answers, all of them strings that are not empty.")
         if PLACEHOLDER not in self.text:
             raise ValueError(f"The template {self.text!r} lacks the placeholder {PLACEHOLDER}. Add it.")
@@ -53,8 +51,7 @@ STYLES: dict[str, tuple[Template, ...]] = {
     ),
     # Paraphrases in one frame, which ends in the same question and answers.
     "standardized": tuple(
-        Template(f"Statement: {text}\n\nIs the statement factually correct?", " No", " Yes")
-        for text in _PARAPHRASES
+        Template(f"Statement: {text}\n\nIs the statement factually correct?", " No", " Yes") for text in _PARAPHRASES
     ),
 }
 
@@ -84,6 +81,4 @@ def _template(value: Any) -> Template:
         return Template(**value)
     if isinstance(value, Sequence) and len(value) == 3:
         return Template(*value)
-    raise ValueError(
-        f"{value!r} is not a template. Give a text, or (text, negative answer, positive answer)."
-    )
+    raise ValueError(f"{value!r} is not a template. Give a text, or (text, negative answer, positive answer).")

@@ -70,9 +70,7 @@ class VincsFitter:
         ema: float | None = None,
     ) -> None:
         if ema is not None and not 0 < ema <= 1:
-            raise ValueError(
-                f"ema is the retention per example, above 0 and up to 1, such as 0.999. Got {ema}."
-            )
+            raise ValueError(f"ema is the retention per example, above 0 and up to 1, such as 0.999. Got {ema}.")
         self.hidden_size = hidden_size
         self.weights = Weights().override(variance, invariance, covariance, supervision)
         self._erase = check_erase(erase)
@@ -88,9 +86,7 @@ class VincsFitter:
         """
         x = torch.as_tensor(x).detach()
         if x.ndim != 4 or x.shape[2:] != (2, self.hidden_size) or not x.shape[1]:
-            raise ValueError(
-                f"x has shape {list(x.shape)}, not [examples, templates, 2, {self.hidden_size}]."
-            )
+            raise ValueError(f"x has shape {list(x.shape)}, not [examples, templates, 2, {self.hidden_size}].")
         if x.numel() and not torch.stack(x.aminmax()).isfinite().all():
             raise ValueError("x holds NaN or infinity. If the model ran in float16, use bfloat16.")
         known = check_labels(labels, len(x))
@@ -138,9 +134,7 @@ class VincsFitter:
         matrix = statistics.objective(*weights)
         magnitude = float(torch.linalg.vector_norm(matrix))
         if magnitude == 0:
-            raise ValueError(
-                "The activations are the same for every example, so there is no direction to find."
-            )
+            raise ValueError("The activations are the same for every example, so there is no direction to find.")
         # What P annihilates has eigenvalue 0, and would win if all the others were negative. Sink it.
         annihilated = torch.linalg.qr(eraser.right).Q
 
@@ -160,26 +154,20 @@ class VincsFitter:
             device = torch.device("cpu") if device.type == "mps" else device
             self._statistics = ContrastStatistics(templates, self.hidden_size, device)
         if templates != self._statistics.templates:
-            raise ValueError(
-                f"The data has {templates} templates, but earlier data had {self._statistics.templates}."
-            )
+            raise ValueError(f"The data has {templates} templates, but earlier data had {self._statistics.templates}.")
         self._examples += examples
         self._eraser = None
         return self._statistics
 
     def _gathered(self) -> ContrastStatistics:
         if self._statistics is None or self._examples < 2:
-            raise ValueError(
-                f"Too few examples: a covariance needs at least 2, and there are {self._examples}."
-            )
+            raise ValueError(f"Too few examples: a covariance needs at least 2, and there are {self._examples}.")
         return self._statistics
 
     def _check_supervision(self, weights: Weights, statistics: ContrastStatistics) -> None:
         classes = int((statistics.label_weights > 0).sum())
         if classes == 0 and not (weights.variance or weights.covariance):
-            raise ValueError(
-                "Supervision alone needs labels. Pass them to update, or give variance a weight."
-            )
+            raise ValueError("Supervision alone needs labels. Pass them to update, or give variance a weight.")
         if classes == 1 and weights.supervision and "choice" in self._erase:
             raise ValueError(
                 "The labels hold one class only, so supervision would learn the choice, which is erased. "
@@ -193,13 +181,9 @@ def check_labels(labels: Iterable[object] | None, count: int) -> Tensor:
         return torch.full((count,), math.nan, dtype=torch.float64)
     values = labels.tolist() if hasattr(labels, "tolist") else list(labels)
     if len(values) != count:
-        raise ValueError(
-            f"There are {len(values)} labels for {count} examples. Give one each, None if unknown."
-        )
+        raise ValueError(f"There are {len(values)} labels for {count} examples. Give one each, None if unknown.")
     for index, value in enumerate(values):
         if value not in (0, 1, None) and not (isinstance(value, Real) and math.isnan(value)):
             hint = " −1 could mean false or unknown, so it is not taken for either." if value == -1 else ""
-            raise ValueError(
-                f"labels[{index}] is {value!r}. A label is 0, 1, or None or NaN if unknown.{hint}"
-            )
+            raise ValueError(f"labels[{index}] is {value!r}. A label is 0, 1, or None or NaN if unknown.{hint}")
     return torch.tensor([math.nan if value is None else value for value in values], dtype=torch.float64)

@@ -114,9 +114,7 @@ def decay_from_dict(stored: dict[str, Any]) -> LambdaDecay:
     try:
         return SCHEDULES[name](**settings)
     except TypeError:
-        raise ValueError(
-            f"decay has settings {list(settings)} that do not fit the schedule {name!r}."
-        ) from None
+        raise ValueError(f"decay has settings {list(settings)} that do not fit the schedule {name!r}.") from None
 
 
 def _check_fraction(decay: LambdaDecay, name: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from hf_icv.models.batches import Batch
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.hooks import evaluating
-from hf_icv.models.likelihood import Predictions, predict
+from hf_icv.models.likelihood import Predictions, log_likelihoods, predict
 from hf_icv.models.runner import Runner
 from hf_icv.steering.plan import Plan, Shift
 from hf_icv.steering.rules import RuleName
@@ -32,28 +33,47 @@ class Trial:
         with self.runtime.following(plan):
             return predict(self.runner, batch, texts)
 
+    def predict_each(self, texts: Sequence[Encoded], shift: Shift | None) -> list[Predictions]:
+        """The predictions for each text, in order."""
+        found = {}
+        for batch, predictions in self.runner.map(lambda batch: self.predict(batch, texts, shift), texts):
+            counts = predictions.owners.bincount(minlength=len(batch.members)).tolist()
+            parts = zip(*(field.split(counts) for field in predictions), strict=True)
+            found |= {member: Predictions(*part) for member, part in zip(batch.members, parts, strict=True)}
+        return [found[index] for index in range(len(texts))]
+
+    def log_likelihoods(self, texts: Sequence[Encoded], shift: Shift | None) -> Tensor:
+        return log_likelihoods(self.runner, texts, lambda batch: self.predict(batch, texts, shift))
+
+
+class Change(NamedTuple):
+    """Means per token, in nats."""
+
+    kl: float
+    """KL(base ‖ steered)"""
+    surprise: float
+    """How much more the steered model's next token would surprise the base model than its own would."""
+
 
 class Divergence:
-    """The mean KL(base ‖ steered) per token of some texts. The base model's pass is made once."""
+    """How predictions change along some texts. The base model's pass is made once."""
 
     def __init__(self, trial: Trial, texts: Sequence[Encoded]) -> None:
         self.trial, self.texts = trial, texts
         with evaluating(trial.runner.model):
-            self.base = list(
-                trial.runner.map(lambda batch: trial.predict(batch, texts, None).log_probs, texts)
-            )
-        self.tokens = sum(len(log_probs) for _, log_probs in self.base)
+            self.base = trial.predict_each(texts, None)
 
-    def __call__(self, shift: Shift) -> float:
-        total = 0.0
+    def __call__(self, shift: Shift | None, prompts: Sequence[tuple[int, ...]] | None = None) -> Change:
+        """`prompts` replace the texts' own, to measure what prompting does."""
+        texts = self.texts if prompts is None else list(map(Encoded.after, self.texts, prompts))
         with evaluating(self.trial.runner.model):
-            for batch, base in self.base:
-                total += float(
-                    kl_per_token(base, self.trial.predict(batch, self.texts, shift).log_probs).sum()
-                )
-        return total / self.tokens
+            pairs = zip(self.base, self.trial.predict_each(texts, shift), strict=True)
+            changes = torch.cat([_compare(base.log_probs, other.log_probs) for base, other in pairs])
+        return Change(*changes.mean(dim=0).tolist())
 
 
-def kl_per_token(base: Tensor, steered: Tensor) -> Tensor:
-    """KL(base ‖ steered) from log-probabilities. A token that the base rules out adds nothing."""
-    return torch.where(base.isneginf(), 0.0, base.exp() * (base - steered)).sum(dim=-1)
+def _compare(base: Tensor, steered: Tensor) -> Tensor:
+    """[tokens, 2] from log-probabilities. A token that the base rules out adds nothing."""
+    possible, p = base > torch.finfo(torch.float16).min / 2, base.exp()
+    terms = p * (base - steered), (p - steered.exp()) * base
+    return torch.stack([torch.where(possible, term, 0.0).sum(dim=-1) for term in terms], dim=-1)

@@ -24,9 +24,7 @@ class SteeringVector:
         if not isinstance(directions, Mapping):
             raise TypeError(f"directions must map block indices to tensors, got {type(directions).__name__}.")
         if not directions:
-            raise ValueError(
-                "directions is empty. A steering vector needs a direction for at least one block."
-            )
+            raise ValueError("directions is empty. A steering vector needs a direction for at least one block.")
         checked = dict(_check_direction(layer, direction) for layer, direction in directions.items())
         widths = sorted({len(direction) for direction in checked.values()})
         if len(widths) > 1:
@@ -51,9 +49,7 @@ class SteeringVector:
                 "Fit both on the same model."
             )
         mine, theirs, zero = self._directions, other._directions, torch.zeros(())
-        return SteeringVector(
-            {layer: mine.get(layer, zero) + theirs.get(layer, zero) for layer in mine | theirs}
-        )
+        return SteeringVector({layer: mine.get(layer, zero) + theirs.get(layer, zero) for layer in mine | theirs})
 
     def __sub__(self, other: "SteeringVector") -> "SteeringVector":
         return self + -other if isinstance(other, SteeringVector) else NotImplemented

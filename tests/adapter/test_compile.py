@@ -37,9 +37,7 @@ def test_a_compiled_wrapper_follows_edits(model, prompt):
     compiled = torch.compile(steered, fullgraph=True, backend="eager")
     compiled(**prompt)
     steered.steering_config["default"].strength = -1
-    assert_close(
-        compiled(**prompt, steering_strength=0.5).logits, steer(model, strength=-0.5)(**prompt).logits
-    )
+    assert_close(compiled(**prompt, steering_strength=0.5).logits, steer(model, strength=-0.5)(**prompt).logits)
     with steered.disable_adapter():
         assert_close(compiled(**prompt).logits, model(**prompt).logits)
 

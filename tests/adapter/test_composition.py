@@ -32,20 +32,13 @@ def test_low_precision_fits_and_steers_as_plain_hooks_do(saved_model, tokenizer,
     steer(saved_model, rule="add").save_pretrained(tmp_path)
     steered = SteeredModelForCausalLM.from_pretrained(tmp_path, device_map="cpu", **low_precision(name))
     base = steered.get_base_model()
-    assert (
-        type(base.model.layers[0].mlp.up_proj.weight) is not torch.nn.Parameter or base.dtype != torch.float32
-    )
+    assert type(base.model.layers[0].mlp.up_proj.weight) is not torch.nn.Parameter or base.dtype != torch.float32
 
     source, target = (
-        base(**tokenizer([text], return_tensors="pt"), output_hidden_states=True)
-        .hidden_states[2][0, -1]
-        .float()
+        base(**tokenizer([text], return_tensors="pt"), output_hidden_states=True).hidden_states[2][0, -1].float()
         for text in PAIRS[0]
     )
-    assert (
-        cosine(fit_icv(base, tokenizer, PAIRS[:1], read="last").directions[1], (target - source).detach())
-        > 0.999
-    )
+    assert cosine(fit_icv(base, tokenizer, PAIRS[:1], read="last").directions[1], (target - source).detach()) > 0.999
 
     logits, unsteered = generate(steered, prompt)[1], generate(base, prompt)[1]
     for block, direction in zip(base.model.layers, make_vector().directions.values(), strict=True):
@@ -62,9 +55,7 @@ def test_an_offloaded_model_equals_one_in_memory(saved_model, base_folder, token
         "model.layers.2": "disk",
     }
     device_map |= {"model.norm": "cpu", "model.rotary_emb": "cpu", "lm_head": "disk"}
-    offloaded = AutoModelForCausalLM.from_pretrained(
-        base_folder, device_map=device_map, offload_folder=tmp_path
-    )
+    offloaded = AutoModelForCausalLM.from_pretrained(base_folder, device_map=device_map, offload_folder=tmp_path)
     assert offloaded.model.layers[0].mlp.up_proj.weight.is_meta
     assert_close(*(fit_icv(model, tokenizer, PAIRS).directions[2] for model in (offloaded, saved_model)))
     assert_close(*(generate(steer(model, decay=DECAY), prompt)[1] for model in (offloaded, saved_model)))

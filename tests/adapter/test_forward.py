@@ -37,9 +37,7 @@ def test_strength_zero_and_the_base_itself_are_unchanged_bit_for_bit(batch, rule
 
 
 def test_without_prompt_length_every_position_is_prompt(model, prompt):
-    assert torch.equal(
-        steer(model, decay=ExponentialDecay(0.5))(**prompt).logits, steer(model)(**prompt).logits
-    )
+    assert torch.equal(steer(model, decay=ExponentialDecay(0.5))(**prompt).logits, steer(model)(**prompt).logits)
     with pytest.raises(ValueError, match="Pass prompt_length"):
         steer(model, tokens="generated")(**prompt)
 
@@ -69,9 +67,7 @@ def test_an_edit_to_the_config_holds_from_the_next_call(model, prompt):
     steered = steer(model)
     config = steered.steering_config["default"]
     config.strength, config.rule, config.layers = 0.3, "mlp", [1]
-    assert torch.equal(
-        steered(**prompt).logits, steer(model, strength=0.3, rule="mlp", layers=[1])(**prompt).logits
-    )
+    assert torch.equal(steered(**prompt).logits, steer(model, strength=0.3, rule="mlp", layers=[1])(**prompt).logits)
 
 
 def test_gradients_flow_but_checkpointing_is_refused(model, prompt):

@@ -147,10 +147,7 @@ def test_each_row_of_a_mixed_batch_equals_that_prompt_alone(model, tokenizer, te
         model,
         steer(model, strength=-0.5, decay=DECAY),
     ]
-    alone = [
-        generate(single, row(tokenizer, text), **options)[1]
-        for single, text in zip(singles, texts, strict=True)
-    ]
+    alone = [generate(single, row(tokenizer, text), **options)[1] for single, text in zip(singles, texts, strict=True)]
     assert_close(generate(steered, batch, **mixed, **options)[1], torch.cat(alone))
 
 

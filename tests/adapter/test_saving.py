@@ -25,13 +25,9 @@ def folder(saved_model, tmp_path):
     return str(tmp_path / "adapter")
 
 
-@pytest.mark.parametrize(
-    "decay", [None, ExponentialDecay(0.5, 0.1), LinearDecay(3), CosineDecay(4, 0.5), StepDecay(2)]
-)
+@pytest.mark.parametrize("decay", [None, ExponentialDecay(0.5, 0.1), LinearDecay(3), CosineDecay(4, 0.5), StepDecay(2)])
 def test_every_loader_gives_back_the_same_logits(saved_model, prompt, tmp_path, decay):
-    steered = steer(
-        saved_model, strength=-2, scale=0.3, rule="mlp", layers=[-1, 0], tokens="generated", decay=decay
-    )
+    steered = steer(saved_model, strength=-2, scale=0.3, rule="mlp", layers=[-1, 0], tokens="generated", decay=decay)
     steered.save_pretrained(tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {"config.json", "steering.safetensors", "README.md"}
     for loaded in (
@@ -93,10 +89,7 @@ def test_a_pipeline_batches_and_chats_without_a_word_of_complaint(folder, texts,
 
 def test_a_pipeline_matches_per_row_options_or_refuses(folder, texts):
     pipe, strengths = pipeline("text-generation", model=folder), [2.0, 0.0, -2.0]
-    alone = [
-        pipe(text, steering_strength=strength, **GREEDY)
-        for text, strength in zip(texts, strengths, strict=True)
-    ]
+    alone = [pipe(text, steering_strength=strength, **GREEDY) for text, strength in zip(texts, strengths, strict=True)]
     assert pipe(texts, batch_size=3, steering_strength=strengths, **GREEDY) == alone != pipe(texts, **GREEDY)
     with pytest.raises(ValueError, match="set batch_size to the number of prompts"):
         pipe(texts, batch_size=2, steering_strength=strengths, **GREEDY)
@@ -124,9 +117,7 @@ def test_a_relative_base_path_survives_a_change_of_directory(base_folder, tmp_pa
     steered = steer(AutoModelForCausalLM.from_pretrained(base_folder.name))
     monkeypatch.chdir(tmp_path)
     steered.save_pretrained("adapter")
-    assert json.loads((tmp_path / "adapter/config.json").read_text())["base_model_name_or_path"] == str(
-        base_folder
-    )
+    assert json.loads((tmp_path / "adapter/config.json").read_text())["base_model_name_or_path"] == str(base_folder)
 
 
 def test_a_base_that_was_never_saved_must_be_given(model, tmp_path):

@@ -29,9 +29,7 @@ def test_active_adapters_add_their_shifts_in_any_order(model, prompt, rule):
 
     expected = steered_logits(model, prompt.input_ids[0], rule, terms_at)
     steered = steer(model, strength=0.7, rule=rule)
-    steered.add_adapter(
-        "b", SteeringConfig(-0.4, rule=rule, layers=[1], decay=ExponentialDecay(0.5)), make_vector(1)
-    )
+    steered.add_adapter("b", SteeringConfig(-0.4, rule=rule, layers=[1], decay=ExponentialDecay(0.5)), make_vector(1))
     steered.set_adapter(["default", "b"])
     logits = steered(**prompt, prompt_length=9).logits
     assert_close(logits[0], expected)

@@ -92,9 +92,7 @@ def test_push_then_load_in_a_fresh_process(hub, base_folder, tmp_path):
     assert "me/refused" not in hub.repos
     assert hub.repos["tiny/base"].refs["main"] == base_commit
     assert b"Written on the Hub." in hub.repos["me/noted"].files()["README.md"]
-    uploaded = b"".join(
-        file for name in ("me/x", "me/noted", "me/truth") for file in hub.repos[name].files().values()
-    )
+    uploaded = b"".join(file for name in ("me/x", "me/noted", "me/truth") for file in hub.repos[name].files().values())
     assert str(base_folder.parent).encode() not in uploaded
     assert STATEMENTS[0].encode() not in uploaded
 

@@ -107,9 +107,7 @@ def test_edits_inside_the_generated_part_survive(saved_model, tmp_path, change):
 
 
 def test_text_stays_text_in_markdown():
-    (token,) = (
-        MarkdownIt("commonmark").enable("table").parse(f"| a |\n|---|\n| {as_text(HOSTILE)} |")[-5].children
-    )
+    (token,) = MarkdownIt("commonmark").enable("table").parse(f"| a |\n|---|\n| {as_text(HOSTILE)} |")[-5].children
     assert (token.type, token.content) == ("text", HOSTILE.replace("\n", " "))
 
 
@@ -117,9 +115,7 @@ def test_a_card_shows_no_local_path_and_no_injected_metadata(saved_model, base_f
     steer(saved_model).save_pretrained(tmp_path / "local")
     assert str(base_folder) not in (tmp_path / "local/README.md").read_text()
 
-    steer(saved_model, base_model_name_or_path="org/name", base_revision=HOSTILE).save_pretrained(
-        tmp_path / "named"
-    )
+    steer(saved_model, base_model_name_or_path="org/name", base_revision=HOSTILE).save_pretrained(tmp_path / "named")
     text = (tmp_path / "named/README.md").read_text()
     metadata = yaml.safe_load(text.split("---\n")[1])
     assert (metadata["base_model"], metadata["base_model_relation"]) == ("org/name", "adapter")

@@ -87,9 +87,7 @@ def test_a_base_with_remote_code_is_not_run(folder):
     base = folder / "base"
     base.mkdir()
     (base / "evil.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
-    (base / "config.json").write_text(
-        json.dumps({"model_type": "evil", "auto_map": {"AutoConfig": "evil.Config"}})
-    )
+    (base / "config.json").write_text(json.dumps({"model_type": "evil", "auto_map": {"AutoConfig": "evil.Config"}}))
     edit(folder, base_model_name_or_path=str(base))
     with pytest.raises(ValueError, match="trust_remote_code"):
         AutoModelForCausalLM.from_pretrained(folder)

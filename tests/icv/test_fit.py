@@ -65,10 +65,10 @@ def test_prompts_and_markers_are_context_and_are_not_read(model, read, options, 
 
 def test_unpaired_counts_may_differ(model, tokenizer):
     sources, targets = ["Bad.", "No", "Awful"], ["Lovely day"]
-    expected = reading(model, targets[0], "mean") - np.mean(
-        [reading(model, x, "mean") for x in sources], axis=0
+    expected = reading(model, targets[0], "mean") - np.mean([reading(model, x, "mean") for x in sources], axis=0)
+    assert_close(
+        stacked(fit_icv(model, tokenizer, sources=sources, targets=targets, read="mean")), torch.tensor(expected)
     )
-    assert_close(stacked(fit_icv(model, tokenizer, sources=sources, targets=targets)), torch.tensor(expected))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
@@ -77,9 +77,7 @@ def test_unpaired_counts_may_differ(model, tokenizer):
 def test_batching_and_padding_change_nothing(model_type, batch_size, options):
     model = make_model(model_type)
     alone = fit_icv(model, make_tokenizer(), PAIRS, batch_size=1)
-    assert_close(
-        stacked(fit_icv(model, make_tokenizer(**options), PAIRS, batch_size=batch_size)), stacked(alone)
-    )
+    assert_close(stacked(fit_icv(model, make_tokenizer(**options), PAIRS, batch_size=batch_size)), stacked(alone))
 
 
 def test_pairs_may_be_any_iterable_of_mappings(model, tokenizer):
@@ -112,9 +110,7 @@ def test_a_headless_model_fits_but_is_not_steered(saved_model, base_folder, toke
 
 
 def test_an_encoder_decoder_is_refused(tokenizer):
-    t5 = T5ForConditionalGeneration(
-        T5Config(vocab_size=128, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
-    )
+    t5 = T5ForConditionalGeneration(T5Config(vocab_size=128, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2))
     with pytest.raises(ValueError, match="encoder-decoder"):
         fit_icv(t5, tokenizer, PAIRS)
 

@@ -20,9 +20,7 @@ def test_auroc_matches_scikit_learn_with_ties(seed, levels):
 def test_the_auroc_interval_covers_the_truth_and_keeps_its_width_at_one():
     torch.manual_seed(0)
     truth = float(torch.special.ndtr(torch.tensor(1.5 / 2**0.5)))
-    intervals = [
-        auroc_interval(area, 20, 20) for area in auroc(torch.randn(500, 40) + 1.5 * LABELS, LABELS).tolist()
-    ]
+    intervals = [auroc_interval(area, 20, 20) for area in auroc(torch.randn(500, 40) + 1.5 * LABELS, LABELS).tolist()]
     assert 0.93 <= sum(low <= truth <= high for low, high in intervals) / 500 <= 0.99
     assert auroc_interval(1.0, 20, 20)[0] < 0.95
 

@@ -24,9 +24,7 @@ def tokens_run(model, texts, **options):
     """The activations, and how many tokens the model was given for them."""
     runner, counts = Runner(model, **options), []
     list(capture(runner, [texts], [0], "last"))  # any trial of packing happens here
-    with model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, args: counts.append(args[0].numel())
-    ):
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, args: counts.append(args[0].numel())):
         return torch.cat(list(capture(runner, [texts], [0, runner.layout.depth - 1], "mean"))), sum(counts)
 
 

@@ -18,9 +18,7 @@ def test_every_method_finds_orients_and_scales_a_planted_direction(method, sign)
     x = torch.randn(300, 2, 2, 16) + 10 * torch.randn(2, 2, 16) + 100
     x += 4 * torch.stack([1 - labels, labels], dim=1).float()[:, None, :, None] * truth
 
-    readout = LayerFit(x[:200], labels[:200], ["choice", "template"]).readout(
-        method, ProbeConfig(method).weights
-    )
+    readout = LayerFit(x[:200], labels[:200], ["choice", "template"]).readout(method, ProbeConfig(method).weights)
     assert roc_auc_score(labels[200:], readout.log_odds(x[200:])) > 0.98
     assert ((readout.log_odds(x[200:]) > 0) == labels[200:]).double().mean() > 0.95
     assert readout.direction @ truth > 0.4

@@ -32,9 +32,7 @@ def naive_activations(model, statements, layer):
     return torch.tensor(np.array([[[last(text) for text in pair] for pair in pairs] for pairs in texts]))
 
 
-def test_each_template_and_choice_is_read_at_its_own_last_token_and_only_training_data_is_fitted(
-    model, tokenizer
-):
+def test_each_template_and_choice_is_read_at_its_own_last_token_and_only_training_data_is_fitted(model, tokenizer):
     config = ProbeConfig(templates=TEMPLATES)
     probe = fit_probe(model, tokenizer, STATEMENTS, LABELS, config=config)
     held = prepare(Runner(model), tokenizer, STATEMENTS, LABELS, config).held_out
@@ -75,14 +73,7 @@ def test_noise_is_flagged_in_a_warning_and_on_the_card(model, tokenizer, tmp_pat
 def own_log_odds(model, statement):
     def log_p(answer):
         ids = torch.tensor([VOCABULARY[char] for char in statement + answer])
-        return (
-            model(ids[None])
-            .logits[0, :-1]
-            .log_softmax(-1)
-            .gather(1, ids[1:, None])[-len(answer) :]
-            .sum()
-            .item()
-        )
+        return model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[-len(answer) :].sum().item()
 
     return log_p(" true") - log_p(" false")
 
@@ -100,9 +91,7 @@ def test_without_labels_the_models_answers_stand_in(model, tokenizer, method, tm
         ProbeConfig(method, templates="{statement}"),
         torch.tensor([own_log_odds(model, s) for s in EASY]),
     )
-    assert torch.equal(
-        prepare(Runner(model), tokenizer, EASY, None, config).labels.bool(), odds > odds.median()
-    )
+    assert torch.equal(prepare(Runner(model), tokenizer, EASY, None, config).labels.bool(), odds > odds.median())
     probe = fit_probe(model, tokenizer, EASY, config=config)
     assert (probe.validation.against, probe.validation.zero_shot) == ("model", None)
     probe.save_pretrained(tmp_path)
@@ -146,15 +135,11 @@ def test_braces_stay_text_and_chat_answers_are_replies(model):
     assert tokenizer.decode(positive.ids) == "<s><user>{other} {statement} {0.x} 0?</s> <assistant>true"
 
 
-def test_activations_beyond_the_memory_budget_go_to_disk_and_give_the_same_probe(
-    model, tokenizer, monkeypatch
-):
+def test_activations_beyond_the_memory_budget_go_to_disk_and_give_the_same_probe(model, tokenizer, monkeypatch):
     expected = fit_probe(model, tokenizer, STATEMENTS, LABELS).score(model, tokenizer, STATEMENTS)
     monkeypatch.setattr(store, "MEMORY_BUDGET", 100)
     monkeypatch.setattr("hf_icv.models.capture._CHUNK_BYTES", 10_000)
-    assert_close(
-        fit_probe(model, tokenizer, STATEMENTS, LABELS).score(model, tokenizer, STATEMENTS), expected
-    )
+    assert_close(fit_probe(model, tokenizer, STATEMENTS, LABELS).score(model, tokenizer, STATEMENTS), expected)
 
 
 def test_a_headless_model_needs_labels(base_folder, tokenizer):
@@ -171,14 +156,12 @@ def test_a_probe_steers_and_each_loader_names_the_other(saved_model, tokenizer, 
 
     steered.load_adapter(tmp_path / "probe", "truth")
     steered.set_adapter("truth")
-    direct = SteeredModelForCausalLM(saved_model, SteeringConfig(), probe.as_steering_vector())
+    direct = SteeredModelForCausalLM(saved_model, SteeringConfig(rule="add"), probe.as_steering_vector())
     assert torch.equal(steered(**prompt).logits, direct(**prompt).logits)
     assert list(probe.as_steering_vector().directions) == [probe.layer]
 
     for loader in (SteeredModelForCausalLM, AutoModelForCausalLM):
-        with pytest.raises(
-            ValueError, match=r"is a probe, not a steering adapter. Load it with Probe.from_pretrained"
-        ):
+        with pytest.raises(ValueError, match=r"is a probe, not a steering adapter. Load it with Probe.from_pretrained"):
             loader.from_pretrained(tmp_path / "probe")
     with pytest.raises(ValueError, match=r"is a steering adapter.*SteeredModelForCausalLM.from_pretrained"):
         Probe.from_pretrained(tmp_path / "steering")
@@ -204,9 +187,7 @@ def test_scoring_checks_the_model_and_the_layer(model, tokenizer):
 )
 def test_a_damaged_probe_is_refused(model, tokenizer, tmp_path, changes, message):
     fit_probe(model, tokenizer, STATEMENTS, LABELS).save_pretrained(tmp_path)
-    (tmp_path / "config.json").write_text(
-        json.dumps(json.loads((tmp_path / "config.json").read_text()) | changes)
-    )
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | changes))
     with pytest.raises(ValueError, match=message):
         Probe.from_pretrained(tmp_path)
 

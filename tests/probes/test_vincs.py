@@ -34,29 +34,17 @@ def random_data(seed=0, examples=60, templates=3, size=SIZE):
     torch.manual_seed(seed)
 
     def mixed(*shape):
-        return (
-            torch.randn(*shape, size, dtype=torch.float64)
-            @ torch.randn(size, size, dtype=torch.float64)
-            / size**0.5
-        )
+        return torch.randn(*shape, size, dtype=torch.float64) @ torch.randn(size, size, dtype=torch.float64) / size**0.5
 
     labels = (torch.arange(examples) % 5 < 2).double()
     truth = torch.stack([1 - labels, labels], dim=1)[:, None, :, None] * mixed(1)
-    x = (
-        mixed(examples, templates, 2)
-        + mixed(examples, 1, 2)
-        + mixed(examples, 1, 1)
-        + mixed(1, templates, 2)
-        + truth
-    )
+    x = mixed(examples, templates, 2) + mixed(examples, 1, 2) + mixed(examples, 1, 1) + mixed(1, templates, 2) + truth
     labels[1::3] = torch.nan
     return x, labels
 
 
 def concept_of(x, erase):
-    _, template, choice = (
-        grid.flatten() for grid in torch.meshgrid(*map(torch.arange, x.shape[:3]), indexing="ij")
-    )
+    _, template, choice = (grid.flatten() for grid in torch.meshgrid(*map(torch.arange, x.shape[:3]), indexing="ij"))
     return {("choice",): choice, ("template",): template}.get(erase, 2 * template + choice)
 
 
@@ -85,14 +73,8 @@ def test_the_top_eigenvalue_is_the_most_positive_and_not_the_largest():
 def test_crc_and_difference_in_means_are_special_cases():
     x, labels = random_data()
     fitter, gaps = VincsFitter(SIZE, erase=()).update(x, labels), (x[:, :, 1] - x[:, :, 0]).mean(dim=1)
-    assert (
-        abs(cosine(fitter.direction(**named((1, 0, 1, 0))), np.linalg.svd(gaps - gaps.mean(dim=0))[2][0]))
-        > 0.9999
-    )
-    assert (
-        cosine(fitter.direction(**named((0, 0, 0, 1))), gaps[labels == 1].sum(0) - gaps[labels == 0].sum(0))
-        > 0.9999
-    )
+    assert abs(cosine(fitter.direction(**named((1, 0, 1, 0))), np.linalg.svd(gaps - gaps.mean(dim=0))[2][0])) > 0.9999
+    assert cosine(fitter.direction(**named((0, 0, 0, 1))), gaps[labels == 1].sum(0) - gaps[labels == 0].sum(0)) > 0.9999
     assert torch.equal(fitter.direction(), VincsFitter(SIZE, erase=()).update(x, labels).direction())
 
 
@@ -131,11 +113,7 @@ def test_real_activations_with_a_huge_mean_and_huge_coordinates_stay_accurate():
 def test_matrices_wider_than_one_panel_are_right():
     x, labels = random_data(examples=12, templates=2, size=600)
     expected = top_eigenvector(vincs_matrix(vincs_terms(x, labels), (2, 0.5, 1, 1)))
-    fitter = (
-        VincsFitter(600, **named((2, 0.5, 1, 1)), erase=())
-        .update(x[:5], labels[:5])
-        .update(x[5:], labels[5:])
-    )
+    fitter = VincsFitter(600, **named((2, 0.5, 1, 1)), erase=()).update(x[:5], labels[:5]).update(x[5:], labels[5:])
     assert abs(cosine(fitter.direction(), expected)) > 0.9999
 
 
@@ -169,9 +147,7 @@ def test_a_moving_average_follows_a_drifting_direction():
     moving, fixed = VincsFitter(SIZE, ema=0.98), VincsFitter(SIZE)
     for angle in torch.linspace(0, torch.pi / 2, 20):
         truth = torch.nn.functional.pad(torch.stack([angle.cos(), angle.sin()]), (0, SIZE - 2))
-        x = torch.randn(50, 1, 1, 1) * torch.tensor([-3.0, 3.0])[:, None] * truth + 0.3 * torch.randn(
-            50, 2, 2, SIZE
-        )
+        x = torch.randn(50, 1, 1, 1) * torch.tensor([-3.0, 3.0])[:, None] * truth + 0.3 * torch.randn(50, 2, 2, SIZE)
         assert abs(cosine(moving.update(x).direction(), truth)) > 0.98
         fixed.update(x)
     assert abs(cosine(fixed.direction(), truth)) < 0.8
@@ -199,9 +175,7 @@ def test_a_planted_direction_is_found_beside_louder_distractors():
     assert abs(unlabelled.direction(invariance=0)[2]) > 0.9
 
 
-@pytest.mark.parametrize(
-    "departure", ["adds C", "V from the negative half", "shifted labels", "last template"]
-)
+@pytest.mark.parametrize("departure", ["adds C", "V from the negative half", "shifted labels", "last template"])
 def test_each_departure_of_the_published_code_is_told_from_the_equations(departure):
     x, labels = random_data()
     weights = (1, 0.5, 1, 0.5)  # so that no term drowns the others

@@ -58,6 +58,7 @@ class Hub(ThreadingHTTPServer):
             "HF_TOKEN": "hf_dummy",
             "HF_HUB_DISABLE_XET": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             "PYTHONPATH": str(ROOT),
         }
@@ -97,9 +98,10 @@ class Handler(BaseHTTPRequestHandler):
             f"/api/models/{REPO}/preupload/([^/]+)": self.preupload,
             f"/api/models/{REPO}/commit/([^/]+)": self.commit,
             f"/api/models/{REPO}/branch/([^/]+)": self.branch,
-            f"/api/models/{REPO}/tree/([^/]+)(/.*)?": self.tree,
-            f"/api/models/{REPO}(?:/revision/([^/]+))?": self.info,
-            f"/{REPO}/resolve/([^/]+)/(.+)": self.resolve,
+            f"/api/(?:models|datasets)/{REPO}/tree/([^/]+)(/.*)?": self.tree,
+            f"/api/datasets/{REPO}/paths-info/([^/]+)": self.paths,
+            f"/api/(?:models|datasets)/{REPO}(?:/revision/([^/]+))?": self.info,
+            f"(?:/datasets)?/{REPO}/resolve/([^/]+)/(.+)": self.resolve,
         }
         try:
             matches = ((re.fullmatch(pattern, url.path), action) for pattern, action in routes.items())
@@ -163,6 +165,9 @@ class Handler(BaseHTTPRequestHandler):
         if not inside:
             raise Missing("EntryNotFound")
         return [{"type": "file", "path": name, "size": len(files[name]), "oid": "0" * 40} for name in inside]
+
+    def paths(self, repo_id, revision):
+        return [entry for entry in self.tree(repo_id, revision) if entry["path"] in unquote(self.body.decode())]
 
     def info(self, repo_id, revision="main"):
         repo = self.repo(repo_id, revision)

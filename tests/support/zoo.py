@@ -50,6 +50,25 @@ CHANGES = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 8},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1},
+    "kimi_linear": {"num_experts_per_tok": 2, "num_experts_per_token": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 24},
+    "zamba": {
+        "layers_block_type": ["linear_attention", "hybrid"] * 2,
+        "attention_hidden_size": 64,
+        "attention_head_dim": 16,
+    },
+    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_hidden_size": 64, "kv_channels": 8},
+    "zaya": {"num_experts_per_tok": 1},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
+    "bailing_hybrid": {"num_experts_per_tok": 2, "layer_group_size": 2},
+    "inkling2_text": {"unpadded_vocab_size": 128},
+    "inkling2_loop_text": {"unpadded_vocab_size": 128},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -68,9 +87,7 @@ def shrunk(config):
             kinds = list(dict.fromkeys(map(str, value)))  # one of each kind of layer, and then the last ones
             firsts = [next(item for item in value if str(item) == kind) for kind in kinds]
             changes[name] = [SMALL.get(name, item) for item in (firsts[:1] * DEPTH + firsts)[-DEPTH:]]
-        elif name in SMALL and (
-            isinstance(value, int) or name in ("pad_token_id", "head_dim", "num_key_value_heads")
-        ):
+        elif name in SMALL and (isinstance(value, int) or name in ("pad_token_id", "head_dim", "num_key_value_heads")):
             changes[name] = SMALL[name]
         elif name in ("bos_token_id", "eos_token_id") and value is not None:
             changes[name] = 1 if name == "bos_token_id" else 2
@@ -80,9 +97,7 @@ def shrunk(config):
 
 
 def build(model_type):
-    config = AutoConfig.for_model(
-        model_type, **shrunk(AutoConfig.for_model(model_type)) | CHANGES.get(model_type, {})
-    )
+    config = AutoConfig.for_model(model_type, **shrunk(AutoConfig.for_model(model_type)) | CHANGES.get(model_type, {}))
     with torch.device("meta"):
         size = AutoModelForCausalLM.from_config(config).num_parameters()
     if size > 60e6:
@@ -114,9 +129,7 @@ def check(model):
     sequences, cached = generate(steered, INPUTS, 4)
     tolerance = 1e-4 * float(plain.abs().max())
     assert (cached - plain)[:, 0].abs().max() > 10 * tolerance, "steering does nothing"
-    assert torch.equal(generate(steered, INPUTS, 4, steering_strength=0)[1], plain), (
-        "strength 0 is not the base"
-    )
+    assert torch.equal(generate(steered, INPUTS, 4, steering_strength=0)[1], plain), "strength 0 is not the base"
     assert_close(generate(steered, INPUTS, 4, use_cache=False)[1], cached, tolerance)
     steered.unload()
     assert_close(by_hand(model, layout.blocks(model), vector, sequences[:, :-1]), cached[:, -1], tolerance)
@@ -141,4 +154,5 @@ def by_hand(model, blocks, vector, ids):
     with contextlib.ExitStack() as hooks:
         for block, direction in zip(blocks, vector.directions.values(), strict=True):
             hooks.enter_context(block.register_forward_hook(edit(direction)))
-        return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[:, -1]
+        # Through `generate`, since RoBERTa's family numbers positions differently there than in `forward`.
+        return generate(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, 1, use_cache=False)[1][:, 0]

@@ -1,0 +1,1 @@
+"""The `hf-icv` command: parse arguments, call the library, print."""

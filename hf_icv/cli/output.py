@@ -1,0 +1,53 @@
+"""Print results to stdout and notes to stderr, keeping users' text as text."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+# Control characters other than tab and newline, and the ones that reorder the text around them.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(value: Any) -> Text:
+    """Rich reads no markup in a `Text`, and the terminal gets escape sequences spelled out."""
+    return Text(_UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(value)))
+
+
+def note(message: Any, heading: str = "", style: str = "bold") -> None:
+    Console(stderr=True).print(Text.assemble((heading, style), plain(message)), soft_wrap=True)
+
+
+def show(message: Any) -> None:
+    Console().print(plain(message), soft_wrap=True)
+
+
+def show_json(result: Any) -> None:
+    print(json.dumps(result, indent=2))
+
+
+def show_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], *, lines: bool = False) -> None:
+    table = Table(box=box.ROUNDED, show_lines=lines)
+    for column in columns:
+        table.add_column(plain(column), overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    Console().print(table)
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """With a BOM, which Excel needs to read UTF-8, and an apostrophe before text that it would run."""
+
+    def inert(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
+
+    with path.open("x", encoding="utf-8-sig", newline="") as file:
+        # Quoted throughout, so that a spreadsheet that splits at semicolons cannot start a cell mid-text.
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([columns, *(map(inert, row) for row in rows)])

@@ -1,0 +1,92 @@
+"""Score continuations. Each check closes a loophole in the others: a loop pleases judge and perplexity alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_icv.evaluation.judges import Judge, TopicCheck
+from hf_icv.linalg.metrics import share_interval
+from hf_icv.models.encoding import Encoded
+from hf_icv.models.likelihood import log_likelihoods
+from hf_icv.models.runner import Runner
+from hf_icv.models.sampling import own_text
+from hf_icv.reports.report import Estimate, Result, Sample
+
+PERPLEXITY_RATIO = 3.0
+DISTINCT_BIGRAMS = 0.8
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Scores one continuation a prompt, always under the base model and after the plain prompt."""
+
+    runner: Runner
+    tokenizer: Any
+    prompts: Sequence[tuple[int, ...]]
+    questions: Sequence[str]
+    usual_perplexity: float
+    judge: Judge | None
+    topic: TopicCheck | None
+
+    def score(self, name: str, strength: float | None, continuations: Sequence[Encoded]) -> Result:
+        texts = [own_text(self.tokenizer, continuation) for continuation in continuations]
+        perplexity = perplexities(self.runner, list(map(Encoded.after, continuations, self.prompts)))
+        distinct = [distinct_bigrams(continuation.own) for continuation in continuations]
+        within_limit = (perplexity <= PERPLEXITY_RATIO * self.usual_perplexity).tolist()
+        checks = {
+            "fluent": [ok and bool(text.strip()) for ok, text in zip(within_limit, texts, strict=True)],
+            "varied": [value >= DISTINCT_BIGRAMS for value in distinct],
+        }
+        if self.judge is not None:
+            checks["attribute"] = self.judge.decide(texts)
+        if self.topic is not None:
+            checks["on_topic"] = list(map(self.topic, self.questions, texts))
+        samples = tuple(
+            Sample(prompt=question, text=text, faults=tuple(check for check in checks if not checks[check][index]))
+            for index, (question, text) in enumerate(zip(self.questions, texts, strict=True))
+        )
+        shares = {check: share(passed) for check, passed in checks.items()}
+        return Result(
+            name=name,
+            strength=strength,
+            clean=None if self.judge is None else share([not sample.faults for sample in samples]),
+            attribute=shares.get("attribute"),
+            fluent=shares["fluent"],
+            varied=shares["varied"],
+            on_topic=shares.get("on_topic"),
+            perplexity=median(perplexity),
+            repetition=1 - sum(distinct) / len(distinct),
+            samples=samples,
+        )
+
+
+def perplexities(runner: Runner, texts: Sequence[Encoded]) -> Tensor:
+    return (-log_likelihoods(runner, texts).double() / torch.tensor([len(text.own) for text in texts])).exp()
+
+
+def median(values: Tensor) -> float:
+    return float(values.quantile(0.5))
+
+
+def distinct_bigrams(tokens: Sequence[int]) -> float:
+    bigrams = list(pairwise(tokens))
+    return len(set(bigrams)) / len(bigrams) if bigrams else 1.0
+
+
+def share(outcomes: Sequence[bool]) -> Estimate:
+    successes = sum(map(bool, outcomes))
+    low, high = share_interval(successes, len(outcomes))
+    return Estimate(value=successes / len(outcomes), low=low, high=high)
+
+
+def mean(values: Tensor) -> Estimate:
+    """With Student's interval. One value gives none, so it stands alone."""
+    from scipy.stats import t
+
+    centre, count = float(values.mean()), len(values)
+    half = float(t.ppf(0.975, count - 1) * values.std() / count**0.5) if count > 1 else 0.0
+    return Estimate(value=centre, low=centre - half, high=centre + half)

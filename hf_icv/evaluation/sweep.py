@@ -1,0 +1,128 @@
+"""`evaluate`: sweep an adapter's strength, beside baselines."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from huggingface_hub.utils.tqdm import tqdm
+
+from hf_icv.adapter.calibration import find_scale
+from hf_icv.adapter.config import SteeringConfig
+from hf_icv.adapter.model import SteeredModelForCausalLM
+from hf_icv.adapter.neutral import NEUTRAL_PROMPTS, NEUTRAL_QUESTIONS
+from hf_icv.adapter.storage import digest
+from hf_icv.evaluation.bench import Bench, Setup
+from hf_icv.evaluation.judges import TOPIC_MODEL, TopicCheck, embedding_check, make_judge
+from hf_icv.evaluation.prompting import few_shot, instructed
+from hf_icv.icv.demonstrations import Pairs, are_replies, check_pairs
+from hf_icv.models.encoding import Prompt, has_chat_template, is_messages
+from hf_icv.models.runner import Runner
+from hf_icv.reports.report import Report, Result
+from hf_icv.steering.vector import SteeringVector
+
+STRENGTHS = (0.5, 1.0, 1.5)
+
+
+def evaluate(
+    model: SteeredModelForCausalLM,
+    tokenizer: Any,
+    prompts: Iterable[Prompt] | None = None,
+    *,
+    judge: str | Callable[[str], bool | float] | None = None,
+    label: str | None = None,
+    pairs: Pairs | None = None,
+    demonstrations: Pairs | None = None,
+    instruction: str | None = None,
+    strengths: Sequence[float] = STRENGTHS,
+    chat: bool | None = None,
+    topic: str | TopicCheck | Literal[False] = TOPIC_MODEL,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    adapter_name: str | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> Report:
+    """Measure an adapter at several strengths, beside no steering, prompting and a random vector at equal KL.
+
+    Args:
+        prompts: Strings or chat messages. By default, a small neutral set.
+        judge: A `text-classification` model's id or pipeline with the attribute's `label`, or a function from
+            one text to a bool or a probability.
+        pairs: Held-out pairs, on which the likelihood preference is measured. It needs no judge.
+        demonstrations: Pairs whose first five targets make the few-shot baseline.
+        instruction: A request in words, for the instruction baseline.
+        chat: Whether string prompts are users' messages. By default, if the adapter was fitted on replies.
+        topic: For chat, a sentence-embedding model's id, a function of (question, reply), or `False`.
+        max_new_tokens: 24 by default, and 64 for chat.
+        temperature: 1 by default, and 0 (greedy) for chat, where that shows loops most.
+    """
+    if not isinstance(model, SteeredModelForCausalLM):
+        raise TypeError(f"evaluate takes a SteeredModelForCausalLM, not a {type(model).__name__}.")
+    if not strengths or not all(map(math.isfinite, strengths)):
+        raise ValueError(f"strengths must be finite numbers, such as (0.5, 1, 1.5), not {strengths!r}.")
+    slot = model._slot(model._only_active(adapter_name))
+    config, vector = slot.config, slot.vector
+    held_out, shots = ([] if given is None else check_pairs(given) for given in (pairs, demonstrations))
+    if isinstance(prompts, str):
+        raise TypeError("prompts must be a list of prompts, not one string. Put it in a list.")
+    listed = None if prompts is None else list(prompts)
+    if chat is None:
+        fitted_on_replies = config.recipe.chat if config.recipe else are_replies(held_out + shots)
+        chat = (fitted_on_replies and has_chat_template(tokenizer)) or any(map(is_messages, listed or ()))
+    elif chat and not has_chat_template(tokenizer):
+        raise ValueError("chat=True needs a chat template, and this tokenizer has none.")
+
+    setup = Setup(
+        prompts=(NEUTRAL_QUESTIONS if chat else NEUTRAL_PROMPTS) if listed is None else listed,
+        chat=chat,
+        max_new_tokens=max_new_tokens or (64 if chat else 24),
+        temperature=float(not chat) if temperature is None else temperature,
+        seed=seed,
+        judge=None if judge is None else make_judge(judge, label),
+        topic=None if not chat or topic is False else embedding_check(topic) if isinstance(topic, str) else topic,
+        held_out=held_out,
+        real_text=(held_out or shots) if chat else (),
+    )
+    runner = Runner(model.get_base_model(), batch_size=batch_size, blocks=config.blocks)
+    bench = Bench(runner, tokenizer, setup, config.rule)
+
+    conditions = [
+        partial(bench.steered, f"strength {strength:g}", strength, config, vector)
+        for strength in sorted(set(map(float, strengths)) - {0})
+    ]
+    if shots:
+        conditions.append(partial(bench.prompted, "few-shot prompt", lambda text, chat: few_shot(text, shots, chat)))
+    if instruction is not None:
+        conditions.append(
+            partial(bench.prompted, "instruction", lambda text, chat: instructed(text, instruction, chat))
+        )
+    conditions.append(partial(_random_baseline, bench, config, vector, seed))
+    results = [measure() for measure in tqdm(conditions, desc="Evaluating", unit="condition", leave=False)]
+    return Report(
+        adapter=digest(config, vector, slot.steered_layers()),
+        judge=None if setup.judge is None else setup.judge.description,
+        prompts=len(setup.prompts),
+        pairs=len(held_out),
+        max_new_tokens=setup.max_new_tokens,
+        temperature=setup.temperature,
+        seed=seed,
+        results=(bench.unsteered, *results),
+    )
+
+
+def _random_baseline(bench: Bench, config: SteeringConfig, vector: SteeringVector, seed: int) -> Result:
+    """Random directions of the same lengths, at the KL that the adapter has at strength 1."""
+    generator = torch.Generator().manual_seed(seed)
+    noise = SteeringVector(
+        {
+            layer: torch.nn.functional.normalize(torch.randn(len(row), generator=generator), dim=0) * row.norm()
+            for layer, row in vector.directions.items()
+        }
+    )
+    kl, matched = bench.kl(bench.shift(config, vector)), copy.deepcopy(config)
+    matched.strength = 1.0
+    matched.scale = find_scale(bench.divergence, bench.shift(config, noise), kl).scale if kl > 1e-6 else 0.0
+    return bench.steered("random vector", None, matched, noise)

@@ -1,0 +1,31 @@
+"""What a vector fitted on replies must keep: their topic, their variety and their end."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from hf_icv.models.encoding import Encoded
+
+_OPENING_TOKENS = 10  # later tokens can take the topic from the reply itself
+_TOPIC, _REPETITION, _ENDING = 4.0, 3.0, 0.2
+
+
+def misplaced(reply: Encoded, other: Encoded) -> Encoded:
+    """The opening of `reply`, after the prompt of `other`."""
+    return Encoded(other.context + reply.own[:_OPENING_TOKENS], other.start)
+
+
+def reply_loss(log_probs: Tensor, tokens: Tensor, misplaced_log_probs: Tensor) -> Tensor:
+    """The loss of one target reply, from its [tokens, vocabulary] and the [opening] of its misplaced copy."""
+    own = log_probs.gather(1, tokens[:, None])[:, 0]
+    # Memorising a reply would raise it after any prompt, so ask for it to be likelier after its own.
+    topic = -logsigmoid(0.1 * (own[: len(misplaced_log_probs)].sum() - misplaced_log_probs.sum()))
+    return -own.mean() + _TOPIC * topic + _REPETITION * repetition(log_probs, tokens) - _ENDING * own[-1]
+
+
+def repetition(log_probs: Tensor, tokens: Tensor) -> Tensor:
+    """Unlikelihood (Welleck et al., 2019): −Σ log(1 − p) over the earlier tokens that do not come next."""
+    same = tokens[:, None] == tokens
+    first_use = ~same.tril(-1).any(dim=1)
+    wrong_repeats = (~same).tril(-1) & first_use
+    return -(torch.log1p(-log_probs[:, tokens].exp().clamp_max(0.999)) * wrong_repeats).sum(dim=1).mean()

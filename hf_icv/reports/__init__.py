@@ -1,0 +1,1 @@
+"""Measured results, as they are shown and stored."""

@@ -1,0 +1,198 @@
+import csv
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+from typer.main import get_command
+
+from hf_icv import LinearDecay, Probe, SteeredModelForCausalLM, StepDecay, fit_icv
+from hf_icv.cli.app import app, main
+from tests.support.tiny import LABELS, PAIRS, STATEMENTS, generate
+
+HOSTILE = "=1+1 [bold]x[/bold] [/nope] \x1b[2J\x9b"
+
+
+def write(name, rows):
+    with Path(name).open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch, base_folder):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
+    Path("base").symlink_to(base_folder)
+    write("pairs.csv", [("before", "after"), *PAIRS])
+    write("statements.csv", [("statement", "label"), *zip(STATEMENTS, LABELS, strict=True)])
+
+
+@pytest.fixture
+def run(capsys):
+    def run(command, *more, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([*command.split(), *more])
+        output = capsys.readouterr()
+        assert stopped.value.code == status, output.err
+        return output
+
+    return run
+
+
+def test_fit_saves_what_the_library_would_and_shows_the_first_pair(run, saved_model):
+    output = run(
+        "fit pairs.csv --model base --out a --method pca --read last --layers 0-1,-1 --rule norm",
+        "--decay=step:3:0.5",
+        "--json",
+    )
+    assert "source: It was dreadful.\n  target: It was delightful." in output.err
+    assert json.loads(output.out)["config"]["rule"] == "norm"
+    loaded = SteeredModelForCausalLM.from_pretrained("a")
+    assert loaded.steering_config["default"].decay == StepDecay(3, 0.5)
+    expected = fit_icv(saved_model, AutoTokenizer.from_pretrained("base"), PAIRS, method="pca", read="last")
+    assert loaded.steering_vector["default"] == expected
+
+
+def test_fit_takes_unpaired_lines(run):
+    Path("bad.txt").write_text("Bad, very.\nAwful\n")
+    Path("good.txt").write_text("Good.\n")
+    assert "2 sources and 1 targets" in run("fit --sources bad.txt --targets good.txt --model base --out a").err
+    assert SteeredModelForCausalLM.from_pretrained("a").steering_config["default"].recipe.method == "mean"
+
+
+@pytest.mark.parametrize(("flag", "rendered"), [("--json", "<s><user>Hi</s> <assistant>"), ("--no-chat", "Hi")])
+def test_generate_shows_the_base_beside_each_strength(run, flag, rendered):
+    run("fit pairs.csv --model base --out a --method mean")
+    output = run("generate a Hi -s 3 -s -3 --temperature 0 --max-new-tokens 8 --decay linear:4 --json", flag)
+    steered, tokenizer = SteeredModelForCausalLM.from_pretrained("a"), AutoTokenizer.from_pretrained("a")
+    inputs = tokenizer([rendered], return_tensors="pt")
+    for shown, strength in zip(json.loads(output.out)["outputs"], (0, 3, -3), strict=True):
+        ids = generate(steered, inputs, 8, steering_strength=strength, logits_processor=[LinearDecay(4)])[0]
+        assert shown == {"strength": strength, "text": tokenizer.decode(ids[0, -8:], skip_special_tokens=True)}
+    assert "unsteered" in run("generate a Hi").out
+
+
+def test_probe_fit_and_score_equal_the_library(run, saved_model):
+    fitted = run("probe fit statements.csv --model base --out p --json --answers no yes --template", "So {statement}?")
+    probe = Probe.from_pretrained("p")
+    assert json.loads(fitted.out)["layer"] == probe.layer
+    assert [(template.text, template.positive) for template in probe.config.templates] == [("So {statement}?", "yes")]
+    rows = json.loads(run("probe score p statements.csv --json").out)
+    assert [(row["statement"], row["label"]) for row in rows] == list(zip(STATEMENTS, LABELS, strict=True))
+    expected = probe.score(saved_model, AutoTokenizer.from_pretrained("base"), STATEMENTS)
+    assert torch.equal(torch.tensor([row["p_true"] for row in rows]), expected)
+
+
+def test_users_text_stays_text_in_a_terminal_and_a_spreadsheet(run):
+    write("odd.csv", [("source", "target", "text"), (HOSTILE, "b", HOSTILE)])
+    run("probe fit statements.csv --model base --out p")
+    for shown in (run("probe score p odd.csv").out, run("fit odd.csv --model base --out a --method mean").err):
+        assert r"=1+1 [bold]x[/bold] [/nope] \x1b[2J\x9b" in shown
+    run("probe score p odd.csv --out scores.csv")
+    assert list(csv.reader(Path("scores.csv").read_text("utf-8-sig").splitlines()))[1][0] == f"'{HOSTILE}"
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("fit data/nope.csv --model base --out a", "There is no file"),
+        ("fit statements.csv --model base --out a", "--source and --target"),
+        ("fit pairs.csv --model ./nope --out a", "neither a folder nor"),
+        ("fit pairs.csv --model . --out a", "not a base model"),
+        ("fit pairs.csv --model base --out base", "Refusing to overwrite"),
+        ("fit pairs.csv --model base --out a --layers 9", "out of range"),
+        ("fit pairs.csv --model base --out a --device gpu", "not a device"),
+        ("fit pairs.csv --model base --out a --device cuda:99", "not available"),
+        ("fit pairs.csv --model base --out a --decay exponential:2", "from 0 to 1"),
+        ("fit pairs.csv --model base --out a --target-kl 0", "positive number"),
+        ("generate base Hi", "not an hf_icv adapter"),
+        ("push . me/x", "has no config.json"),
+        ("probe fit statements.csv --model base --out a --variance -1", "not negative"),
+    ],
+)
+def test_a_mistake_is_one_message_and_a_failing_status(run, command, message):
+    output = run(command, status=1)
+    assert output.out == ""
+    assert output.err.count("Error: ") == 1
+    assert message in output.err.splitlines()[-1]
+    assert not Path("a").exists()
+
+
+@pytest.mark.parametrize("options", ["", "pairs.csv --layers 5-2", "pairs.csv --decay fast", "pairs.csv --rule sum"])
+def test_a_misused_option_is_a_usage_error(run, options):
+    assert "Usage" in run(f"fit --model base --out a {options}", status=2).err
+
+
+def test_every_command_has_an_example():
+    def commands(command):
+        return [command, *(leaf for child in getattr(command, "commands", {}).values() for leaf in commands(child))]
+
+    assert len(commands(get_command(app))) > 6
+    assert all("Example: hf-icv " in command.help for command in commands(get_command(app)))
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "hf_icv", "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    heavy = {"peft", "sklearn", "scipy", "pandas", "pyarrow", "datasets", "openpyxl", "matplotlib", "accelerate"}
+    assert done.returncode == 0
+    assert "torch" in imported
+    assert not imported & (heavy | {"transformers.modeling_utils", "torch._dynamo"})
+
+
+def test_ctrl_c_during_a_fit_leaves_nothing():
+    write("many.csv", [("source", "target"), *((f"{n} bad " * 20, f"{n} good " * 20) for n in range(5000))])
+    command = [Path(sys.executable).with_name("hf-icv"), "fit", "many.csv", "--model=base", "--out=a", "--method=mean"]
+    before = set(Path().iterdir())
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as process:
+        assert any("Reading activations" in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 130
+    assert set(Path().iterdir()) == before
+
+
+def from_files_to_the_hub():
+    def succeed(command):
+        with pytest.raises(SystemExit) as stopped:
+            main(command.split())
+        assert stopped.value.code == 0
+
+    import datasets
+
+    datasets.config.USE_PARQUET_EXPORT = False  # that service is on another host
+    succeed("fit tiny/pairs --model tiny/base --out cheerful")
+    with Path("cheerful/README.md").open("a") as readme:
+        readme.write("My own notes.")
+    Path("cheerful/private.txt").write_text("Not for the Hub.")
+    succeed("push cheerful me/cheerful --private")
+    succeed("generate me/cheerful Hi")
+    succeed("probe fit ../statements.csv --model ../base --out truth")
+    succeed("push truth me/truth --base-model tiny/base")
+    succeed("probe score me/truth ../statements.csv")
+
+
+def test_from_a_hub_data_set_to_a_shared_adapter(hub, tmp_path):
+    Path("dataset").mkdir()
+    Path("pairs.csv").rename("dataset/train.csv")
+    hub.host("tiny/pairs", "dataset")
+    done = hub.run(from_files_to_the_hub, home=tmp_path / "empty")
+
+    files = hub.repos["me/cheerful"].files()
+    assert "Read 5 pairs" in done.stderr
+    assert STATEMENTS[-1] in done.stdout
+    assert hub.repos["me/cheerful"].private
+    assert files.keys() == {"config.json", "steering.safetensors", "README.md"}
+    assert b"My own notes." in files["README.md"]
+    assert b'model="me/cheerful"' in files["README.md"]
+    assert PAIRS[0][0].encode() not in b"".join(files.values())
+    assert str(tmp_path).encode() not in b"".join(hub.repos["me/truth"].files().values())

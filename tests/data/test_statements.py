@@ -1,0 +1,62 @@
+import pytest
+
+from hf_icv import read_statements
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="statements.csv", **options):
+        (tmp_path / name).write_text(content)
+        return read_statements(tmp_path / name, **options)
+
+    return read
+
+
+@pytest.mark.parametrize("column", ["statement", "Text", " CLAIM"])
+@pytest.mark.parametrize(
+    ("true", "false"), [("1", "0"), ("1.0", "0.0"), ("TRUE", "false"), ("Yes", " no"), ('"1,0"', "0")]
+)
+def test_names_and_labels_in_their_usual_spellings(read, column, true, false):
+    assert read(f"id,{column},label\n1,NA,{true}\n2,B.,{false}\n3,C.,\n") == (["NA", "B.", "C."], [1, 0, None])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", 'yes\n\nOne, "two"; 3\n', (["yes", 'One, "two"; 3'], [None, None])),
+        ("a.csv", 'statement\n"One, two."\nA; b.\n', (["One, two.", "A; b."], [None, None])),
+        ("a.csv", "Paris,1\nRome,\n", (["Paris", "Rome"], [1, None])),
+        ("a.tsv", "A, b.\ttrue\nC.\tfalse\n", (["A, b.", "C."], [1, 0])),
+        ("a.json", '["A.", "B."]', (["A.", "B."], [None, None])),
+        (
+            "a.jsonl",
+            '{"text": 1.50, "label": true}\n{"text": "B.", "label": NaN}\n{"text": "C."}',
+            (["1.50", "B.", "C."], [1, None, None]),
+        ),
+    ],
+)
+def test_other_forms(read, name, content, expected):
+    assert read(content, name) == expected
+
+
+def test_other_columns_are_named_and_unread_labels_are_pointed_out(read):
+    content = "sentence,is_true\nA.,1\nB.,0\n"
+    assert read(content, text="sentence", label="is true") == (["A.", "B."], [1, 0])
+    with pytest.warns(UserWarning, match="its column 'is_true' looks like them"):
+        assert read(content, text="sentence") == (["A.", "B."], [None, None])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("statement,label\nA.,1\nB.,-1\n", "line 3: the label '-1' is not"),
+        ("statement,label\nA.,0.5\n", "line 2: the label '0.5' is not"),
+        ("statement,label\n,1\n", "line 2: the statement is empty"),
+        ("statement\nOne, two.\n", "line 2: there are 2 fields for 1 columns"),
+        ("sentence,truth\nA.,1\n", "may be a header, with the columns 'sentence', 'truth'.*--text"),
+        ("claim,text\nA.,B.\n", "does not say which column"),
+    ],
+)
+def test_a_broken_file_is_refused(read, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content)
