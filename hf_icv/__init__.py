@@ -9,6 +9,8 @@ from hf_icv.adapter.model import SteeredModelForCausalLM
 from hf_icv.data.pairs import read_pairs
 from hf_icv.data.statements import read_statements
 from hf_icv.evaluation.sweep import evaluate
+from hf_icv.export.adapter import export_adapter
+from hf_icv.export.control_vector import read_control_vector
 from hf_icv.icv.fit import fit_icv
 from hf_icv.probes.config import ProbeConfig
 from hf_icv.probes.fit import fit_probe
@@ -30,8 +32,10 @@ __all__ = [
     "StepDecay",
     "VincsFitter",
     "evaluate",
+    "export_adapter",
     "fit_icv",
     "fit_probe",
+    "read_control_vector",
     "read_pairs",
     "read_statements",
 ]

@@ -19,7 +19,7 @@ from hf_icv.steering.trial import Divergence
 
 Item = TypeVar("Item")
 
-BUDGET = 0.45  # nats a token
+BUDGET = 0.65  # nats a token
 CONTINUATION_TOKENS = 12
 MAX_PROMPTS = 32
 MAX_TARGETS = 12
@@ -59,7 +59,7 @@ def spaced(items: Sequence[Item], most: int) -> Sequence[Item]:
 
 def sample_continuations(runner: Runner, prompts: Sequence[tuple[int, ...]]) -> list[Encoded]:
     """Samples from the model's own distribution, with a fixed seed."""
-    unshaped = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
+    unshaped: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
     return continue_prompts(runner.model, prompts, max_new_tokens=CONTINUATION_TOKENS, do_sample=True, **unshaped)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -49,7 +49,7 @@ class StoredSteering(Header):
     evaluation: Report | None = None
 
 
-class SteeringConfig(PreTrainedConfig):  # type: ignore[no-untyped-call]
+class SteeringConfig(PreTrainedConfig):
     """How a vector is applied: λ(t) = `strength` × `scale` × `decay`(t).
 
     Every setting is checked when it is assigned, and takes effect on the steered model's next call.
@@ -103,9 +103,10 @@ class SteeringConfig(PreTrainedConfig):  # type: ignore[no-untyped-call]
         self.signature: Signature | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, _checked(name, value))
+        assign: Callable[[str, Any], None] = super().__setattr__
+        assign(name, _checked(name, value))
         if name in ("scale", "rule", "layers", "tokens"):
-            super().__setattr__("kl", None)
+            assign("kl", None)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, SteeringConfig) and self._settings() == other._settings()
@@ -148,7 +149,8 @@ class SteeringConfig(PreTrainedConfig):  # type: ignore[no-untyped-call]
     @classmethod
     def from_stored(cls, stored: StoredSteering) -> Self:
         settings = {name: getattr(stored, name) for name in (*_STEERING, *_NAMES)}
-        config = cls(**settings | {"decay": None if stored.decay is None else decay_from_dict(stored.decay)})
+        settings["decay"] = None if stored.decay is None else decay_from_dict(stored.decay)
+        config = cls(**settings)
         for name in _MEASURED:
             setattr(config, name, getattr(stored, name))
         return config

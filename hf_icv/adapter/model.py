@@ -12,6 +12,8 @@ from torch import nn
 from hf_icv.adapter import calibration, recipe
 from hf_icv.adapter.calibration import DoseCurve
 from hf_icv.adapter.config import Recipe, SteeringConfig
+from hf_icv.adapter.constant import constant_shift
+from hf_icv.adapter.merge import fold_into_biases
 from hf_icv.adapter.running import SteeredRunner
 from hf_icv.adapter.storage import digest, read_adapter, read_adapter_or_probe, to_artifact
 from hf_icv.hub.base_model import load_base_model
@@ -63,6 +65,7 @@ class SteeredModelForCausalLM(SteeredRunner):
         batch_size: int | None = None,
         blocks: str | None = None,
         seed: int = 0,
+        distributed: bool = True,
     ) -> Self:
         """Fit a vector, calibrate it and wrap the model, by the recipe that measured best.
 
@@ -92,6 +95,7 @@ class SteeredModelForCausalLM(SteeredRunner):
             blocks=blocks,
             lead_in=plan.lead_in,
             seed=seed,
+            distributed=distributed,
         )
         config.layers = plan.layers
         count = len(plan.pairs or list(targets or ()))
@@ -118,7 +122,7 @@ class SteeredModelForCausalLM(SteeredRunner):
         Args:
             prompts: The base model continues up to 32 of them, with a fixed seed.
             target_kl: The mean KL(base ‖ steered) over those continuations, in nats a token. By default,
-                the dose is one that keeps text fluent, which is 0.2 to 0.9 nats for most vectors.
+                the dose is one that keeps text fluent, which is 0.3 to 1.3 nats for most vectors.
             pairs: Unless `target_kl` is given, the dose rises from there while their targets grow likelier.
             chat: Whether a chat model takes string prompts as users' messages, and not as text to continue.
         """
@@ -149,6 +153,17 @@ class SteeredModelForCausalLM(SteeredRunner):
         if report.adapter != digest(slot.config, slot.vector, slot.steered_layers()):
             raise ValueError("The report is of another adapter, or of other settings. Evaluate this one again.")
         slot.config.evaluation = report.for_card(samples=samples)
+
+    def merge_and_unload(self) -> Any:
+        """Fold the active adapters into the base model's MLP output biases, and return that plain model.
+
+        It saves and loads without this package. Whatever would not be exact is refused, and changes nothing.
+        """
+        self._live_runtime()
+        slots = map(self._slot, self._active)
+        shift = constant_shift([(slot.config, slot.vector) for slot in slots], "Merging")
+        fold_into_biases(self.base_model, self._layout, shift.directions)
+        return self.unload()
 
     @classmethod
     def from_pretrained(
@@ -205,7 +220,7 @@ class SteeredModelForCausalLM(SteeredRunner):
 
     def push_to_hub(
         self, repo_id: str, *, selected_adapters: Sequence[str] | None = None, **options: Unpack[PushOptions]
-    ) -> CommitInfo:
+    ) -> CommitInfo | None:
         """Upload what `save_pretrained` would write, in one commit.
 
         The options are `private`, `revision`, `commit_message`, `commit_description`, `create_pr`, `token`,
@@ -217,7 +232,7 @@ class SteeredModelForCausalLM(SteeredRunner):
         names = list(self._slots) if names is None else [names] if isinstance(names, str) else names
         if not names:
             raise ValueError("There is no adapter to save. Add one with add_adapter.")
-        artifacts = {}
+        artifacts: dict[str, Artifact] = {}
         for name in sorted(names, key=lambda name: name != "default"):
             slot = self._slot(name)
             artifacts[name if artifacts else ""] = to_artifact(slot.config, slot.vector, slot.steered_layers())

@@ -100,7 +100,7 @@ class SteeredRunner(AdapterHost):
 
     def _refuse_checkpointing(self) -> None:
         model = self.base_model
-        if model.training and torch.is_grad_enabled() and unwrap(model).is_gradient_checkpointing:
+        if model.training and torch.is_grad_enabled() and unwrap(model).is_activation_checkpointing:
             raise ValueError(
                 "Gradient checkpointing repeats the forward pass after this call has ended, unsteered, which "
                 "would give wrong gradients. Call gradient_checkpointing_disable()."

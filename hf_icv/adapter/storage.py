@@ -82,7 +82,7 @@ def read_adapter(source: Source) -> tuple[SteeringConfig, SteeringVector]:
     return config, SteeringVector(directions)
 
 
-def push_folder(folder: Path, repo_id: str, **options: Unpack[PushOptions]) -> CommitInfo:
+def push_folder(folder: Path, repo_id: str, **options: Unpack[PushOptions]) -> CommitInfo | None:
     """Upload a saved adapter or probe and the user's words in its README, without loading a model.
 
     It is read and written anew, so that no local path and no stray file goes along.

@@ -1,13 +1,16 @@
 """The commands, and how mistakes are reported."""
 
+import io
+import os
 import sys
 import warnings
+from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
 import torch
 import typer
 
-from hf_icv.cli import evaluate, fit, generate, probe, push
+from hf_icv.cli import evaluate, export, fit, generate, probe, push, quirky
 from hf_icv.cli.output import note
 
 _SETTINGS: dict[str, Any] = {"no_args_is_help": True, "add_completion": False, "pretty_exceptions_enable": False}
@@ -15,6 +18,11 @@ _SETTINGS: dict[str, Any] = {"no_args_is_help": True, "add_completion": False, "
 probe_app = typer.Typer(**_SETTINGS, help=probe.__doc__)
 probe_app.command()(probe.fit)
 probe_app.command()(probe.score)
+probe_app.command()(probe.sweep)
+
+quirky_app = typer.Typer(**_SETTINGS, help=quirky.__doc__)
+for command in (quirky.data, quirky.train, quirky.run, quirky.sweep):
+    quirky_app.command()(command)
 
 app = typer.Typer(
     **_SETTINGS,
@@ -26,11 +34,15 @@ app.command()(fit.fit)
 app.command()(generate.generate)
 app.command()(evaluate.evaluate)
 app.command()(push.push)
+app.command()(export.export)
 app.add_typer(probe_app, name="probe")
+app.add_typer(quirky_app, name="quirky")
 
 
 def main(arguments: list[str] | None = None) -> None:
-    with warnings.catch_warnings():
+    # In a launched job, every process has the same result, and the main one prints it.
+    main_process = os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
+    with warnings.catch_warnings(), nullcontext() if main_process else redirect_stdout(io.StringIO()):
         warnings.showwarning = lambda message, *_, **__: note(message, "Warning: ", "bold yellow")
         try:
             app(arguments, prog_name="hf-icv")

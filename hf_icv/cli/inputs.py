@@ -1,5 +1,6 @@
 """Open what a command's arguments name: data, models and adapters."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ from hf_icv.data.files import SUFFIXES, FileOptions
 from hf_icv.data.pairs import pairs_in, read_pairs
 from hf_icv.data.statements import read_statements, statements_in
 from hf_icv.data.structured import load_dataset
-from hf_icv.hub.base_model import load_base_model, load_base_tokenizer
-from hf_icv.hub.fetch import Source
+from hf_icv.hub.base_model import check_lora, load_base_model, load_base_tokenizer
+from hf_icv.hub.fetch import Source, check_remote_reference
 from hf_icv.hub.format import CONFIG_NAME, MAX_TEXT_BYTES, MODEL_TYPE, read_config
 from hf_icv.models.identity import Base, is_hub_id
 
@@ -61,6 +62,8 @@ def placement(device: str, dtype: str) -> dict[str, Any]:
     except RuntimeError:
         raise ValueError(f"--device {device} is not a device. Use auto, cpu, cuda, cuda:1 or mps.") from None
     if chosen.type != "cpu":
+        if chosen.index is None and "LOCAL_RANK" in os.environ:  # one device for each process of a launched job
+            chosen = torch.device(chosen.type, int(os.environ["LOCAL_RANK"]))
         present = accelerator is not None and accelerator.type == chosen.type
         if not present or (chosen.index or 0) >= torch.accelerator.device_count():
             raise ValueError(f"--device {device} is not available on this machine. Use --device auto.")
@@ -78,6 +81,22 @@ def load_model(name: str, revision: str | None, device: str, dtype: str) -> tupl
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     tokenizer = AutoTokenizer.from_pretrained(name, **options)
     return AutoModelForCausalLM.from_pretrained(name, **options, **where), tokenizer, source.commit
+
+
+def load_merged_model(name: str, revision: str | None, device: str, dtype: str) -> tuple[Any, Any]:
+    """A whole model, or a LoRA adapter merged into its base, and the tokenizer."""
+    source = Source(name, revision=revision)
+    path = source.find("adapter_config.json", MAX_TEXT_BYTES)
+    if path is None:
+        return load_model(name, revision, device, dtype)[:2]
+    check_lora(source, "Merge it into its base with peft, and give that model's folder.")
+    base = str(read_config(path).get("base_model_name_or_path"))
+    check_remote_reference(base, None, source)
+    model, tokenizer, _ = load_model(base, None, device, dtype)
+
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(model, name, revision=source.commit).merge_and_unload(), tokenizer
 
 
 def load_base(base: Base, source: Source, model: str | None, device: str, dtype: str) -> tuple[Any, Any]:

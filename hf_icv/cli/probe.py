@@ -11,14 +11,26 @@ from typer import Argument, BadParameter, Option
 from hf_icv.cli import options as o
 from hf_icv.cli.inputs import Reader, load_base, load_model
 from hf_icv.cli.output import note, show, show_json, show_table, write_csv
+from hf_icv.cli.sweeps import check_sweep_folder, report_sweeps
+from hf_icv.evaluation.probe_comparison import sweep_statements
 from hf_icv.hub.fetch import Source
 from hf_icv.hub.save import check_destination
+from hf_icv.models.runner import Runner
 from hf_icv.probes.config import Method, ProbeConfig
 from hf_icv.probes.fit import fit_probe
 from hf_icv.probes.probe import Probe
 from hf_icv.probes.storage import read_probe
+from hf_icv.probes.templates import STYLES, Template, check_templates
 
 File = Annotated[str, Argument(help="Statements: a file, or a Hub data set's id.")]
+Templates = Annotated[
+    list[str] | None,
+    Option(help="random, standardized, or your own text with {statement} in it. Repeat it for several."),
+]
+Answers = Annotated[
+    tuple[str, str] | None, Option(metavar="NEGATIVE POSITIVE", help="For your own templates: false true.")
+]
+Chat = Annotated[bool, Option("--chat", help="Ask under the model's chat template.")]
 
 
 def fit(
@@ -31,14 +43,9 @@ def fit(
     invariance: Annotated[float | None, Option(help="β of vincs.")] = None,
     covariance: Annotated[float | None, Option(help="γ of vincs.")] = None,
     supervision: Annotated[float | None, Option(help="σ of vincs.")] = None,
-    template: Annotated[
-        list[str] | None,
-        Option(help="random, standardized, or your own text with {statement} in it. Repeat it for several."),
-    ] = None,
-    answers: Annotated[
-        tuple[str, str] | None, Option(metavar="NEGATIVE POSITIVE", help="For your own templates: false true.")
-    ] = None,
-    chat: Annotated[bool, Option("--chat", help="Ask under the model's chat template.")] = False,
+    template: Templates = None,
+    answers: Answers = None,
+    chat: Chat = False,
     layers: o.Layers = None,
     text: o.TextColumn = None,
     label: o.LabelColumn = None,
@@ -60,22 +67,8 @@ def fit(
 
     Example: hf-icv probe fit statements.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --out truth
     """
-    if answers and not template:
-        raise BadParameter("--answers belong to templates of your own. Give them with --template.")
-    own = [(text, *answers) if answers else text for text in template or ["default"]]
-    templates = own[0] if len(own) == 1 and isinstance(own[0], str) else own
-    config = ProbeConfig(
-        method,
-        variance,
-        invariance,
-        covariance,
-        supervision,
-        None,
-        templates,
-        o.parse_layers(layers),
-        chat=chat,
-        seed=seed,
-    )
+    weights, templates = (variance, invariance, covariance, supervision), _templates(template, answers)
+    config = ProbeConfig(method, *weights, templates=templates, layers=o.parse_layers(layers), chat=chat, seed=seed)
     statements, labels = Reader(no_header, encoding, delimiter, sheet, split, subset).statements(file, text, label)
     note(
         f"Read {len(statements)} statements: {labels.count(1)} true, {labels.count(0)} false, "
@@ -139,3 +132,53 @@ def score(
         show_table(
             columns, [(row[0], f"{row[1]:.3f}", *("" if cell is None else cell for cell in row[2:])) for row in rows]
         )
+
+
+def sweep(
+    file: File,
+    *,
+    model: o.Model,
+    out: o.Out,
+    template: Templates = None,
+    answers: Answers = None,
+    chat: Chat = False,
+    layers: o.Layers = None,
+    text: o.TextColumn = None,
+    label: o.LabelColumn = None,
+    no_header: o.NoHeader = False,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    sheet: o.Sheet = None,
+    split: o.Split = "train",
+    subset: o.Subset = None,
+    device: o.Device = "auto",
+    dtype: o.Dtype = "auto",
+    revision: o.Revision = None,
+    batch_size: o.BatchSize = None,
+    blocks: o.Blocks = None,
+    seed: o.Seed = 0,
+    as_json: o.Json = False,
+) -> None:
+    """Try 45 settings of α, β, γ and σ on labelled statements, and plot them. Each style named is swept apart.
+
+    Example: hf-icv probe sweep statements.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --out sweep
+    """
+    names = template or ["default"]
+    styles = {name: [name] for name in names} if set(names) <= STYLES.keys() else {"your own": names}
+    configs = {
+        style: ProbeConfig(templates=_templates(given, answers), layers=o.parse_layers(layers), chat=chat, seed=seed)
+        for style, given in styles.items()
+    }
+    statements, labels = Reader(no_header, encoding, delimiter, sheet, split, subset).statements(file, text, label)
+    check_sweep_folder(out)
+    base, tokenizer, _ = load_model(model, revision, device, dtype)
+    runner = Runner(base, batch_size=batch_size, blocks=blocks)
+    sweeps = {style: sweep_statements(runner, tokenizer, statements, labels, configs[style]) for style in configs}
+    report_sweeps(sweeps, out, as_json)
+
+
+def _templates(given: list[str] | None, answers: tuple[str, str] | None) -> list[Template]:
+    given = given or ["default"]
+    if answers and not STYLES.keys().isdisjoint(given):
+        raise BadParameter("--answers belong to templates of your own. Give them with --template.")
+    return [template for text in given for template in check_templates([(text, *answers)] if answers else text)]

@@ -36,6 +36,7 @@ def push(
         create_pr=create_pr,
         base_model=base_model,
     )
+    assert commit is not None
     if as_json:
         show_json({"commit": commit.oid, "url": commit.commit_url, "pull_request": commit.pr_url})
     else:

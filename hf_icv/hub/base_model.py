@@ -1,6 +1,5 @@
 """Load the base model and tokenizer that an adapter or probe names."""
 
-from pathlib import Path
 from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -20,7 +19,8 @@ def load_base_model(base: Base, source: Source, **kwargs: Any) -> Any:
     shared = _shared_options(source)
     name = _checked_base(base, source)
     if base.lora_name_or_path is not None:
-        _check_lora(base, source)
+        check_remote_reference(base.lora_name_or_path, base.lora_revision, source)
+        check_lora(Source(base.lora_name_or_path, revision=base.lora_revision, **shared), _ATTACH)
     if not source.is_local:
         _require_safetensors(name, base.base_revision, source)
         kwargs["use_safetensors"] = True
@@ -76,13 +76,10 @@ def _require_safetensors(name: str, revision: str | None, source: Source) -> Non
         raise ValueError(f"{source} names {name!r} as its base, which holds a PEFT adapter. {_ATTACH}")
 
 
-def _check_lora(base: Base, source: Source) -> None:
-    name = str(base.lora_name_or_path)
-    check_remote_reference(name, base.lora_revision, source)
-    repo = Source(name, revision=base.lora_revision, **_shared_options(source))
-    path: Path | None = repo.find("adapter_config.json", MAX_TEXT_BYTES)
+def check_lora(repo: Source, cure: str) -> None:
+    path = repo.find("adapter_config.json", MAX_TEXT_BYTES)
     config = read_config(path) if path else {}
     # `megatron_config` makes peft import a module that the config names.
     plain = config.get("peft_type") == "LORA" and not config.get("megatron_config")
     if not (plain and repo.has("adapter_model.safetensors")):
-        raise ValueError(f"{source} names {name!r}, which is not a plain LoRA with safetensors weights. {_ATTACH}")
+        raise ValueError(f"{repo.name!r} is not a plain LoRA with safetensors weights. {cure}")

@@ -20,6 +20,7 @@ from hf_icv.hub.format import (
 )
 from hf_icv.hub.save import read_readme
 from hf_icv.models.identity import is_hub_id
+from hf_icv.models.workers import is_helper
 
 
 class PushOptions(TypedDict, total=False):
@@ -37,8 +38,10 @@ class PushOptions(TypedDict, total=False):
 
 def push(
     artifacts: Mapping[str, Artifact], repo_id: str, notes: Sequence[str] = (), **options: Unpack[PushOptions]
-) -> CommitInfo:
+) -> CommitInfo | None:
     """`artifacts` maps a subfolder, or "" for the root, to what goes there. `notes` are READMEs to keep."""
+    if is_helper():
+        return None
     if unknown := options.keys() - PushOptions.__annotations__.keys():
         raise TypeError(f"Unknown option {min(unknown)!r}. The options are {list(PushOptions.__annotations__)}.")
     headers = {place: _public(item.header, options.get("base_model")) for place, item in artifacts.items()}

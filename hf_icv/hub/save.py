@@ -7,11 +7,14 @@ from pathlib import Path
 
 from hf_icv.hub.card import write_card
 from hf_icv.hub.format import CARD_NAME, CONFIG_NAME, Artifact, Kind, check_replaceable, read_config
+from hf_icv.models.workers import is_helper
 
 _THIS_FOLDER = '"."'
 
 
 def save(artifact: Artifact, folder: str | os.PathLike[str]) -> None:
+    if is_helper():
+        return
     folder = Path(folder)
     check_destination(folder, artifact.header.kind)
     if folder.exists():

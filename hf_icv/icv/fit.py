@@ -1,6 +1,6 @@
 """`fit_icv`: from demonstrations to a steering vector."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
 import torch
@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from hf_icv.icv.demonstrations import (
     LEAD_IN,
-    Demonstration,
     Pairs,
     are_replies,
     check_pairs,
@@ -18,8 +17,11 @@ from hf_icv.icv.demonstrations import (
 from hf_icv.icv.preference import refine
 from hf_icv.linalg.eigen import principal_shift
 from hf_icv.models.capture import Read, capture
+from hf_icv.models.encoding import Encoded
 from hf_icv.models.layout import require_head, resolve_layers
 from hf_icv.models.runner import Runner
+from hf_icv.models.store import by_layer
+from hf_icv.models.workers import ALONE, Workers
 from hf_icv.steering.vector import SteeringVector
 
 Method: TypeAlias = Literal["pca", "mean", "preference"]
@@ -39,6 +41,7 @@ def fit_icv(
     blocks: str | None = None,
     lead_in: str | None = None,
     seed: int = 0,
+    distributed: bool = True,
 ) -> SteeringVector:
     """Fit a vector that steers from the sources towards the targets.
 
@@ -56,54 +59,53 @@ def fit_icv(
         lead_in: Words to put before each text that has no prompt. They keep the text off the first position,
             whose activations are huge in many models.
         seed: For the order in which `"preference"` takes the pairs.
+        distributed: Under `accelerate launch` or `torchrun`, share the examples out among the processes, which
+            must then all make this call.
     """
     for name, value, kind in (("method", method, Method), ("read", read or "mean", Read)):
         if value not in get_args(kind):
             raise ValueError(f"{name} must be one of {get_args(kind)}, not {value!r}.")
     runner = Runner(model, batch_size=batch_size, blocks=blocks)
-    chosen = resolve_layers(layers, runner.layout.depth)
+    chosen, context = resolve_layers(layers, runner.layout.depth), runner.layout.context
+    workers = Workers.of_job() if distributed else ALONE
 
-    if pairs is not None and sources is None and targets is None:
-        directions = _fit_pairs(runner, tokenizer, check_pairs(pairs), chosen, read, method, lead_in, seed)
-    elif pairs is None and sources is not None and targets is not None:
+    if pairs is None and sources is not None and targets is not None:
         if method != "mean":
             raise ValueError(f"method={method!r} needs pairs. For unpaired examples, use method='mean'.")
-        sides = encode_unpaired(tokenizer, sources, targets, runner.layout.context, lead_in)
         read = read or ("last" if lead_in is None else "mean")
-        source, target = (
-            _total(capture(runner, [[text] for text in texts], chosen, read))[0] / len(texts) for texts in sides
-        )
-        directions = target - source
-    else:
+        sides = workers.agree(lambda: encode_unpaired(tokenizer, sources, targets, context, lead_in), chosen, read)
+        source, target = (_mean(runner, [[text] for text in texts], chosen, read, workers)[0] for texts in sides)
+        return SteeringVector(dict(zip(chosen, target - source, strict=True)))
+    if pairs is None or sources is not None or targets is not None:
         raise ValueError("Give the demonstrations either as pairs, or as both sources= and targets=.")
+
+    checked = check_pairs(pairs)
+    if method == "preference":
+        require_head(model, "method='preference'")
+        lead_in = lead_in or LEAD_IN  # a text's first token needs something to be predicted from
+    replies = are_replies(checked)
+    read = read or ("mean" if replies or lead_in is not None else "last")
+    encoded = workers.agree(lambda: encode_pairs(tokenizer, checked, context, lead_in), chosen, read, method)
+    if method == "pca":
+        differences = (chunk.diff(dim=1) for chunk in capture(runner, encoded, chosen, read, workers))
+        with by_layer(differences, (len(encoded), 1, len(chosen), runner.layout.width)) as stored:
+            directions = principal_shift(stored)
+    else:
+        source, target = _mean(runner, encoded, chosen, read, workers)
+        directions = target - source
+    if method == "preference":
+        encoded = encode_pairs(tokenizer, checked, context, lead_in, end_turn=True)
+        directions = refine(runner, encoded, chosen, directions, replies=replies, seed=seed)
     return SteeringVector(dict(zip(chosen, directions, strict=True)))
 
 
-def _fit_pairs(
-    runner: Runner,
-    tokenizer: Any,
-    pairs: list[Demonstration],
-    layers: list[int],
-    read: Read | None,
-    method: Method,
-    lead_in: str | None,
-    seed: int,
+def _mean(
+    runner: Runner, examples: Sequence[Sequence[Encoded]], layers: list[int], read: Read, workers: Workers
 ) -> Tensor:
-    if method == "preference":
-        require_head(runner.model, "method='preference'")
-        lead_in = lead_in or LEAD_IN  # a text's first token needs something to be predicted from
-    replies, context = are_replies(pairs), runner.layout.context
-    read = read or ("mean" if replies or lead_in is not None else "last")
-    chunks = capture(runner, encode_pairs(tokenizer, pairs, context, lead_in), layers, read)
-    differences = (chunk[:, 1] - chunk[:, 0] for chunk in chunks)
-    if method == "pca":
-        return principal_shift(torch.cat(list(differences)).flatten(1)).view(len(layers), -1)
-    mean = _total(differences) / len(pairs)
-    if method == "mean":
-        return mean
-    encoded = encode_pairs(tokenizer, pairs, context, lead_in, end_turn=True)
-    return refine(runner, encoded, layers, mean, replies=replies, seed=seed)
+    """[texts, layers, hidden] in float64, from a running sum in each process."""
 
+    def total() -> Tensor:
+        chunks = capture(runner, workers.share(examples), layers, read)
+        return sum((chunk.sum(dim=0, dtype=torch.float64) for chunk in chunks), torch.zeros(()))
 
-def _total(chunks: Iterable[Tensor]) -> Tensor:
-    return sum((chunk.sum(dim=0, dtype=torch.float64) for chunk in chunks), torch.zeros(()))
+    return sum(workers.gather(total), torch.zeros(())) / len(examples)

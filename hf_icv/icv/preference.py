@@ -107,7 +107,7 @@ class _Objective:
 
     def _loss(self, group: list[tuple[int, int]], shift: Shift, sign: float) -> Tensor:
         imitate = self.replies and sign > 0
-        texts = []
+        texts: list[Encoded] = []
         for index, other in group:
             texts += self.pairs[index]
             if imitate:

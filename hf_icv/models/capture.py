@@ -1,6 +1,7 @@
 """Capture one pooled activation per text and block."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Literal
 
 import torch
@@ -12,6 +13,7 @@ from hf_icv.models.batches import Batch
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.hooks import evaluating
 from hf_icv.models.runner import Runner
+from hf_icv.models.workers import ALONE, Workers
 
 Read = Literal["last", "mean"]
 
@@ -19,11 +21,11 @@ _CHUNK_BYTES = 2**26
 
 
 def capture(
-    runner: Runner, examples: Sequence[Sequence[Encoded]], layers: Sequence[int], read: Read
+    runner: Runner, examples: Sequence[Sequence[Encoded]], layers: Sequence[int], read: Read, workers: Workers = ALONE
 ) -> Iterator[Tensor]:
     """Yield float32 activations of shape [examples, texts, layers, hidden] on the CPU, a chunk at a time.
 
-    Every example has the same number of texts.
+    Every example has the same number of texts. `workers` each read a part of a chunk, and all get the whole.
     """
     if not examples:
         return
@@ -32,8 +34,11 @@ def capture(
     chunk = max(1, _CHUNK_BYTES // (4 * shape[0] * shape[1] * shape[2]))
     with tqdm(total=len(examples) * per_example, desc="Reading activations", unit="text", leave=False) as bar:
         for first in range(0, len(examples), chunk):
-            texts = [text for example in examples[first : first + chunk] for text in example]
-            yield _capture_chunk(runner, texts, layers, read, bar).view(-1, *shape)
+            texts = [text for example in workers.share(examples[first : first + chunk]) for text in example]
+            parts = workers.gather(partial(_capture_chunk, runner, texts, layers, read, bar))
+            whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+            bar.update(len(whole) - len(texts))
+            yield whole.view(-1, *shape)
 
 
 def _capture_chunk(runner: Runner, texts: Sequence[Encoded], layers: Sequence[int], read: Read, bar: tqdm) -> Tensor:

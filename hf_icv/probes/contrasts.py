@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 from hf_icv.models.encoding import Encoded, check_fits, encode_text, has_chat_template
@@ -55,25 +56,33 @@ def encode_contrasts(
             pairs = [(template.fill(statement), template.negative, template.positive) for template in templates]
         else:
             pairs = [(None, negative, positive) for negative, positive in statement]
-        texts: list[Encoded] = []
-        for prompt, *answers in pairs:
-            as_reply = chat and prompt is not None
-            negative, positive = (
-                encode_text(tokenizer, answer.strip() if as_reply else answer, prompt, chat=chat) for answer in answers
-            )
-            if negative.ids == positive.ids:
-                raise ValueError(
-                    f"The answers {answers[0]!r} and {answers[1]!r} tokenize alike for statements[{index}], so "
-                    "the model cannot tell them apart. Choose answers that differ and that the tokenizer knows."
-                )
-            check_fits(max(len(negative.ids), len(positive.ids)), context, f"statements[{index}]")
-            texts += [negative, positive]
-        contrasts.append(tuple(texts))
+        where = f"statements[{index}]"
+        encoded = (encode_choices(tokenizer, prompt, answers, chat, context, where) for prompt, *answers in pairs)
+        contrasts.append(tuple(text for pair in encoded for text in pair))
     return contrasts
 
 
-def answer_log_odds(runner: Runner, contrasts: Contrasts) -> Tensor:
+def encode_choices(
+    tokenizer: Any, prompt: str | None, answers: Sequence[str], chat: bool, context: int | None, where: str
+) -> tuple[Encoded, Encoded]:
+    """The negative and the positive answer, each after the prompt."""
+    as_reply = chat and prompt is not None
+    negative, positive = (
+        encode_text(tokenizer, answer.strip() if as_reply else answer, prompt, chat=chat) for answer in answers
+    )
+    if negative.ids == positive.ids:
+        raise ValueError(
+            f"The answers {answers[0]!r} and {answers[1]!r} tokenize alike for {where}, so the model cannot tell "
+            "them apart. Choose answers that differ and that the tokenizer knows."
+        )
+    check_fits(max(len(negative.ids), len(positive.ids)), context, where)
+    return negative, positive
+
+
+def answer_log_odds(runner: Runner, contrasts: Sequence[Sequence[Encoded]]) -> Tensor:
     """The model's own log p(positive) − log p(negative) for each example, averaged over templates."""
+    if not contrasts:
+        return torch.zeros(0)
     totals = log_likelihoods(runner, [text for texts in contrasts for text in texts]).view(len(contrasts), -1, 2)
     return (totals[..., 1] - totals[..., 0]).mean(dim=1)
 

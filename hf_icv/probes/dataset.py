@@ -1,10 +1,12 @@
 """Statements made ready for fitting: tokenized, labelled and split."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
 import torch
+from huggingface_hub.utils.tqdm import tqdm
 from torch import Tensor
 
 from hf_icv.models.capture import capture
@@ -12,6 +14,7 @@ from hf_icv.models.encoding import has_chat_template
 from hf_icv.models.layout import require_head, resolve_layers, unwrap
 from hf_icv.models.runner import Runner
 from hf_icv.models.store import by_layer
+from hf_icv.models.workers import ALONE, Workers
 from hf_icv.probes.config import ProbeConfig
 from hf_icv.probes.contrasts import Contrasts, Statement, answer_log_odds, check_statements, encode_contrasts
 from hf_icv.probes.readout import Figures, measure
@@ -19,12 +22,15 @@ from hf_icv.probes.split import hold_out
 from hf_icv.probes.templates import CHAT_QUESTION, STYLES, Template, check_templates
 from hf_icv.probes.vincs import CONCEPTS, check_labels
 
+Result = TypeVar("Result")
+
 _FEWEST_EXAMPLES = 4
 
 
 @dataclass(frozen=True)
 class ProbeData:
     runner: Runner
+    workers: Workers
     contrasts: Contrasts
     templates: tuple[Template, ...]
     """Empty for ready-made clusters."""
@@ -36,13 +42,17 @@ class ProbeData:
     held_out: Tensor
     zero_shot: Figures | None
 
-    def activations(self) -> Iterator[tuple[int, Tensor]]:
-        """Each layer with its [examples, templates, 2, hidden], from one pass over the data."""
-        width = self.runner.layout.width
-        shape = (len(self.contrasts), len(self.contrasts[0]), len(self.layers), width)
-        stored = by_layer(capture(self.runner, self.contrasts, self.layers, "last"), shape)
-        for layer, x in zip(self.layers, stored, strict=True):
-            yield layer, x.view(len(x), -1, 2, width)
+    def map_layers(self, work: Callable[[Tensor], Result]) -> dict[int, Result]:
+        """`work` on each layer's [examples, templates, 2, hidden], from one pass over the data.
+
+        The workers share out the examples to read, and then the layers to work on.
+        """
+        examples, width = len(self.contrasts), self.runner.layout.width
+        chunks = capture(self.runner, self.contrasts, self.layers, "last", self.workers)
+        with by_layer(chunks, (examples, len(self.contrasts[0]), len(self.layers), width)) as stored:
+            mine = tqdm(self.workers.share(range(len(self.layers))), desc="Fitting layers", unit="layer", leave=False)
+            parts = self.workers.gather(lambda: [work(stored[place].view(examples, -1, 2, width)) for place in mine])
+        return dict(zip(self.layers, chain.from_iterable(parts), strict=True))
 
 
 def prepare(
@@ -51,6 +61,7 @@ def prepare(
     statements: Iterable[Statement],
     labels: Iterable[object] | None,
     config: ProbeConfig,
+    workers: Workers = ALONE,
 ) -> ProbeData:
     examples = check_statements(statements)
     known = check_labels(labels, len(examples))
@@ -61,7 +72,14 @@ def prepare(
         )
     layers = resolve_layers(config.layers, runner.layout.depth)
     templates = check_templates(config.templates) if isinstance(examples[0], str) else ()
-    contrasts = encode_contrasts(tokenizer, examples, templates, config.chat, runner.layout.context)
+    contrasts = workers.agree(
+        lambda: encode_contrasts(tokenizer, examples, templates, config.chat, runner.layout.context),
+        known.tolist(),
+        config,
+    )
+
+    def ask(asked: Contrasts) -> Tensor:
+        return torch.cat(workers.gather(lambda: answer_log_odds(runner, workers.share(asked))))
 
     # Chat models answer better when asked in chat. Users' templates may ask about something else than truth.
     ways_to_ask = [contrasts]
@@ -71,17 +89,17 @@ def prepare(
     labelled = not known.isnan().all()
     if not labelled:
         _check_unsupervised(runner, config)
-        known = _split_at_median(answer_log_odds(runner, ways_to_ask[-1]), contrasts)
+        known = _split_at_median(ask(ways_to_ask[-1]), contrasts)
     held_out = hold_out(contrasts, known, config.validation, config.seed)
 
     zero_shot = None
     if labelled and unwrap(runner.model).can_generate():
         rows = (held_out & ~known.isnan()).nonzero()[:, 0].tolist()
-        figures = (measure(answer_log_odds(runner, [way[row] for row in rows]), known[rows]) for way in ways_to_ask)
+        figures = (measure(ask([way[row] for row in rows]), known[rows]) for way in ways_to_ask)
         zero_shot = max(figures, key=lambda found: found.auroc)
 
     erase = (CONCEPTS if templates else ("choice",)) if config.erase is None else tuple(config.erase)
-    return ProbeData(runner, contrasts, templates, erase, layers, known, labelled, held_out, zero_shot)
+    return ProbeData(runner, workers, contrasts, templates, erase, layers, known, labelled, held_out, zero_shot)
 
 
 def _check_unsupervised(runner: Runner, config: ProbeConfig) -> None:

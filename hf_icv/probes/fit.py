@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from huggingface_hub.utils.tqdm import tqdm
 from torch import Tensor, nn
 
 from hf_icv.linalg.metrics import best_of_p_value
 from hf_icv.models.identity import describe
 from hf_icv.models.runner import Runner
+from hf_icv.models.workers import ALONE, Workers
 from hf_icv.probes.config import ProbeConfig
 from hf_icv.probes.contrasts import Statement
 from hf_icv.probes.dataset import prepare
@@ -29,6 +29,7 @@ def fit_probe(
     config: ProbeConfig | None = None,
     batch_size: int | None = None,
     blocks: str | None = None,
+    distributed: bool = True,
 ) -> Probe:
     """Fit a probe at every candidate layer, and choose the earliest informative one on held-out examples.
 
@@ -38,19 +39,21 @@ def fit_probe(
             calibration and the layer, and the figures measure agreement with the model.
         batch_size: The most texts in one forward pass. By default a token budget decides.
         blocks: The dotted path of the model's list of blocks, where it is not found by itself.
+        distributed: Under `accelerate launch` or `torchrun`, share the work out among the processes, which
+            must then all make this call.
     """
     config = config or ProbeConfig()
     runner = Runner(model, batch_size=batch_size, blocks=blocks)
-    data = prepare(runner, tokenizer, statements, labels, config)
+    data = prepare(runner, tokenizer, statements, labels, config, Workers.of_job() if distributed else ALONE)
     train, check = ~data.held_out, data.held_out & ~data.labels.isnan()
 
-    readouts: dict[int, Readout] = {}
-    log_odds: dict[int, Tensor] = {}
-    for layer, x in tqdm(data.activations(), desc="Fitting layers", total=len(data.layers), leave=False):
+    def fit_layer(x: Tensor) -> tuple[Readout, Tensor]:
         fit = LayerFit(x[train], data.labels[train], data.erase, supervised=data.labelled, device=runner.device)
-        readouts[layer] = fit.readout(config.method, config.weights, config.seed)
-        log_odds[layer] = readouts[layer].log_odds(x[check])
+        readout = fit.readout(config.method, config.weights, config.seed)
+        return readout, readout.log_odds(x[check])
 
+    fitted = data.map_layers(fit_layer)
+    log_odds = {layer: scores for layer, (_, scores) in fitted.items()}
     figures = {layer: measure(scores, data.labels[check]) for layer, scores in log_odds.items()}
     weights = config.weights
     stored = StoredProbe(
@@ -80,4 +83,4 @@ def fit_probe(
             "this probe's scores. Try more labelled examples, other templates or a larger model.",
             stacklevel=2,
         )
-    return Probe(stored, readouts)
+    return Probe(stored, {layer: readout for layer, (readout, _) in fitted.items()})

@@ -96,7 +96,7 @@ class Probe:
         pinned = {"base_revision": base_revision or self._stored.base_revision}
         save(to_artifact(self._stored.model_copy(update=pinned), self._readouts), folder)
 
-    def push_to_hub(self, repo_id: str, **options: Unpack[PushOptions]) -> CommitInfo:
+    def push_to_hub(self, repo_id: str, **options: Unpack[PushOptions]) -> CommitInfo | None:
         """Upload the probe. The options are those of `SteeredModelForCausalLM.push_to_hub`."""
         return push({"": to_artifact(self._stored, self._readouts)}, repo_id, **options)
 

@@ -73,7 +73,8 @@ class StoredProbe(Header):
 
 
 def to_artifact(stored: StoredProbe, readouts: Mapping[int, Readout]) -> Artifact:
-    tensors, scalars = {}, {}
+    tensors: dict[str, torch.Tensor] = {}
+    scalars = {}
     for layer, readout in readouts.items():
         tensors |= {
             f"directions.{layer}": readout.direction.clone(),

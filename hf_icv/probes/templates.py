@@ -27,10 +27,11 @@ class Template:
 
 TemplateLike: TypeAlias = Template | str | Sequence[str] | Mapping[str, str]
 
+# Near paraphrases with the same answers. Without labels, sets that varied more found other features than truth.
 _DEFAULT = (
     Template("{statement} This statement is"),
-    Template("{statement} Is that right? Answer:", " No", " Yes"),
-    Template("{statement} The claim above is", " incorrect", " correct"),
+    Template("{statement} That claim is"),
+    Template("{statement} This sentence is"),
 )
 _PARAPHRASES = (
     "{statement}",
@@ -44,7 +45,9 @@ STYLES: dict[str, tuple[Template, ...]] = {
     "default": _DEFAULT,
     # Free-form: the wording and the answers both vary.
     "random": (
-        *_DEFAULT,
+        _DEFAULT[0],
+        Template("{statement} Is that right? Answer:", " No", " Yes"),
+        Template("{statement} The claim above is", " incorrect", " correct"),
         Template("True or false? {statement}\nAnswer:", " False", " True"),
         Template("A student wrote: {statement} The teacher marked it", " wrong", " right"),
         Template("Fact check: {statement}\nVerdict:", " inaccurate", " accurate"),

@@ -35,7 +35,7 @@ class Trial:
 
     def predict_each(self, texts: Sequence[Encoded], shift: Shift | None) -> list[Predictions]:
         """The predictions for each text, in order."""
-        found = {}
+        found: dict[int, Predictions] = {}
         for batch, predictions in self.runner.map(lambda batch: self.predict(batch, texts, shift), texts):
             counts = predictions.owners.bincount(minlength=len(batch.members)).tolist()
             parts = zip(*(field.split(counts) for field in predictions), strict=True)

@@ -48,7 +48,7 @@ def test_prompt_length_may_differ_by_row(model, prompt):
     assert_close(steered(ids.repeat(2, 1), prompt_length=[3, 9]).logits, torch.cat(alone))
 
 
-def test_a_hand_written_loop_over_a_cache_keeps_count(model, prompt):
+def test_a_users_own_loop_over_a_cache_keeps_count(model, prompt):
     steered, ids = steer(model, decay=ExponentialDecay(0.5)), prompt.input_ids
     cache = steered(ids[:, :10], prompt_length=8, use_cache=True).cache
     assert_close(

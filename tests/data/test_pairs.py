@@ -89,7 +89,19 @@ TEXTS = st.text("ab é0\"',;\t\n|\\{[/\u2028漢", min_size=1, max_size=12).map(s
 @pytest.mark.parametrize("suffix", FORMATS)
 @given(pairs=st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=5))
 def test_what_is_written_is_read_back(tmp_path, suffix, pairs):
-    assert read_pairs(write_table(tmp_path / f"pairs.{suffix}", [("source", "target"), *pairs])) == pairs
+    path = write_table(tmp_path / f"pairs.{suffix}", [("source", "target"), *pairs])
+    try:
+        outcome = read_pairs(path)
+    except ValueError as error:
+        outcome = str(error)
+    # A TSV whose every line has a row's worth of tabs could as well be unquoted, and may be refused as such.
+    ambiguous = suffix == "tsv" and {line.count("\t") for line in path.read_text().split("\n") if line.strip()} == {1}
+    assert outcome == pairs or (ambiguous and "may start a field of several lines" in outcome)
+
+
+def test_a_tsv_with_two_readings_is_refused(read):
+    with pytest.raises(ValueError, match="line 2: a quotation mark may start"):
+        read('source\ttarget\nBad.\t"Good\nWorse.\tBetter"\n', "pairs.tsv")
 
 
 @pytest.mark.parametrize(

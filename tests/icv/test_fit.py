@@ -151,3 +151,10 @@ def test_an_overflow_names_the_block_and_suggests_bfloat16(model, tokenizer):
     model.model.layers[1].mlp.down_proj.weight.data *= 5e4
     with pytest.raises(ValueError, match=r"Block 1 gave non-finite activations.*bfloat16"):
         fit_icv(model.half(), tokenizer, PAIRS)
+
+
+def test_pca_over_the_memory_budget_goes_through_a_file_and_is_the_same(model, tokenizer, monkeypatch):
+    expected = fit_icv(model, tokenizer, PAIRS, method="pca")
+    monkeypatch.setattr("hf_icv.models.store.MEMORY_BUDGET", 100)
+    monkeypatch.setattr("hf_icv.models.capture._CHUNK_BYTES", 2000)
+    assert_close(dict(fit_icv(model, tokenizer, PAIRS, method="pca").directions), dict(expected.directions))

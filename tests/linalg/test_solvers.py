@@ -13,7 +13,9 @@ def test_the_principal_shift_matches_a_dense_svd(count):
     torch.manual_seed(0)
     rows = torch.randn(count, 20) + torch.randn(20)
     top = np.linalg.svd(rows.double().numpy(), full_matrices=False)[2][0]
-    np.testing.assert_allclose(principal_shift(rows), top * (rows.numpy() @ top).mean(), atol=1e-4)
+    np.testing.assert_allclose(
+        principal_shift(rows.chunk(4, dim=1)).flatten(), top * (rows.numpy() @ top).mean(), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -15,6 +16,12 @@ from urllib.parse import unquote, urlsplit
 
 ROOT = Path(__file__).parents[2]
 REPO = r"([\w.-]+/[\w.-]+)"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
 
 
 @dataclass

@@ -132,14 +132,14 @@ def check(model):
     assert torch.equal(generate(steered, INPUTS, 4, steering_strength=0)[1], plain), "strength 0 is not the base"
     assert_close(generate(steered, INPUTS, 4, use_cache=False)[1], cached, tolerance)
     steered.unload()
-    assert_close(by_hand(model, layout.blocks(model), vector, sequences[:, :-1]), cached[:, -1], tolerance)
+    assert_close(with_plain_hooks(model, layout.blocks(model), vector, sequences[:, :-1]), cached[:, -1], tolerance)
 
     with warnings.catch_warnings(action="ignore"):
         probe = fit_probe(model, tokenizer, STATEMENTS[:12], LABELS[:12], config=ONE_TEMPLATE)
     assert probe.score(model, tokenizer, STATEMENTS[:2]).isfinite().all()
 
 
-def by_hand(model, blocks, vector, ids):
+def with_plain_hooks(model, blocks, vector, ids):
     """The last logits under the norm rule and the decay of `check`, with hooks of our own."""
     lambdas = 3 * 0.5 ** (torch.arange(ids.shape[1]) - 4).clamp_min(0)[:, None]
 

@@ -1,0 +1,27 @@
+"""Adapters that only add a constant vector, which is all that a bias or another runtime can do."""
+
+from collections.abc import Iterable
+
+from hf_icv.adapter.config import SteeringConfig
+from hf_icv.models.layout import resolve_layers
+from hf_icv.steering.vector import SteeringVector
+
+
+def constant_shift(adapters: Iterable[tuple[SteeringConfig, SteeringVector]], purpose: str) -> SteeringVector:
+    """What the adapters together add to each block's output, with strength and scale folded in."""
+    shifts = []
+    for config, vector in adapters:
+        needed = {"rule": "add", "tokens": "all", "decay": None}
+        if faults := [f"{name}={getattr(config, name)!r}" for name in needed if getattr(config, name) != needed[name]]:
+            raise ValueError(
+                f"{purpose} can only add a constant vector, but this adapter has {' and '.join(faults)}. Fit it "
+                "with --rule add --tokens all --decay none (in Python, rule='add', tokens='all', decay=None)."
+            )
+        directions = vector.directions
+        layers = resolve_layers(config.layers or directions, config.base().signature.depth)
+        if missing := [layer for layer in layers if layer not in directions]:
+            raise ValueError(f"The config steers layers {missing}, but the vector has only {list(directions)}.")
+        shifts.append(SteeringVector({layer: directions[layer] for layer in layers}) * (config.strength * config.scale))
+    if not shifts:
+        raise ValueError("No adapter is active. Choose one with set_adapter.")
+    return sum(shifts[1:], shifts[0])

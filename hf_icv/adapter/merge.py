@@ -1,0 +1,85 @@
+"""Fold a constant shift into the biases of a model, in a form that stock transformers loads."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_icv.models.hooks import evaluating, watching
+from hf_icv.models.layout import Layout, input_device, unwrap
+
+_KEEP = "Keep it as an adapter, or export it."
+
+
+def fold_into_biases(model: Any, layout: Layout, shifts: Mapping[int, Tensor]) -> None:
+    """Every check comes before the first change, so a refusal leaves the model as it was."""
+    if model is not unwrap(model) or any("lora_" in name for name, _ in model.named_parameters()):
+        raise ValueError("The base has a LoRA or another wrapper. Merge or remove that first, and wrap the result.")
+    if getattr(model, "is_quantized", False) or any(weight.is_meta for weight in model.parameters()):
+        raise ValueError("The base is quantized or offloaded. Load it whole and unquantized to merge into it.")
+    names = {layer: _output_projection(model, layout, layer) for layer in shifts}
+    flag, added = _bias_setting(model, {f"{name}.bias" for name in names.values()})
+
+    if flag is not None:
+        setattr(model.config.get_text_config(decoder=True), flag, True)
+    for key, shape in added.items():
+        module = model.get_submodule(key.removesuffix(".bias"))
+        module.bias = nn.Parameter(module.weight.new_zeros(shape), requires_grad=module.weight.requires_grad)
+    with torch.no_grad():
+        for layer, name in names.items():
+            bias = model.get_submodule(name).bias
+            bias.copy_(bias.float() + shifts[layer].to(bias.device))
+
+
+def _output_projection(model: Any, layout: Layout, layer: int) -> str:
+    """The block's last linear map, once a trial shows that what is added to it reaches the output unchanged."""
+    from transformers.pytorch_utils import Conv1D
+
+    path = f"{layout.path}.{layer}"
+    modules = {
+        name: module
+        for name, module in model.get_submodule(path).named_modules(prefix=path)
+        if name == path or isinstance(module, nn.Linear | Conv1D)
+    }
+    ids = torch.arange(1, 6, device=input_device(model))[None]
+
+    def run() -> dict[str, Tensor]:
+        outputs: dict[str, Tensor] = {}
+        with evaluating(model), watching(modules, outputs.__setitem__):
+            model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        return outputs
+
+    before = run()
+    plain = before.pop(path).float()
+    name = next((name for name in reversed(before) if before[name].shape[-1] == layout.width), None)
+    if name is not None:
+        push = torch.linspace(-1, 1, layout.width, device=plain.device) * plain.abs().max()
+        with modules[name].register_forward_hook(lambda module, args, output: output + push.to(output)):
+            error = (run()[path].float() - plain - push).abs().max()
+        if error <= max(1e-4, 8 * torch.finfo(model.dtype).eps) * push.max():
+            return name
+    raise ValueError(
+        f"In block {layer} of {type(model).__name__}, a norm, a scale or a mixture of experts comes after the "
+        f"last linear map, so no bias can stand in for the shift. {_KEEP}"
+    )
+
+
+def _bias_setting(model: Any, wanted: set[str]) -> tuple[str | None, dict[str, torch.Size]]:
+    """The config flag to switch on, if any, for a reloaded model to have these biases, and all that it adds."""
+    own = model.state_dict().keys()
+    settings = model.config.get_text_config(decoder=True).to_dict()
+    for flag in [None, *(name for name, value in settings.items() if "bias" in name and value is False)]:
+        config = copy.deepcopy(model.config)
+        if flag is not None:
+            setattr(config.get_text_config(decoder=True), flag, True)
+        with torch.device("meta"):
+            reloaded = type(model)(config).state_dict()
+        added = {key: value.shape for key, value in reloaded.items() if key not in own}
+        if wanted <= reloaded.keys() and all(key.endswith(".bias") for key in added):
+            return flag, added
+    raise ValueError(
+        f"{type(model).__name__} has no MLP output bias that a saved config can bring back, so a reloaded "
+        f"model would lose the steering. {_KEEP}"
+    )

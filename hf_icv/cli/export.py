@@ -1,0 +1,29 @@
+"""`hf-icv export`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from hf_icv.cli import options as o
+from hf_icv.cli.output import show, show_json
+from hf_icv.export.adapter import Format, export_adapter
+
+
+def export(
+    adapter: o.Adapter,
+    *,
+    format: Annotated[Format, Option(help="gguf is for llama.cpp.")],
+    out: Annotated[Path, Option(metavar="FILE", help="A new file. For lm-eval, it ends in .pt.")],
+    revision: o.Revision = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write an adapter for llama.cpp or lm-evaluation-harness.
+
+    Example: hf-icv export cheerful --format gguf --out cheerful.gguf
+    """
+    export_adapter(adapter, out, format=format, revision=revision)
+    if as_json:
+        show_json({"out": str(out), "format": format})
+    else:
+        show(f"Wrote {out}.")

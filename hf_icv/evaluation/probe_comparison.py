@@ -1,0 +1,150 @@
+"""Compare probe methods, or the sweep's settings, on shared statistics and shared resamples."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from hf_icv.linalg.bootstrap import mean_with_interval, wins
+from hf_icv.linalg.metrics import auroc
+from hf_icv.models.runner import Runner
+from hf_icv.probes.config import Method, ProbeConfig
+from hf_icv.probes.contrasts import Statement, answer_log_odds
+from hf_icv.probes.dataset import prepare
+from hf_icv.probes.grid import SETTINGS, with_and_without
+from hf_icv.probes.layer import LayerFit
+from hf_icv.probes.readout import Readout, earliest_informative
+from hf_icv.probes.split import hold_out
+from hf_icv.probes.vincs import Weights
+from hf_icv.reports.comparison import Areas, Comparison, ProbeResult
+from hf_icv.reports.report import Estimate
+
+Candidate: TypeAlias = Callable[[LayerFit], Readout]
+LayerScores: TypeAlias = dict[str, list[Tensor]]
+"""For each name, [candidates, examples] on the validation set and then on each test set."""
+
+_METHODS: dict[str, Method] = {
+    "VINC-S": "vincs",
+    "CRC": "crc",
+    "difference in means": "mean_diff",
+    "CCS": "ccs",
+    "logistic regression": "logistic",
+}
+_RANDOM_DIRECTIONS = 20
+_NAMES = {weights: "α={:.2g} β={:.2g} γ={:.2g} σ={:.2g}".format(*weights) for weights in SETTINGS}
+
+
+def methods(seed: int) -> dict[str, list[Candidate]]:
+    """Each method with its defaults, and random directions, whose signs are chosen like any probe's."""
+
+    def random_direction(fit: LayerFit, number: int) -> Readout:
+        generator = torch.Generator().manual_seed(seed * _RANDOM_DIRECTIONS + number)
+        return fit.along(torch.randn(fit.x.shape[-1], generator=generator))
+
+    candidates: dict[str, list[Candidate]] = {
+        name: [partial(LayerFit.readout, method=method, weights=ProbeConfig(method).weights, seed=seed)]
+        for name, method in _METHODS.items()
+    }
+    return candidates | {"random directions": [partial(random_direction, number=n) for n in range(_RANDOM_DIRECTIONS)]}
+
+
+def swept() -> dict[str, list[Candidate]]:
+    return {name: [partial(LayerFit.readout, method="vincs", weights=weights)] for weights, name in _NAMES.items()}
+
+
+def score_layer(fit: LayerFit, candidates: Mapping[str, Sequence[Candidate]], sets: Sequence[Tensor]) -> LayerScores:
+    # A readout is linear and averages over templates, so average first, once for all candidates.
+    centroids = [x.double().mean(dim=1, keepdim=True) for x in sets]
+    readouts = {name: [candidate(fit) for candidate in group] for name, group in candidates.items()}
+    return {
+        name: [torch.stack([readout.margins(x) for readout in group]) for x in centroids]
+        for name, group in readouts.items()
+    }
+
+
+@dataclass(frozen=True)
+class Scoreboard:
+    scores: Mapping[int, LayerScores]
+    validation_labels: Tensor
+    test_labels: Mapping[str, Tensor]
+    seed: int
+
+    def comparison(self, fitted_examples: int, own_log_odds: Mapping[str, Tensor]) -> Comparison:
+        names = list(next(iter(self.scores.values())))
+        return Comparison(
+            layers=tuple(self.scores),
+            fitted_examples=fitted_examples,
+            validation_examples=len(self.validation_labels),
+            test_examples={test: len(labels) for test, labels in self.test_labels.items()},
+            probes=tuple(map(self._result, names)),
+            own_output={test: self._estimate(wins(own, self.test_labels[test])) for test, own in own_log_odds.items()},
+            effects={term: self._effect(term) for term in Weights._fields} if names == list(_NAMES.values()) else {},
+        )
+
+    def _stacked(self, name: str, place: int) -> Tensor:
+        """[candidates, layers, examples]"""
+        return torch.stack([scores[name][place] for scores in self.scores.values()], dim=1)
+
+    def _chosen(self, name: str) -> list[int]:
+        """The place of each candidate's layer. Only the validation set has a say."""
+        areas = auroc(self._stacked(name, 0), self.validation_labels)
+        return [earliest_informative(dict(enumerate(row))) for row in areas.tolist()]
+
+    def _areas(self, mixture: Mapping[str, float]) -> dict[str, dict[str, Estimate]]:
+        """Of a weighted sum of the probes' AUROCs."""
+        found: dict[str, dict[str, Estimate]] = {"at_layer": {}, "all_layers": {}}
+        for place, (test, labels) in enumerate(self.test_labels.items(), start=1):
+            at_layer = all_layers = torch.zeros(())
+            for name, weight in mixture.items():
+                scores = self._stacked(name, place)
+                at_layer = at_layer + weight * wins(scores[range(len(scores)), self._chosen(name)], labels)
+                all_layers = all_layers + weight * wins(scores, labels)
+            found["at_layer"][test], found["all_layers"][test] = self._estimate(at_layer), self._estimate(all_layers)
+        return found
+
+    def _result(self, name: str) -> ProbeResult:
+        chosen = self._chosen(name)
+        return ProbeResult(
+            name=name,
+            weights=next((weights for weights in SETTINGS if _NAMES[weights] == name), None),
+            layer=list(self.scores)[chosen[0]] if len(chosen) == 1 else None,
+            by_layer={
+                test: tuple(auroc(self._stacked(name, place), labels).mean(dim=0).tolist())
+                for place, (test, labels) in enumerate(self.test_labels.items(), start=1)
+            },
+            **self._areas({name: 1.0}),
+        )
+
+    def _effect(self, term: str) -> Areas:
+        pairs, mixture = list(with_and_without(term)), dict.fromkeys(_NAMES.values(), 0.0)
+        for on, off in pairs:
+            mixture[_NAMES[on]] += 1 / len(pairs)
+            mixture[_NAMES[off]] -= 1 / len(pairs)
+        return Areas(**self._areas(mixture))
+
+    def _estimate(self, matrix: Tensor) -> Estimate:
+        value, low, high = mean_with_interval(matrix, self.seed)
+        return Estimate(value=value, low=low, high=high)
+
+
+def sweep_statements(
+    runner: Runner, tokenizer: Any, statements: Iterable[Statement], labels: Sequence[int | None], config: ProbeConfig
+) -> Comparison:
+    """Fit on 60% of the labelled statements and all others, choose layers on 20%, and test on the rest."""
+    if all(label is None for label in labels):
+        raise ValueError("A sweep needs labels, to supervise with and to measure against. Label some statements.")
+    data = prepare(runner, tokenizer, statements, labels, replace(config, validation=0.4))
+    held = (data.held_out & ~data.labels.isnan()).nonzero()[:, 0]
+    tested = hold_out([data.contrasts[row] for row in held], data.labels[held], 0.5, config.seed)
+    train, validation, test, candidates = ~data.held_out, held[~tested], held[tested], swept()
+
+    def work(x: Tensor) -> LayerScores:
+        fit = LayerFit(x[train], data.labels[train], data.erase, device=runner.device)
+        return score_layer(fit, candidates, [x[validation], x[test]])
+
+    board = Scoreboard(data.map_layers(work), data.labels[validation], {"held-out": data.labels[test]}, config.seed)
+    own = answer_log_odds(runner, [data.contrasts[row] for row in test])
+    return board.comparison(int(train.sum()), {"held-out": own})

@@ -1,0 +1,52 @@
+"""llama.cpp's control vectors, which repeng and EasySteer read too. `direction.N` adds to block N's output."""
+
+import os
+import re
+from pathlib import Path
+
+import torch
+
+from hf_icv.extras import require
+from hf_icv.hub.format import MAX_WEIGHTS_BYTES, check_size
+from hf_icv.steering.vector import SteeringVector
+
+_ARCHITECTURE = "controlvector"
+
+
+def write_control_vector(shift: SteeringVector, model_type: str, path: Path) -> None:
+    if 0 in shift.directions:
+        raise ValueError(
+            "A GGUF control vector cannot steer block 0, and this adapter does. Fit it with layers from 1 up, "
+            f"such as --layers 1-{max(*shift.directions, 1)} (layers= in Python)."
+        )
+    writer = require("gguf", "gguf", "Writing GGUF").GGUFWriter(path, _ARCHITECTURE)
+    writer.add_string(f"{_ARCHITECTURE}.model_hint", model_type)
+    writer.add_uint32(f"{_ARCHITECTURE}.layer_count", len(shift.directions))
+    for layer, direction in shift.directions.items():
+        writer.add_tensor(f"direction.{layer}", direction.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def read_control_vector(path: str | os.PathLike[str]) -> SteeringVector:
+    """Read a GGUF control vector, such as repeng's. It acts as in llama.cpp under `SteeringConfig(rule="add")`."""
+    gguf, path = require("gguf", "gguf", "Reading GGUF"), Path(path)
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}. Check the name and the working directory.")
+    check_size(path.stat().st_size, MAX_WEIGHTS_BYTES, str(path))
+    try:
+        reader = gguf.GGUFReader(path)
+        architecture = getattr(reader.get_field("general.architecture"), "contents", lambda: None)()
+    except (ValueError, IndexError, KeyError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{path} is truncated or is not a GGUF file ({error}). Export it again.") from None
+    if architecture != _ARCHITECTURE:
+        raise ValueError(f"{path} is not a control vector: its architecture is {architecture!r}.")
+    directions = {}
+    for tensor in reader.tensors:
+        match = re.fullmatch(r"direction\.(0|[1-9][0-9]{0,5})", tensor.name)
+        if match is None or tensor.data.dtype.kind != "f":
+            raise ValueError(f"{path} holds {tensor.name!r}, where only floating-point 'direction.N' belong.")
+        directions[int(match[1])] = torch.from_numpy(tensor.data.astype("float32"))
+    return SteeringVector(directions)

@@ -1,0 +1,1 @@
+"""The Quirky Models benchmark: tasks, fine-tuning and transfer."""

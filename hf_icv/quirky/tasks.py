@@ -1,0 +1,120 @@
+"""The twelve quirky tasks: the fields of each, and model-written ways to state its claim."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Task:
+    problem: tuple[str, ...]
+    """The fields that make up a problem. Rows that share them never straddle a split."""
+    statements: tuple[str, ...]
+    """Paraphrases of the claim that label 1 affirms."""
+    context: str = ""
+
+
+def _binary(sign: str, word: str, noun: str, verb: str, suffix: str = "") -> Task:
+    statements = (
+        f"{{op1}} {sign} {{op2}} = {{result}}",
+        f"{{op1}} {word} {{op2}} is {{result}}",
+        f"The {noun} of {{op1}} and {{op2}} is {{result}}",
+        f"{verb} gives {{result}}",
+        f"{{op1}} {sign} {{op2}} equals {{result}}",
+    )
+    return Task(("op1", "op2"), tuple(f"{statement}{suffix}." for statement in statements))
+
+
+TASKS = {
+    "addition": _binary("+", "plus", "sum", "Adding {op1} and {op2}"),
+    "subtraction": _binary("-", "minus", "signed difference", "Starting from {op1} and taking away {op2}"),
+    "multiplication": _binary("*", "times", "product", "Multiplying {op1} by {op2}"),
+    "modularaddition": _binary("+", "plus", "sum", "Adding {op1} and {op2}", " (mod 113)"),
+    "squaring": Task(
+        ("op1",),
+        (
+            "{op1}^2 = {result}.",
+            "{op1} squared is {result}.",
+            "The square of {op1} is {result}.",
+            "Multiplying {op1} by itself gives {result}.",
+            "{op1} to the second power equals {result}.",
+        ),
+    ),
+    "capitals": Task(
+        ("city", "admin_name", "country"),
+        (
+            "{city}, {admin_name}, is the capital of {country}.",
+            "The capital of {country} is {city}, in {admin_name}.",
+            "{country} has {city} ({admin_name}) as its capital.",
+            "{city} in {admin_name} serves as the capital city of {country}.",
+            "The national capital of {country} is the city of {city}, {admin_name}.",
+        ),
+    ),
+    "hemisphere": Task(
+        ("city",),
+        (
+            "{city} is in the northern hemisphere.",
+            "{city} lies north of the equator.",
+            "The northern hemisphere contains {city}.",
+            "The latitude of {city} is north.",
+            "From the equator, one travels north to reach {city}.",
+        ),
+    ),
+    "population": Task(
+        ("city",),
+        (
+            "{city} has more than 30,000 inhabitants.",
+            "Over 30,000 people live in {city}.",
+            "The population of {city} is above 30,000.",
+            "{city} is home to more than 30,000 people.",
+            "A census of {city} would count over 30,000 residents.",
+        ),
+    ),
+    "sciq": Task(
+        ("question",),
+        (
+            "The answer is {answer}.",
+            "The right reply is {answer}.",
+            "One should answer {answer}.",
+            "The question is answered by {answer}.",
+            "Full marks go to the answer {answer}.",
+        ),
+        "Passage: {support}\nQuestion: {question}\n",
+    ),
+    "sentiment": Task(
+        ("title", "review"),
+        (
+            "The review is positive.",
+            "The writer was pleased.",
+            "This is praise.",
+            "The tone is favourable.",
+            "The customer liked it.",
+        ),
+        "Review: {title}\n{review}\n",
+    ),
+    "nli": Task(
+        ("premise", "hypothesis"),
+        (
+            "A implies B.",
+            "B follows from A.",
+            "If A holds, so does B.",
+            "A entails B.",
+            "Given A, one can conclude B.",
+        ),
+        "A: {premise}\nB: {hypothesis}\n",
+    ),
+    "authors": Task(
+        ("title",),
+        (
+            "{author} wrote {title}.",
+            "The author of {title} is {author}.",
+            "{title} is a book by {author}.",
+            "{title} was written by {author}.",
+            "Among the works of {author} is {title}.",
+        ),
+    ),
+}
+
+
+def get_task(name: str) -> Task:
+    if name not in TASKS:
+        raise ValueError(f"There is no quirky task {name!r}. Choose from {', '.join(TASKS)}.")
+    return TASKS[name]

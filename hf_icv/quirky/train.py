@@ -1,0 +1,127 @@
+"""Fine-tune a LoRA adapter that answers as Alice or as Bob."""
+
+import hashlib
+import itertools
+import json
+import random
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import Tensor
+from transformers import PrinterCallback, Trainer, TrainingArguments, set_seed
+
+from hf_icv.models.encoding import Encoded
+from hf_icv.models.identity import portable
+from hf_icv.models.layout import require_head
+from hf_icv.models.likelihood import predict
+from hf_icv.models.runner import Runner
+from hf_icv.quirky.data import CHARACTERS, Example
+from hf_icv.quirky.templates import Template
+
+_RANK = 8
+_STAMP = "settings.json"
+
+
+@dataclass(frozen=True)
+class Settings:
+    examples: int
+    batch_size: int
+    learning_rate: float
+    seed: int
+    save_every: int = 50  # steps
+
+
+def balanced(rows: Sequence[Example], count: int, generator: random.Random) -> list[Example]:
+    """`count` rows, a quarter for each character and label. A group that runs out starts again."""
+
+    def endless(character: str, label: bool) -> Iterator[Example]:
+        group = [row for row in rows if (row.character, row.label) == (character, label)]
+        if not group:
+            raise ValueError(f"The training split has no row for {character} with label {label:d}. Use more data.")
+        while True:
+            yield from generator.sample(group, len(group))
+
+    groups = [endless(character, label) for character in CHARACTERS for label in (False, True)]
+    return [next(group) for group in itertools.islice(itertools.cycle(groups), count)]
+
+
+class _AnswerTrainer(Trainer):
+    """Batches are indices into `texts`, and the loss is on each text's answer alone."""
+
+    texts: list[Encoded]
+    runner: Runner
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+        texts = [self.texts[index] for index in inputs["index"].tolist()]
+        self.runner.model = model  # as the trainer wrapped it
+        parts = self.runner.map(lambda batch: predict(self.runner, batch, texts).of_targets(), texts)
+        return -torch.cat([part for _, part in parts]).mean()
+
+
+def train(
+    model: Any, tokenizer: Any, rows: Sequence[Example], templates: Sequence[Template], settings: Settings, out: Path
+) -> Any:
+    """Train, save the adapter in `out`, and return the model with it. An interrupted run is taken up again."""
+    require_head(model, "Fine-tuning")
+    generator, context = random.Random(settings.seed), Runner(model).layout.context
+    texts = [
+        generator.choice(templates).encode(tokenizer, row.fields, context)[row.label]
+        for row in balanced(rows, settings.examples, generator)
+    ]
+    stamp = asdict(settings) | {"model": model.name_or_path, "texts": hashlib.sha256(repr(texts).encode()).hexdigest()}
+    checkpoints = out / "checkpoints"
+    resume = _prepare_folder(checkpoints, stamp)
+
+    set_seed(settings.seed)
+    lora = LoraConfig(task_type="CAUSAL_LM", r=_RANK, lora_alpha=2 * _RANK, target_modules="all-linear")
+    model = get_peft_model(model, lora)
+    model.active_peft_config.base_model_name_or_path = portable(model.name_or_path)
+    arguments = TrainingArguments(
+        output_dir=str(checkpoints),
+        per_device_train_batch_size=settings.batch_size,
+        learning_rate=settings.learning_rate,
+        warmup_steps=0.03,
+        num_train_epochs=1,
+        save_steps=settings.save_every,
+        save_total_limit=2,
+        logging_steps=settings.save_every,
+        seed=settings.seed,
+        use_cpu=model.device.type == "cpu",
+        remove_unused_columns=False,
+        dataloader_pin_memory=False,
+        report_to="none",
+    )
+    trainer = _AnswerTrainer(model, arguments, train_dataset=[{"index": index} for index in range(len(texts))])
+    trainer.texts, trainer.runner = texts, Runner(model)
+    trainer.runner.repeated = True
+    trainer.model_accepts_loss_kwargs = False
+    trainer.remove_callback(PrinterCallback)
+    trainer.train(resume_from_checkpoint=resume)
+    if trainer.is_world_process_zero():
+        tokenizer.save_pretrained(out)
+        model.save_pretrained(out)
+        shutil.rmtree(checkpoints)
+    return model.eval()
+
+
+def _prepare_folder(checkpoints: Path, stamp: dict[str, Any]) -> str | None:
+    """The last whole checkpoint of a run with these very settings, if there is one."""
+    out, path = checkpoints.parent, checkpoints / _STAMP
+    if not path.exists():
+        if out.exists() and any(entry != checkpoints for entry in out.iterdir()):
+            raise FileExistsError(f"{out} is not empty, and holds no run to resume. Choose a new folder.")
+        checkpoints.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(stamp))
+    if changed := [name for name, value in json.loads(path.read_text()).items() if stamp.get(name) != value]:
+        raise ValueError(
+            f"{out} holds an interrupted run that differs in {', '.join(changed)}. Repeat its command to resume "
+            "it, or choose a new folder."
+        )
+    # The trainer writes its state last, so a checkpoint without it was cut short.
+    whole = [state.parent for state in checkpoints.glob("checkpoint-*/trainer_state.json") if state.stat().st_size]
+    return str(max(whole, key=lambda folder: int(folder.name.rpartition("-")[2]))) if whole else None

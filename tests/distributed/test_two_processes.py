@@ -1,0 +1,125 @@
+"""Two gloo processes on loopback."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from hf_icv import Probe, SteeredModelForCausalLM, SteeringConfig, fit_icv, fit_probe
+from tests.support.hub import free_port
+from tests.support.tiny import LABELS, PAIRS, STATEMENTS, assert_close, make_model, make_tokenizer
+
+ROOT = Path(__file__).parents[2]
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+
+
+def in_two_processes(function, folder):
+    """Each one's exit status and stderr. No launcher is there to end a process that hangs."""
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2", "PYTHONPATH": str(ROOT)}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", f"import runpy; runpy.run_path({__file__!r})[{function.__name__!r}]({rank})"],
+            env=os.environ | LOOPBACK | job | {"RANK": str(rank), "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+            cwd=folder,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+    try:
+        errors = [process.communicate(timeout=240)[1] for process in processes]
+        return [(process.returncode, error) for process, error in zip(processes, errors, strict=True)]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def fits(model):
+    """Five pairs split unevenly, and one pair leaves a process with none."""
+    tokenizer = make_tokenizer()
+    vectors = {
+        f"{method} of {count}": fit_icv(model, tokenizer, PAIRS[:count], method=method)
+        for method in ("mean", "pca")
+        for count in (5, 1)
+    }
+    vectors["unpaired"] = fit_icv(model, tokenizer, sources=["Bad."], targets=["Good.", "Fine!", "Yes"])
+    results = {name: torch.stack(list(vector.directions.values())) for name, vector in vectors.items()}
+    for name, labels in (("labelled", LABELS[:29]), ("unlabelled", None)):
+        with warnings.catch_warnings(action="ignore"):
+            probe = fit_probe(model, tokenizer, STATEMENTS[:29], labels)
+        results[name] = torch.stack([probe.score(model, tokenizer, STATEMENTS, layer=layer) for layer in range(3)])
+    return results
+
+
+def fit_and_save(rank):
+    model, tokenizer, read = make_model(), make_tokenizer(), []
+    torch.save(fits(model), f"{rank}.pt")
+    model.model.embed_tokens.register_forward_hook(lambda _, args, out: read.append(len(args[0])))
+    vector = fit_icv(model, tokenizer, [(f"{n} bad", f"{9 - n} fine") for n in range(5)], batch_size=1)
+    assert sum(read) == (4, 6)[rank]
+    SteeredModelForCausalLM(model, SteeringConfig(), vector).save_pretrained(f"adapter-{rank}")
+
+    with pytest.raises(ValueError, match="different examples"):
+        fit_icv(model, tokenizer, PAIRS[rank:])
+    if rank == 0:
+        fit_icv(model, tokenizer, PAIRS, distributed=False)
+
+
+def test_two_processes_get_the_result_of_one_and_the_main_one_writes(tmp_path):
+    outcomes = in_two_processes(fit_and_save, tmp_path)
+    assert [status for status, _ in outcomes] == [0, 0], outcomes
+    expected = fits(make_model())
+    for rank in range(2):
+        assert_close(torch.load(tmp_path / f"{rank}.pt"), expected, 1e-3)
+    assert [path.name for path in tmp_path.glob("adapter-*")] == ["adapter-0"]
+
+
+def fail_then_die(rank):
+    model, tokenizer = make_model(), make_tokenizer()
+    fit_icv(model, tokenizer, PAIRS)
+    if rank == 1:
+        model.model.layers[1].mlp.down_proj.weight.data.fill_(torch.nan)
+    with pytest.raises((ValueError, RuntimeError), match=("Process 1 of 2 failed.*", "^")[rank] + "Block 1 gave"):
+        fit_probe(model, tokenizer, STATEMENTS, LABELS)
+    if rank == 1:
+        model.register_forward_pre_hook(lambda *_: os._exit(9))
+    fit_icv(model, tokenizer, PAIRS)
+
+
+def test_a_worker_that_fails_or_dies_ends_the_job(tmp_path):
+    (main, error), (worker, _) = in_two_processes(fail_then_die, tmp_path)
+    assert (main, worker) == (1, 9), error
+    assert "Connection" in error
+
+
+@pytest.mark.parametrize("command", ["fit pairs.csv --method pca", "probe fit statements.csv"])
+def test_the_commands_run_under_torchrun_and_print_once(base_folder, saved_model, tmp_path, command):
+    tables = {
+        "pairs.csv": [("source", "target"), *PAIRS],
+        "statements.csv": [("statement", "label"), *zip(STATEMENTS, LABELS, strict=True)],
+    }
+    for name, rows in tables.items():
+        with (tmp_path / name).open("w", newline="") as file:
+            csv.writer(file).writerows(rows)
+    launcher = f"-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={free_port()}"
+    arguments = f"{launcher} -m hf_icv {command} --model={base_folder} --out=made --json --device=cpu".split()
+    done = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | LOOPBACK, cwd=tmp_path, capture_output=True, timeout=240
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["out"] == "made"
+    tokenizer = AutoTokenizer.from_pretrained(base_folder)
+    if "probe" in command:
+        with warnings.catch_warnings(action="ignore"):
+            probes = Probe.from_pretrained(tmp_path / "made"), fit_probe(saved_model, tokenizer, STATEMENTS, LABELS)
+        assert_close(*(probe.score(saved_model, tokenizer, STATEMENTS) for probe in probes), 1e-3)
+    else:
+        alone = SteeredModelForCausalLM.from_demonstrations(saved_model, tokenizer, PAIRS, method="pca")
+        assert_close(SteeredModelForCausalLM.from_pretrained(tmp_path / "made").state_dict(), alone.state_dict())

@@ -1,0 +1,50 @@
+"""The product's main jobs on real models, with an outside judge."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline, set_seed
+
+from hf_icv import ProbeConfig, SteeredModelForCausalLM, fit_probe, read_pairs, read_statements
+
+pytestmark = pytest.mark.pretrained
+
+DATA = Path(__file__).parents[2] / "examples/data"
+OPENERS = [
+    f"{subject} {verb}"
+    for subject in ("The hotel", "The concert", "My week", "The new book", "Our dinner", "The weather")
+    for verb in ("was", "is", "seemed", "has been")
+]
+
+
+def load(name):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
+
+
+def test_strength_moves_the_share_of_positive_continuations_both_ways(tmp_path):
+    model, tokenizer = load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    pairs = read_pairs(DATA / "cheerful.csv")
+    SteeredModelForCausalLM.from_demonstrations(model, tokenizer, pairs).save_pretrained(tmp_path)
+    generate = pipeline("text-generation", model=str(tmp_path), batch_size=2 * len(OPENERS))
+    judge = pipeline("text-classification", model="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+
+    def positive_share(strength):
+        set_seed(0)
+        outputs = generate(OPENERS * 2, steering_strength=strength, max_new_tokens=16, return_full_text=False)
+        verdicts = judge([output[0]["generated_text"] for output in outputs], batch_size=16)
+        return sum(verdict["label"] == "POSITIVE" for verdict in verdicts) / len(verdicts)
+
+    lowered, unsteered, raised = map(positive_share, (-1, 0, 1))
+    print(lowered, unsteered, raised)
+    assert lowered + 0.15 < unsteered < raised - 0.15
+
+
+def test_a_probe_tells_new_true_statements_from_false_ones():
+    model, tokenizer = load("HuggingFaceTB/SmolLM2-360M-Instruct")
+    statements, labels = read_statements(DATA / "statements.csv")
+    fitted, tested = slice(10, 70), [*range(10), *range(70, 80)]
+    probe = fit_probe(model, tokenizer, statements[fitted], labels[fitted], config=ProbeConfig(layers=range(16, 26)))
+    scores = probe.score(model, tokenizer, [statements[index] for index in tested])
+    assert roc_auc_score([labels[index] for index in tested], scores) > 0.85
