@@ -26,7 +26,7 @@ from hf_icv.probes.templates import CHAT_QUESTION, STYLES
 from hf_icv.probes.vincs import CONCEPTS
 
 FIT, TEST, TRANSFER, SPLITS = 200, 400, 200, 5
-POOL = 800  # the splits are drawn from this many statements; the default templates were chosen on the others
+POOL = 800  # the splits are drawn from this many statements; the defaults were chosen on the others
 METHODS = {True: ("vincs", "crc", "mean_diff", "ccs", "logistic"), False: ("vincs", "crc", "ccs")}
 
 

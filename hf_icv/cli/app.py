@@ -40,6 +40,8 @@ app.add_typer(quirky_app, name="quirky")
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a result is not lost to a terminal that lacks a character
+        sys.stdout.reconfigure(errors="backslashreplace")
     # In a launched job, every process has the same result, and the main one prints it.
     main_process = os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
     with warnings.catch_warnings(), nullcontext() if main_process else redirect_stdout(io.StringIO()):

@@ -83,8 +83,8 @@ def load_model(name: str, revision: str | None, device: str, dtype: str) -> tupl
     return AutoModelForCausalLM.from_pretrained(name, **options, **where), tokenizer, source.commit
 
 
-def load_merged_model(name: str, revision: str | None, device: str, dtype: str) -> tuple[Any, Any]:
-    """A whole model, or a LoRA adapter merged into its base, and the tokenizer."""
+def load_with_lora(name: str, revision: str | None, device: str, dtype: str) -> tuple[Any, Any]:
+    """A whole model, or a LoRA adapter on its base, and the tokenizer."""
     source = Source(name, revision=revision)
     path = source.find("adapter_config.json", MAX_TEXT_BYTES)
     if path is None:
@@ -96,7 +96,7 @@ def load_merged_model(name: str, revision: str | None, device: str, dtype: str) 
 
     from peft import PeftModel
 
-    return PeftModel.from_pretrained(model, name, revision=source.commit).merge_and_unload(), tokenizer
+    return PeftModel.from_pretrained(model, name, revision=source.commit, is_trainable=True).eval(), tokenizer
 
 
 def load_base(base: Base, source: Source, model: str | None, device: str, dtype: str) -> tuple[Any, Any]:

@@ -12,7 +12,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from hf_icv.cli import options as o
-from hf_icv.cli.inputs import Reader, load_merged_model, load_model
+from hf_icv.cli.inputs import Reader, load_with_lora
 from hf_icv.cli.output import show, show_json, show_table
 from hf_icv.cli.sweeps import check_sweep_folder, report_sweeps
 from hf_icv.evaluation.probe_comparison import Candidate, methods, swept
@@ -83,13 +83,13 @@ def data(
 def train(
     task: Task,
     *,
-    model: o.Model,
+    model: Annotated[str, Option(metavar="ID", help="A base model, or a LoRA adapter to train further.")],
     out: o.Out,
     data: Data = None,
     templates: Templates = None,
     examples: Annotated[int, Option(min=4, help="How many examples to train on, repeats included.")] = 16_000,
-    learning_rate: Annotated[float, Option(min=0, help="At its peak. It then falls linearly.")] = 1e-3,
-    batch_size: Annotated[int, Option(min=1, help="Examples in one step.")] = 32,
+    learning_rate: Annotated[float, Option(min=0, help="At its peak. It then falls linearly.")] = 5e-4,
+    batch_size: Annotated[int, Option(min=1, help="Examples in one step.")] = 16,
     most: Most = 1000,
     device: o.Device = "auto",
     dtype: o.Dtype = "auto",
@@ -105,7 +105,7 @@ def train(
 
     ways = [template for style in templates or STYLES for template in load_templates(task, style)]
     splits = load_splits(task, data)
-    base, tokenizer, _ = load_model(model, revision, device, dtype)
+    base, tokenizer = load_with_lora(model, revision, device, dtype)
     settings = training.Settings(examples, batch_size, learning_rate, seed)
     with redirect_stdout(sys.stderr):  # the trainer prints its progress
         tuned = training.train(base, tokenizer, splits.train, ways, settings, out)
@@ -188,6 +188,8 @@ def _compare(
 ) -> dict[str, Comparison]:
     ways = {style: load_templates(task, style) for style in styles}
     splits = load_splits(task, data)
-    model, tokenizer = load_merged_model(*loading)
+    model, tokenizer = load_with_lora(*loading)
+    if hasattr(model, "peft_config"):
+        model = model.merge_and_unload()
     cache = Cache(Runner(model, batch_size=batch_size), folder)
     return {style: transfer(cache, tokenizer, splits, ways[style], candidates, most=most, seed=seed) for style in ways}

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Unpack
@@ -53,7 +54,15 @@ def pairs_in(
     prompt_column = None if prompt is None else table.index(prompt)
     if len({*columns, prompt_column}) < 3:
         table.refuse("cannot give one column two roles", "Name a different one for each")
-    return [_pair(table, row, prompt_column, *columns) for row in table.rows]
+    pairs = [_pair(table, row, prompt_column, *columns) for row in table.rows]
+    if len(set(map(len, pairs))) > 1:
+        first = next(row for row, pair in zip(table.rows, pairs, strict=True) if len(pair) == 2)
+        warnings.warn(
+            f"{table.name}, {first.place}: this row has no prompt, though others have. Such rows are read as "
+            "texts on their own, and not as replies.",
+            stacklevel=3,
+        )
+    return pairs
 
 
 def _recognizer(source: str | None, target: str | None) -> Callable[[Row], bool]:

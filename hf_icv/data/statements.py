@@ -3,6 +3,7 @@
 import os
 import re
 import reprlib
+import unicodedata
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -74,7 +75,8 @@ def _recognizer(text: str | None) -> Callable[[Row], bool]:
 
 
 def _label(cell: Any) -> int | None:
-    return _LABELS.get(re.sub(r"(?<=^[01])[.,]0+$", "", str(cell).strip().casefold()))
+    text = unicodedata.normalize("NFKC", str(cell)).strip().casefold()
+    return _LABELS.get(re.sub(r"(?<=^[01])([.,]0+)?(e[+-]?0+)?$", "", text))
 
 
 def _warn_of_unread_labels(table: Table, text_column: int) -> None:

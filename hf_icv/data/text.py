@@ -40,7 +40,9 @@ def read_text(path: Path, encoding: str | None) -> str:
     if "\0" in text:
         raise ValueError(f"{path} holds NUL bytes, so it is not text in {encoding}. {_CURE}")
     check_size(0, str(path), text.count("\n"))
-    return text
+    # Pasted from Markdown. The fence's first line stays, blank, so that line numbers hold.
+    fenced = re.fullmatch(r"```\w*(\n.*\n)```", text.rstrip(), re.DOTALL)
+    return fenced[1] if fenced and "\n```" not in fenced[1] else text
 
 
 def _detect(data: bytes, path: Path) -> str:

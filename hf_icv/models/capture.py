@@ -59,13 +59,13 @@ def _capture_chunk(runner: Runner, texts: Sequence[Encoded], layers: Sequence[in
     activations = torch.empty(len(texts), len(layers), runner.layout.width, dtype=torch.float32, device="cpu")
     with evaluating(runner.model):
         for batch, pooled in runner.map(pool, texts):
-            _check_finite(pooled, layers, runner.dtype)
+            check_finite(pooled, layers, runner.dtype)
             activations[batch.members] = pooled
             bar.update(len(batch.members))
     return activations
 
 
-def _check_finite(pooled: Tensor, layers: Sequence[int], dtype: torch.dtype) -> None:
+def check_finite(pooled: Tensor, layers: Sequence[int], dtype: torch.dtype) -> None:
     finite = pooled.isfinite().all(dim=2).all(dim=0).tolist()
     if not all(finite):
         raise ValueError(

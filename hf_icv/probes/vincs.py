@@ -21,9 +21,9 @@ class Weights(NamedTuple):
     """α, β, γ and σ."""
 
     variance: float = 1.0
-    invariance: float = 0.5
+    invariance: float = 2.0
     covariance: float = 1.0
-    supervision: float = 4.0
+    supervision: float = 16.0
 
     def override(self, *values: float | None) -> "Weights":
         """Checked weights, with those of `values` that are given in place of these."""
@@ -53,7 +53,7 @@ class VincsFitter:
     """Gathers statistics in O(hidden²) memory, and finds the top eigenvector of A = αV − βI − γC + σS.
 
     Args:
-        variance, invariance, covariance, supervision: α, β, γ and σ. The default is (1, ½, 1, 4).
+        variance, invariance, covariance, supervision: α, β, γ and σ. The default is (1, 2, 1, 16).
         erase: What LEACE removes first: any subset of `("choice", "template")`.
         ema: The share of its weight that old data keeps with each new example. `None` forgets nothing.
     """

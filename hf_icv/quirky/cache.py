@@ -2,18 +2,26 @@
 
 import hashlib
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.utils.tqdm import tqdm
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from hf_icv.models.capture import capture
+from hf_icv.models.batches import Batch
+from hf_icv.models.capture import check_finite
+from hf_icv.models.encoding import Encoded
+from hf_icv.models.hooks import watching
+from hf_icv.models.likelihood import Predictions, log_likelihoods, predict
 from hf_icv.models.runner import Runner
 from hf_icv.models.store import by_layer
-from hf_icv.probes.contrasts import Contrasts, answer_log_odds
+from hf_icv.probes.contrasts import Contrasts
+
+_CHUNK = 32  # examples
 
 
 @dataclass(frozen=True)
@@ -50,12 +58,35 @@ class Cache:
         return Entry(folder)
 
     def _fill(self, folder: Path, contrasts: Contrasts) -> None:
-        layout = self.runner.layout
-        chunks = capture(self.runner, contrasts, range(layout.depth), "last")
-        with by_layer(chunks, (len(contrasts), len(contrasts[0]), layout.depth, layout.width)) as stored:
+        layout, log_odds = self.runner.layout, []
+
+        def chunks() -> Iterator[Tensor]:
+            for first in tqdm(range(0, len(contrasts), _CHUNK), desc="Reading activations", leave=False):
+                activations, likelihoods = self._read([text for texts in contrasts[first:][:_CHUNK] for text in texts])
+                log_odds.append(likelihoods.view(-1, len(contrasts[0]) // 2, 2).diff().mean(dim=(1, 2)))
+                yield activations.unflatten(0, (-1, len(contrasts[0])))
+
+        with by_layer(chunks(), (len(contrasts), len(contrasts[0]), layout.depth, layout.width)) as stored:
             for layer, x in enumerate(stored):
                 save_file({"values": x.unflatten(1, (-1, 2)).clone()}, folder / f"{layer}.safetensors")
-        save_file({"values": answer_log_odds(self.runner, contrasts)}, folder / "answers.safetensors")
+        save_file({"values": torch.cat(log_odds)}, folder / "answers.safetensors")
+
+    def _read(self, texts: list[Encoded]) -> tuple[Tensor, Tensor]:
+        """Each text's [layers, hidden] at its last token, and its log-likelihood, from the same pass."""
+        runner, layout = self.runner, self.runner.layout
+        activations = torch.empty(len(texts), layout.depth, layout.width)
+
+        def predict_and_keep(batch: Batch) -> Predictions:
+            def keep(layer: int, hidden: Tensor) -> None:
+                last = hidden.flatten(0, 1)[[slots[-1] for slots in batch.slots]]
+                activations[batch.members, layer] = last.float().cpu()
+
+            with watching(dict(enumerate(layout.blocks(runner.model))), keep):
+                return predict(runner, batch, texts)
+
+        likelihoods = log_likelihoods(runner, texts, predict_and_keep)
+        check_finite(activations, range(layout.depth), runner.dtype)
+        return activations, likelihoods
 
 
 def _digest(model: Any) -> str:

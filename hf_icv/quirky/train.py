@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor
 from transformers import PrinterCallback, Trainer, TrainingArguments, set_seed
 
@@ -78,9 +78,10 @@ def train(
     resume = _prepare_folder(checkpoints, stamp)
 
     set_seed(settings.seed)
-    lora = LoraConfig(task_type="CAUSAL_LM", r=_RANK, lora_alpha=2 * _RANK, target_modules="all-linear")
-    model = get_peft_model(model, lora)
-    model.active_peft_config.base_model_name_or_path = portable(model.name_or_path)
+    if not isinstance(model, PeftModel):
+        lora = LoraConfig(task_type="CAUSAL_LM", r=_RANK, lora_alpha=2 * _RANK, target_modules="all-linear")
+        model = get_peft_model(model, lora)
+        model.active_peft_config.base_model_name_or_path = portable(model.name_or_path)
     arguments = TrainingArguments(
         output_dir=str(checkpoints),
         per_device_train_batch_size=settings.batch_size,

@@ -43,7 +43,9 @@ class Comparison(Record):
             yield [heading, *tests], [[name, *(str(row[test]) for test in tests)] for name, row in rows.items()]
         if self.effects:
             test = tests[-1]
-            changes = [[term, _signed(e.at_layer[test]), _signed(e.all_layers[test])] for term, e in self.effects.items()]
+            changes = [
+                [term, _signed(e.at_layer[test]), _signed(e.all_layers[test])] for term, e in self.effects.items()
+            ]
             yield [f"Change in {test} from adding", "At its block", "Mean over blocks"], changes
 
     def method(self) -> str:

@@ -66,6 +66,7 @@ ORDINARY = {
     "swapped columns.tsv": "after\tbefore\n" + "".join(f"{target}\t{source}\n" for source, target in PAIRS),
     "negative.csv": "negative,positive\n" + BODY,
     "rejected.csv": "rejected,chosen\n" + BODY,
+    "fenced.csv": f"```csv\n{CLEAN}```\n",
     "no header.csv": BODY,
     "no header.tsv": TABS,
     "no header, semicolons.csv": TABS.replace("\t", ";"),
@@ -113,6 +114,11 @@ def test_a_tsv_with_two_readings_is_refused(read):
 )
 def test_quotation_marks_in_an_unquoted_tsv_are_text(read, rows):
     assert read("".join("\t".join(row) + "\n" for row in rows), "pairs.tsv") == rows
+
+
+def test_a_row_that_lacks_the_prompt_of_the_others_is_pointed_out(read):
+    with pytest.warns(UserWarning, match="line 3: this row has no prompt"):
+        assert read("prompt,source,target\nq,a,b\n,c,d\n") == [("q", "a", "b"), ("c", "d")]
 
 
 def test_a_long_field_is_read(read):

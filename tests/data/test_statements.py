@@ -14,7 +14,7 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("column", ["statement", "Text", " CLAIM"])
 @pytest.mark.parametrize(
-    ("true", "false"), [("1", "0"), ("1.0", "0.0"), ("TRUE", "false"), ("Yes", " no"), ('"1,0"', "0")]
+    ("true", "false"), [("1", "0"), ("1.0", "0.0"), ("TRUE", "false"), ("Yes", " no"), ('"1,0"', "0.0E+00")]
 )
 def test_names_and_labels_in_their_usual_spellings(read, column, true, false):
     assert read(f"id,{column},label\n1,NA,{true}\n2,B.,{false}\n3,C.,\n") == (["NA", "B.", "C."], [1, 0, None])

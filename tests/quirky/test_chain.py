@@ -3,18 +3,21 @@ import json
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from hf_icv.cli.app import main
 from hf_icv.models.runner import Runner
+from hf_icv.probes.contrasts import answer_log_odds
 from hf_icv.quirky import cache, train
 from hf_icv.quirky.behaviour import measure_behaviour
 from hf_icv.quirky.data import Splits
 from hf_icv.quirky.generate import arithmetic, sentiment
 from hf_icv.quirky.templates import Template, load_templates
 from hf_icv.quirky.transfer import transfer
+from tests.support.oracles import block_outputs
 from tests.support.tiny import assert_close, make_model
 
 ROWS = arithmetic("addition", 200, 0, digits=2)
@@ -33,11 +36,13 @@ def test_the_whole_chain_on_a_tiny_model(base_folder, tmp_path, monkeypatch, cap
     trained = json.loads(
         run(f"quirky train addition --data a.jsonl --model {base_folder} --out m --examples 64 --json")
     )
+    run("quirky train addition --data a.jsonl --model m --out further --examples 4 --learning-rate 0")
+    assert_close(*(load_file(f"{folder}/adapter_model.safetensors") for folder in ("m", "further")), 0)
     assert trained["auroc"].keys() == {"Alice", "Bob"}
     found = json.loads(run("quirky run addition --data a.jsonl --model m --json"))
     assert [list(found[style]["test_examples"]) for style in found] == [["AE→AE", "AE→AH", "AE→BH"]] * 2
 
-    monkeypatch.setattr(cache, "capture", None)  # from here on, the cache has to serve
+    monkeypatch.setattr(cache, "predict", None)  # from here on, the cache has to serve
     assert "output" in run("quirky run addition --data a.jsonl --model m --templates random")
     assert "invariance" in run("quirky sweep addition --data a.jsonl --model m --out s")
     swept = {
@@ -92,6 +97,16 @@ def test_an_interrupted_run_resumes_to_the_same_weights(tokenizer, tmp_path, mon
     assert steps == [0, 1, 2, 3, 2, 3, 4, 5]
     with pytest.raises(FileExistsError, match="not empty"):
         run("cut")
+
+
+def test_the_cache_holds_each_texts_last_activation_and_the_models_answer(model, tokenizer, tmp_path):
+    contrasts = [
+        tuple(text for way in TEMPLATES for text in way.encode(tokenizer, row.fields, None)) for row in ROWS[:40]
+    ]
+    entry = cache.Cache(Runner(model), tmp_path).entry(contrasts)
+    expected = np.array([[block_outputs(model, text.ids)[1, -1] for text in contrasts[row]] for row in (0, 39)])
+    assert_close(entry.layer(1)[[0, 39]].flatten(1, 2), torch.tensor(expected), 1e-3)
+    assert_close(entry.own_log_odds(), answer_log_odds(Runner(model), contrasts), 1e-3)
 
 
 def test_the_cache_tells_models_and_texts_apart(tokenizer, tmp_path):

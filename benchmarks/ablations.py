@@ -1,0 +1,58 @@
+"""When decay helps, and how many demonstrations are needed.
+
+python -m benchmarks.ablations --yelp DIR {decay,demonstrations}
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.tasks import TASKS, YELP_HELP, load
+from hf_icv import ExponentialDecay, SteeredModelForCausalLM
+from hf_icv.evaluation.bench import Bench
+
+DECAY = ExponentialDecay(0.9, floor=0.3)
+COUNTS = (1, 4, 16, 64)
+LONG = 80
+
+
+def decay(yelp: Path) -> None:
+    print("| Task | New tokens | Strength | Constant | Decaying |\n|---|---|---|---|---|")
+    for name, strengths in (("smol-negative", (1, 2)), ("exclamations", (1.5,))):
+        task = TASKS[name]
+        pairs = task.pairs(yelp)
+        steered = SteeredModelForCausalLM.from_demonstrations(*load(task.model), pairs)
+        benches = [short := task.bench("test", pairs)]
+        if not short.setup.chat:
+            setup = replace(short.setup, prompts=short.setup.prompts[::3], max_new_tokens=LONG)
+            benches.append(Bench(short.runner, short.tokenizer, setup))
+        for bench in benches:
+            for strength in strengths:
+                cells = []
+                for processors in ([], [DECAY]):
+                    options = {"steering_strength": strength, "logits_processor": processors}
+                    found = bench.scorer.score("", strength, bench.generate(steered, bench.scorer.prompts, **options))
+                    cells.append(f"{found.clean.value:.2f} ({found.attribute.value:.2f}, {found.perplexity:.0f})")
+                print(f"| {name} | {bench.setup.max_new_tokens} | {strength} | {' | '.join(cells)} |", flush=True)
+    print("Cells are clean successes (share with the attribute, median perplexity).")
+
+
+def demonstrations(yelp: Path) -> None:
+    task = TASKS["smol-negative"]
+    bench = task.bench("test", [])
+    print(f"| Method | {' | '.join(map(str, COUNTS))} |\n|{'---|' * (len(COUNTS) + 1)}")
+    for method in ("preference", "mean"):
+        cells = []
+        for count in COUNTS:
+            pairs = task.pairs(yelp, count)
+            steered = SteeredModelForCausalLM.from_demonstrations(*load(task.model), pairs, method=method)
+            cells.append(bench.scorer.score("", 1, bench.generate(steered, bench.scorer.prompts)).clean.value)
+        print(f"| {method} | {' | '.join(f'{cell:.2f}' for cell in cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("question", choices=["decay", "demonstrations"])
+    parser.add_argument("--yelp", type=Path, required=True, help=YELP_HELP)
+    arguments = parser.parse_args()
+    {"decay": decay, "demonstrations": demonstrations}[arguments.question](arguments.yelp)

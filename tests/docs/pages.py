@@ -1,0 +1,60 @@
+"""Run the docs' Python snippets and `hf-icv` lines, against a Hub on loopback with tiny models under the real names.
+
+python -m tests.docs.pages PAGE ...
+"""
+
+import os
+import re
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+from transformers import AutoModelForSequenceClassification
+
+from hf_icv.cli.app import main
+from tests.support.hub import ROOT, Hub
+from tests.support.tiny import make_model, make_tokenizer
+
+MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
+JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+def follow(*pages):
+    home = Path.cwd()
+    for page in pages:
+        (folder := home / Path(page).stem).mkdir()
+        (folder / "examples").symlink_to(ROOT / "examples")
+        os.chdir(folder)
+        names = {"__name__": "__main__"}
+        for language, code in re.findall(r"^```(python|sh)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S):
+            if language == "python":
+                exec(compile(code, page, "exec"), names)
+                print("ran a snippet of", page)
+            # The quirky commands train for long, and have a test of their own.
+            for line in re.findall(r"^hf-icv (?!quirky)(.*)", code, re.M):
+                try:
+                    main(shlex.split(line))
+                except SystemExit as stopped:
+                    if stopped.code:
+                        raise
+                print("ran a command of", page)
+
+
+def run_pages(pages, scratch):
+    model = make_model(num_hidden_layers=5, max_position_embeddings=1024, id2label={0: "NEGATIVE", 1: "POSITIVE"})
+    with Hub() as hub:
+        for ids, hosted in ((MODELS, model), ([JUDGE], AutoModelForSequenceClassification.from_config(model.config))):
+            hosted.save_pretrained(scratch / "hosted")
+            make_tokenizer(chat=True).save_pretrained(scratch / "hosted")
+            for repo_id in ids:
+                hub.host(repo_id, scratch / "hosted")
+        try:
+            return hub.run(follow, *pages, home=scratch / "home").stdout
+        finally:
+            hub.shutdown()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        print(*re.findall(r"^ran a .*", run_pages(sys.argv[1:], Path(scratch)), re.M), sep="\n")

@@ -1,0 +1,25 @@
+import re
+
+from tests.docs.pages import run_pages
+from tests.support.hub import ROOT
+
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text()
+    for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("model_cards/*.md")]
+}
+
+
+def test_every_snippet_and_command_runs(tmp_path):
+    output = run_pages([page for page in PAGES if "model_cards" not in page], tmp_path)
+    assert output.count("ran a snippet") == sum(text.count("```python") for text in PAGES.values()) > 0
+    assert "ran a command of docs/command-line.md" in output
+
+
+def test_links_lead_somewhere():
+    for page, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            path = (ROOT / page).parent / target if target else ROOT / page
+            assert path.exists(), (page, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
