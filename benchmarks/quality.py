@@ -7,8 +7,10 @@ Each task's results, with every generated text, go to a JSON file in --out. The 
 """
 
 import argparse
+import itertools
 import json
-import time
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from hf_icv.icv.demonstrations import check_pairs
 from hf_icv.models.encoding import encode_text
 from hf_icv.reports.report import Result
 
-PEER_DOSES = (0.6, 1.0, 1.6)  # times the scale that gives a KL of 0.5, since no scale carries over
+DOSE_STEP = 1.6  # the peers' strengths are powers of this, times the scale that gives a KL of 0.5
 
 
 def peer_texts(tokenizer: Any, pairs: list[tuple[Any, ...]]) -> list[tuple[str, str]]:
@@ -37,53 +39,65 @@ def peer_texts(tokenizer: Any, pairs: list[tuple[Any, ...]]) -> list[tuple[str, 
 
 
 def tune(bench: Bench, vector: SteeringVector) -> SteeringConfig:
-    """The layers and strength with the most clean successes on the development prompts."""
-    depth, count = bench.runner.layout.depth, len(bench.scorer.prompts)
-    tried = []
-    for layers in ([depth // 2], range(depth // 3, 2 * depth // 3)):
-        config = SteeringConfig(rule="add", layers=layers)
-        config.scale = find_scale(bench.divergence, bench.shift(config, vector), 0.5).scale
-        model = SteeredModelForCausalLM(bench.runner.model, config, vector)
-        for dose in PEER_DOSES:
-            result = bench.scorer.score("", dose, bench.generate(model, bench.scorer.prompts, steering_strength=dose))
-            setting = SteeringConfig(dose, config.scale, "add", layers)
-            tried.append(((round(result.clean.value * count), result.attribute.value), setting))
-    return max(tried, key=lambda entry: entry[0])[1]
+    """The layers and strength with the most clean successes on the development prompts.
+
+    The best of a grid, and then further along its strengths for as long as the best is at an end.
+    """
+    depth = bench.runner.layout.depth
+    scales = {
+        layers: find_scale(bench.divergence, bench.shift(SteeringConfig(rule="add", layers=layers), vector), 0.5).scale
+        for layers in (range(depth // 2, depth // 2 + 1), range(depth // 3, 2 * depth // 3))
+    }
+
+    def setting(layers: range, step: int) -> SteeringConfig:
+        return SteeringConfig(DOSE_STEP**step, scales[layers], "add", layers)
+
+    @cache
+    def merit(point: tuple[range, int]) -> tuple[float, float]:
+        model = SteeredModelForCausalLM(bench.runner.model, setting(*point), vector)
+        result = bench.scorer.score("", None, bench.generate(model, bench.scorer.prompts))
+        return result.clean.value, result.attribute.value
+
+    layers, step = max(itertools.product(scales, (0, -1, 1)), key=merit)
+    onwards = step
+    while onwards and merit((layers, step + onwards)) > merit((layers, step)):
+        step += onwards
+    return setting(layers, step)
 
 
-def run(task: Task, yelp: Path, out: Path) -> dict[str, Any]:
+def rivals(task: Task, bench: Bench, pairs: list[tuple[Any, ...]]) -> Iterator[Result]:
     from benchmarks import peers
 
-    (model, tokenizer), pairs = load(task.model), task.pairs(yelp)
-    started = time.perf_counter()
-    ours = SteeredModelForCausalLM.from_demonstrations(model, tokenizer, pairs)
-    seconds = time.perf_counter() - started
-    ours.save_pretrained(out)
-    bench = task.bench("test", pairs)
-
-    def measure(name: str, config: SteeringConfig, vector: SteeringVector) -> Result:
-        print(f"{name}: {config}", flush=True)
-        return bench.steered(name, 1.0, config, vector)
-
-    results = [
-        bench.unsteered,
-        measure("hf_icv", ours.steering_config["default"], ours.steering_vector["default"]),
-        bench.prompted("instruction", lambda prompt, chat: instructed(prompt, task.instruction, chat)),
-        bench.prompted("five-shot", lambda prompt, chat: few_shot(prompt, check_pairs(pairs), chat)),
-    ]
+    model, tokenizer = load(task.model)
+    yield bench.prompted("instruction", lambda prompt, chat: instructed(prompt, task.instruction, chat))
+    yield bench.prompted("five-shot", lambda prompt, chat: few_shot(prompt, check_pairs(pairs), chat))
     paper = fit_icv(model, tokenizer, pairs, method="pca", read="last")
-    results.append(measure("mlp, λ = 0.1", SteeringConfig(0.1, rule="mlp"), paper))
+    yield bench.steered("mlp, λ = 0.1", 1.0, SteeringConfig(0.1, rule="mlp"), paper)
     development = task.bench("development", pairs)
     for name, vector in peers.fit_both(model, tokenizer, peer_texts(tokenizer, pairs)).items():
-        results.append(measure(name, tune(development, vector), vector))
-    return {"fit_seconds": seconds, "results": [result.model_dump() for result in results]}
+        print(f"{name}: {(config := tune(development, vector))}", flush=True)
+        yield bench.steered(name, 1.0, config, vector)
+
+
+def run(task: Task, yelp: Path, out: Path, alone: bool) -> dict[str, Any]:
+    pairs = task.pairs(yelp)
+    ours = SteeredModelForCausalLM.from_demonstrations(*load(task.model), pairs)
+    ours.save_pretrained(out)
+    bench = task.bench("test", pairs)
+    results = [
+        bench.unsteered,
+        bench.steered("hf_icv", 1.0, ours.steering_config["default"], ours.steering_vector["default"]),
+    ]
+    results += () if alone else rivals(task, bench, pairs)
+    return {"results": [result.model_dump() for result in results]}
 
 
 def print_table(out: Path) -> None:
     found = {name: json.loads(path.read_text())["results"] for name in TASKS if (path := out / f"{name}.json").exists()}
-    names = [result["name"] for result in next(iter(found.values()))]
+    names = [result["name"] for result in max(found.values(), key=len)]
     rows = {task: [result["clean"]["value"] for result in results] for task, results in found.items()}
-    rows["mean"] = [sum(column) / len(column) for column in zip(*rows.values(), strict=True)]
+    whole = [values for values in rows.values() if len(values) == len(names)]
+    rows["mean of the whole rows"] = [sum(column) / len(column) for column in zip(*whole, strict=True)]
     print(f"| Task | {' | '.join(names)} |\n|{'---|' * (len(names) + 1)}")
     for task, values in rows.items():
         print(f"| {task} | {' | '.join(f'{value:.2f}' for value in values)} |")
@@ -94,12 +108,15 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", default=list(TASKS), help=f"Among {', '.join(TASKS)}. All by default.")
     parser.add_argument("--yelp", type=Path, required=True, help=YELP_HELP)
     parser.add_argument("--out", type=Path, default=Path("outputs/quality"), help="Tasks found here are not rerun.")
+    parser.add_argument("--alone", action="store_true", help="Leave out the peers and prompting, which take most time.")
     arguments = parser.parse_args()
     for name in arguments.tasks:
         path = arguments.out / f"{name}.json"
         if not path.exists():
             print(name, flush=True)
-            path.write_text(json.dumps(run(TASKS[name], arguments.yelp, arguments.out / name), indent=1))
+            path.write_text(
+                json.dumps(run(TASKS[name], arguments.yelp, arguments.out / name, arguments.alone), indent=1)
+            )
     print_table(arguments.out)
 
 

@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -52,6 +53,11 @@ def fitting(yelp: Path, shared: bool = False) -> None:
         "steering-vectors": lambda: peers.steering_vectors(model, padded, pairs),
     }
     race("Fit after a shared prompt" if shared else "Fit", entrants, rounds=3)
+
+
+def recipe(yelp: Path) -> None:
+    pairs, fit = TASKS["smol-positive"].pairs(yelp), partial(SteeredModelForCausalLM.from_demonstrations, *load(SMALL))
+    race("16 pairs, calibrated", {"closed form": lambda: fit(pairs, method="mean"), "default": lambda: fit(pairs)}, 1)
 
 
 def probing(yelp: Path) -> None:
@@ -153,6 +159,7 @@ def vincs(yelp: Path, n: int = 1000, k: int = 4, d: int = 4096) -> None:
 PARTS = {
     "fit": fitting,
     "shared-prompt": lambda yelp: fitting(yelp, shared=True),
+    "recipe": recipe,
     "probe": probing,
     "decode": decoding,
     "vincs": vincs,

@@ -41,6 +41,5 @@ mixtures = {
 }
 for name, vector in mixtures.items():
     steered = SteeredModelForCausalLM(model, SteeringConfig(rule="add"), vector)
-    generate = pipeline("text-generation", model=steered, tokenizer=tokenizer)
-    generate.generation_config.update(max_new_tokens=30, do_sample=False, repetition_penalty=1.2)
+    generate = pipeline("text-generation", model=steered, tokenizer=tokenizer, max_new_tokens=30, do_sample=False)
     print(f"{name}: {generate('Last weekend we went to')[0]['generated_text']!r}")

@@ -20,10 +20,9 @@ tokenizer = AutoTokenizer.from_pretrained(name)
 pairs = read_pairs(Path(__file__).parent / "data/cheerful.csv")
 SteeredModelForCausalLM.from_demonstrations(model, tokenizer, pairs).save_pretrained("outputs/cheerful")
 
-generate = pipeline("text-generation", model="outputs/cheerful")
-generate.generation_config.update(max_new_tokens=20, do_sample=False, repetition_penalty=1.2)
+generate = pipeline("text-generation", model="outputs/cheerful", max_new_tokens=16, do_sample=False)
 table = Table("Prompt", "Unsteered", "Strength 1", "Strength -1", show_lines=True)
-for prompt in ("The hotel was", "When I got to the office,", "My first week in the city"):
+for prompt in ("The hotel was", "Our new teacher is", "The concert last night was"):
     outputs = [generate(prompt, steering_strength=strength, return_full_text=False) for strength in (0, 1, -1)]
     table.add_row(prompt, *(Text(" ".join(output[0]["generated_text"].split())) for output in outputs))
 Console().print(table)

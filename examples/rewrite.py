@@ -24,8 +24,7 @@ def request(text: str) -> list[dict[str, str]]:
 pairs = [(request(before), before, after) for before, after in read_pairs(arguments.pairs)]
 steered = SteeredModelForCausalLM.from_demonstrations(model, tokenizer, pairs)
 
-generate = pipeline("text-generation", model=steered, tokenizer=tokenizer)
-generate.generation_config.update(max_new_tokens=32, do_sample=False)
+generate = pipeline("text-generation", model=steered, tokenizer=tokenizer, max_new_tokens=32, do_sample=False)
 for text in ("Turn off that damn music, you idiot.", "This stupid train is late again.", "Your essay is utter crap."):
     print(f"\n{text}")
     for label, strength in (("unsteered", 0), ("steered", 1)):

@@ -76,17 +76,16 @@ def _parse_tabs(name: str, text: str) -> Grid:
     if not (regular and bare.width > 1 and len(quoted.rows) < len(bare.rows)):
         return quoted
     # Every line looks like a row, yet a quote spans lines. Take the reading that leaves no row broken.
-    if _is_whole(bare) != _is_whole(quoted):
-        return bare if _is_whole(bare) else quoted
+    whole = [
+        grid for grid in (bare, quoted) if all(len(row.cells) == bare.width and all(row.cells) for row in grid.rows)
+    ]
+    if len(whole) == 1:
+        return whole[0]
     place = next(row.place for row in quoted.rows if any("\n" in (cell or "") for cell in row.cells))
     raise ValueError(
         f"{name}, {place}: a quotation mark may start a field of several lines, or may be part of the text. "
         "Save the file as CSV or JSON, which leave no doubt."
     )
-
-
-def _is_whole(grid: Grid) -> bool:
-    return len({len(row.cells) for row in grid.rows}) == 1 and all(all(row.cells) for row in grid.rows)
 
 
 def _split(name: str, text: str, delimiter: str | None) -> Grid:

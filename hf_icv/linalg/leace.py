@@ -22,9 +22,13 @@ class Eraser:
         return cls(mean, nothing, nothing)
 
     @classmethod
-    def fit(cls, mean: Tensor, covariance: Tensor, concept: Tensor) -> "Eraser":
-        """`concept` is [size, m], and spans the differences between the means of the concept's classes."""
-        solved = torch.cholesky_solve(concept, torch.linalg.cholesky(covariance))
+    def fit_(cls, mean: Tensor, covariance: Tensor, concept: Tensor) -> "Eraser":
+        """`concept` is [size, m], and spans the differences between the means of the concept's classes.
+
+        `covariance` is overwritten by its Cholesky factor, which saves a copy of it.
+        """
+        factor = torch.linalg.cholesky(covariance.T, out=covariance.T)
+        solved = torch.cholesky_solve(concept, factor)
         sizes, axes = torch.linalg.eigh(concept.T @ solved)
         real = sizes > _NEGLIGIBLE**2
         whiten = axes[:, real] / sizes[real].sqrt()

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from hf_icv.models.capture import capture
 from hf_icv.models.encoding import Encoded, check_fits, encode_text, has_chat_template
 from hf_icv.models.likelihood import log_likelihoods
 from hf_icv.models.runner import Runner
@@ -84,6 +85,12 @@ def answer_log_odds(runner: Runner, contrasts: Sequence[Sequence[Encoded]]) -> T
     if not contrasts:
         return torch.zeros(0)
     totals = log_likelihoods(runner, [text for texts in contrasts for text in texts]).view(len(contrasts), -1, 2)
+    if not totals.isfinite().all():
+        for _ in capture(runner, contrasts, range(runner.layout.depth), "last"):
+            pass  # which names the block, if one is to blame
+        raise ValueError(
+            f"The model's logits for the answers are not finite in {runner.dtype}. Try bfloat16 or float32."
+        )
     return (totals[..., 1] - totals[..., 0]).mean(dim=1)
 
 

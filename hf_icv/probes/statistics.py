@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_icv.linalg.leace import Eraser, shrink_
-from hf_icv.linalg.moments import Moments
+from hf_icv.linalg.moments import Moments, zero_matrix
 
 
 class ContrastStatistics:
@@ -36,13 +36,19 @@ class ContrastStatistics:
 
     def update(self, x: Tensor, labels: Tensor, weights: Tensor) -> None:
         k = self.templates
-        rows = _basis(k).to(x) @ x.flatten(1, 2)
-        for moments, part in zip(self._moments, rows.split([1, 1, 2 * k - 2], dim=1), strict=False):
-            moments.update(part, weights)
-        self.squared_weight += float(weights.square().sum())
+        # Only on a CPU, where it halves the time: a GPU may be set to multiply float32 with fewer digits.
+        precision = torch.float32 if x.dtype != torch.float64 and x.device.type == "cpu" else torch.float64
+        basis, cells = _basis(k).to(x.device), x.flatten(1, 2).transpose(0, 1).to(precision)
+        origin = cells.mean(dim=1)
+        near_zero = torch.sub(cells, origin[:, None], out=cells.new_empty(cells.shape))
+        rows, origin = torch.tensordot(basis.to(precision), near_zero, dims=1), basis @ origin.double()
+
         false, true = weights * (labels == 0), weights * (labels == 1)
+        self.squared_weight += float(weights.square().sum())
         self.label_weights += torch.stack([false.sum(), true.sum()])
-        self.signed_gaps += (true - false) @ rows[:, 1] * (2 / k) ** 0.5
+        self.signed_gaps += ((true - false) @ (origin[1] + rows[1])) * (2 / k) ** 0.5
+        for moments, part in zip(self._moments, (slice(1), slice(1, 2), slice(2, None)), strict=False):
+            moments.update_(rows[part], weights, origin[part])
 
     def merge(self, other: "ContrastStatistics") -> None:
         for mine, theirs in zip(self._moments, other._moments, strict=True):
@@ -67,7 +73,8 @@ class ContrastStatistics:
         k, weight = self.templates, self.common.weight
         # V = (common + contrast) / 2k and C = (common − contrast) / 2k, with n − 1 generalised to weights.
         unit = 1 / (2 * k * (weight - self.squared_weight / weight))
-        matrix = self.contrast.scatter * ((variance + covariance) * unit)
+        matrix = zero_matrix(len(self.signed_gaps), self.signed_gaps.device)
+        matrix.add_(self.contrast.scatter, alpha=(variance + covariance) * unit)
         if variance != covariance:
             matrix.add_(self.common.scatter, alpha=(variance - covariance) * unit)
         if invariance and self.paraphrase is not None:
@@ -89,10 +96,10 @@ class ContrastStatistics:
             concept = choice if "choice" in erase else choice[:0]
         if not concept.any():
             return Eraser.identity(mean)
-        total = offsets.T @ offsets
+        total = zero_matrix(len(mean), mean.device).addmm_(offsets.T, offsets)
         for moments in self._moments:
             total.add_(moments.scatter, alpha=1 / (cells * self.common.weight))
-        return Eraser.fit(mean, shrink_(total, cells * self.effective_examples), concept.T)
+        return Eraser.fit_(mean, shrink_(total, cells * self.effective_examples), concept.T)
 
 
 def _basis(templates: int) -> Tensor:

@@ -14,7 +14,7 @@ from hf_icv.probes.statistics import ContrastStatistics
 
 CONCEPTS = ("choice", "template")
 
-_SLICE_NUMBERS = 2**23  # how much of an update is in float64 at a time
+_SLICE_NUMBERS = 2**25  # how much of an update is copied at a time
 
 
 class Weights(NamedTuple):
@@ -98,7 +98,7 @@ class VincsFitter:
         for part, part_labels in zip(x.split(size), known.split(size), strict=True):
             ages = torch.arange(len(part) - 1, -1, -1, dtype=torch.float64, device=device)
             statistics.fade(self._retention ** len(part))
-            statistics.update(part.to(device).double(), part_labels.to(device), self._retention**ages)
+            statistics.update(part.to(device), part_labels.to(device), self._retention**ages)
         return self
 
     def merge(self, other: "VincsFitter") -> Self:
