@@ -52,7 +52,7 @@ def fitting(yelp: Path, shared: bool = False) -> None:
         "repeng": lambda: peers.repeng(model, padded, pairs),
         "steering-vectors": lambda: peers.steering_vectors(model, padded, pairs),
     }
-    race("Fit after a shared prompt" if shared else "Fit", entrants, rounds=3)
+    race("Fit after a shared prompt" if shared else "Fit", entrants, rounds=1 if shared else 3)
 
 
 def recipe(yelp: Path) -> None:
@@ -81,7 +81,7 @@ def probing(yelp: Path) -> None:
     race("Probe capture", {"hf_icv": ours, "length-sorted batches with no head": plain}, rounds=3)
 
 
-def decoding(yelp: Path, rounds: int = 60, tokens: int = 8) -> None:
+def decoding(yelp: Path, rounds: int = 40, tokens: int = 8) -> None:
     """Short runs in turn, each against the bare run of its round, since the differences are below the drift."""
     from repeng import ControlModel
 

@@ -84,6 +84,8 @@ def refuse_unsteerable(kwargs: Mapping[str, Any], model: Any, positional: bool) 
     def setting(name: str) -> Any:
         return generation_setting(name, kwargs, model)
 
+    if setting("steering_strength") is not None:
+        raise ValueError("steering_strength does nothing in a GenerationConfig. Pass it to generate itself.")
     if setting("cache_implementation") == "paged":
         raise ValueError(
             "cache_implementation='paged' generates in a thread of its own, where the output would not be "

@@ -60,7 +60,14 @@ def spaced(items: Sequence[Item], most: int) -> Sequence[Item]:
 def sample_continuations(runner: Runner, prompts: Sequence[tuple[int, ...]]) -> list[Encoded]:
     """Samples from the model's own distribution, with a fixed seed."""
     unshaped: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
-    return continue_prompts(runner.model, prompts, max_new_tokens=CONTINUATION_TOKENS, do_sample=True, **unshaped)
+    return continue_prompts(
+        runner.model,
+        prompts,
+        max_new_tokens=CONTINUATION_TOKENS,
+        batch_size=runner.batch_size,
+        do_sample=True,
+        **unshaped,
+    )
 
 
 def check_target_kl(target_kl: float | None) -> None:

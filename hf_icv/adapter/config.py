@@ -1,6 +1,7 @@
 """`SteeringConfig`: how a vector is applied, and the form in which that is stored."""
 
 import copy
+import difflib
 import math
 from collections.abc import Callable, Iterable
 from numbers import Real
@@ -17,6 +18,7 @@ from hf_icv.reports.report import Report
 from hf_icv.steering.decay import LambdaDecay, decay_from_dict, decay_to_dict
 from hf_icv.steering.plan import Tokens
 from hf_icv.steering.rules import RULES, RuleName
+from hf_icv.steering.vector import SteeringVector
 
 _STEERING = ("strength", "scale", "rule", "layers", "tokens", "decay")
 _NAMES = ("blocks", "base_model_name_or_path", "base_revision", "lora_name_or_path", "lora_revision")
@@ -101,6 +103,7 @@ class SteeringConfig(PreTrainedConfig):
         self.recipe: Recipe | None = None
         self.evaluation: Report | None = None
         self.signature: Signature | None = None
+        self._vector: SteeringVector | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         assign: Callable[[str, Any], None] = super().__setattr__
@@ -126,6 +129,12 @@ class SteeringConfig(PreTrainedConfig):
             bound.base_revision = bound.base_revision or base.base_revision
         bound.signature = bound.signature or base.signature
         return bound
+
+    def belong_to(self, vector: SteeringVector) -> None:
+        """Forget how another vector was fitted and what it measured, which a card would state of this one."""
+        if self._vector is not None and self._vector != vector:
+            self.kl = self.recipe = None
+        self._vector = vector
 
     def base(self) -> Base:
         """The model that this config was bound to."""
@@ -174,6 +183,11 @@ class SteeringConfig(PreTrainedConfig):
 
 
 def _checked(name: str, value: Any) -> Any:
+    # transformers sets attributes of its own, so only a near miss can be told from those.
+    if name not in _STEERING and (
+        meant := difflib.get_close_matches(name.removeprefix("steering_"), _STEERING, 1, 0.8)
+    ):
+        raise AttributeError(f"SteeringConfig has no setting {name!r}. Did you mean {meant[0]!r}?")
     if name in ("strength", "scale"):
         number = value.item() if getattr(value, "ndim", None) == 0 else value
         if isinstance(number, bool) or not isinstance(number, Real):

@@ -205,13 +205,19 @@ class SteeredModelForCausalLM(SteeredRunner):
         self.add_adapter(adapter_name, *read_adapter_or_probe(Source(model_id, **options)))
 
     def save_pretrained(
-        self, folder: str | os.PathLike[str], *, selected_adapters: Sequence[str] | None = None
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        selected_adapters: Sequence[str] | None = None,
+        safe_serialization: bool = True,
     ) -> None:
         """Save the adapters, never the base weights.
 
         One adapter goes in `folder` itself. Of several, `"default"` or else the first goes there, and each
-        other one in a subfolder of its name.
+        other one in a subfolder of its name, whichever are selected.
         """
+        if not safe_serialization:
+            raise ValueError("hf_icv writes safetensors alone, and no pickle. Leave safe_serialization out.")
         artifacts = self._artifacts(selected_adapters)
         for place in artifacts:
             check_destination(Path(folder, place), "steering")
@@ -232,8 +238,10 @@ class SteeredModelForCausalLM(SteeredRunner):
         names = list(self._slots) if names is None else [names] if isinstance(names, str) else names
         if not names:
             raise ValueError("There is no adapter to save. Add one with add_adapter.")
-        artifacts: dict[str, Artifact] = {}
-        for name in sorted(names, key=lambda name: name != "default"):
-            slot = self._slot(name)
-            artifacts[name if artifacts else ""] = to_artifact(slot.config, slot.vector, slot.steered_layers())
-        return artifacts
+        slots = {name: self._slot(name) for name in names}
+        # Chosen among all adapters, so that saving a selection never puts one in another's place.
+        root = "default" if "default" in self._slots else next(iter(self._slots))
+        return {
+            "" if name == root else name: to_artifact(slot.config, slot.vector, slot.steered_layers())
+            for name, slot in slots.items()
+        }

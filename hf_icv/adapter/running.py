@@ -36,6 +36,9 @@ class SteeredRunner(AdapterHost):
             prompt_length: The column where the continuation starts, for all rows or for each. Each position
                 then gets the λ that it had in `generate`. Without it, every position counts as prompt.
         """
+        for name in ("strength", "logits_processor", "decay"):
+            if name in kwargs:  # the base model would swallow it
+                raise TypeError(f"forward takes no {name}. Pass steering_strength, and set a decay in the config.")
         inputs = inputs_of(args, kwargs)
         if inputs is None or inputs.ndim < 2:
             raise ValueError("forward needs input_ids of shape [rows, tokens], or inputs_embeds.")

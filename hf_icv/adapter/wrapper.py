@@ -18,6 +18,7 @@ from hf_icv.steering.runtime import Runtime
 from hf_icv.steering.vector import SteeringVector
 
 _BASE_SETTINGS = ("config", "generation_config")
+_MISPLACED = ("strength", "steering_strength", "scale", "decay", "rule")
 _CONTINUOUS_BATCHING = ("generate_batch", "init_continuous_batching", "continuous_batching_context_manager")
 
 
@@ -58,6 +59,11 @@ class AdapterHost(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _BASE_SETTINGS:
             setattr(unwrap(self.base_model), name, value)
+        elif name in _MISPLACED:
+            raise AttributeError(
+                f"Setting {name} on the model would do nothing. Edit steering_config[name], or pass "
+                "steering_strength to a call."
+            )
         else:
             super().__setattr__(name, value)
 
@@ -88,6 +94,7 @@ class AdapterHost(nn.Module):
             check_same_model(config.base(), base, "adapter")
         config = config.bound_to(base)
         config.blocks = self._blocks
+        config.belong_to(vector)
         self._slots[name] = Slot(config, vector, self._layout).to(input_device(self.base_model))
         self.steering.add_module(_module_name(name), self._slots[name])
 

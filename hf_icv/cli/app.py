@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import typer
+from safetensors import SafetensorError
 
 from hf_icv.cli import evaluate, export, fit, generate, probe, push, quirky
 from hf_icv.cli.output import note
@@ -48,6 +49,6 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.showwarning = lambda message, *_, **__: note(message, "Warning: ", "bold yellow")
         try:
             app(arguments, prog_name="hf-icv")
-        except (ValueError, OSError, ImportError, torch.OutOfMemoryError) as error:
+        except (ValueError, OSError, ImportError, SafetensorError, torch.OutOfMemoryError) as error:
             note(error, "Error: ", "bold red")
             sys.exit(1)

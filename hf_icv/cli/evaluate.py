@@ -59,13 +59,17 @@ def evaluate(
     """
     if update_card and not Path(adapter).is_dir():
         raise BadParameter("--update-card writes to the adapter's folder, so ID must be one.")
+    if update_card and model is not None:
+        raise BadParameter("The card names the stored base model, so --update-card cannot go with --model.")
     if samples and not update_card:
         raise BadParameter("--samples puts outputs on the card, so it needs --update-card.")
     if plot is not None:
+        if not plot.parent.is_dir() or plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise BadParameter("Name a .png, .svg or .pdf file in a folder that exists.", param_hint="--plot")
         require("matplotlib", "plot", "Plotting")
     reader = Reader(no_header, encoding, delimiter, sheet, split, subset)
     held_out, shots = (reader.pairs(name, source, target, prompt) if name else None for name in (pairs, demonstrations))
-    texts = None if prompts is None else Reader(encoding=encoding).statements(prompts)[0]
+    texts = None if prompts is None else Reader(encoding=encoding).texts(prompts, "prompt")
     if judge is None and pairs is None:
         note("With neither --judge nor --pairs, this measures the side effects and not the attribute.")
 

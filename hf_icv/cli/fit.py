@@ -59,11 +59,14 @@ def fit(
         examples = {"pairs": reader.pairs(file, source, target, prompt)}
         first = examples["pairs"][0]
     elif file is None and sources is not None and targets is not None:
-        examples = {"sources": reader.statements(sources)[0], "targets": reader.statements(targets)[0]}
+        examples = {
+            "sources": reader.texts(sources, "source", source),
+            "targets": reader.texts(targets, "target", target),
+        }
         first = examples["sources"][0], examples["targets"][0]
     else:
         raise BadParameter("Give either a FILE of pairs, or both --sources and --targets.")
-    calibration_prompts = None if prompts is None else Reader(encoding=encoding).statements(prompts)[0]
+    calibration_prompts = None if prompts is None else Reader(encoding=encoding).texts(prompts, "prompt")
     first_pair = dict(zip(("prompt", "source", "target")[-len(first) :], first, strict=True))
     counts = " and ".join(f"{len(texts)} {name}" for name, texts in examples.items())
     note(f"Read {counts}. Steering goes from source to target; check the first:")

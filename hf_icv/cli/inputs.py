@@ -1,6 +1,7 @@
 """Open what a command's arguments name: data, models and adapters."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,19 @@ class Reader:
         if _is_dataset(name):
             return statements_in(load_dataset(name, self.split, self.subset), text, label)
         return read_statements(name, text=text, label=label, **self._options())
+
+    def texts(self, name: str, role: str, column: str | None = None) -> list[str]:
+        """One text a line, or the column that is named, or called `role` or as statements are."""
+        if column is not None or Path(name).suffix.lower() == ".txt":
+            return self.statements(name, column)[0]
+        with suppress(ValueError):
+            return self.statements(name, role)[0]
+        try:
+            return self.statements(name)[0]
+        except ValueError as error:
+            if "--text" not in str(error):
+                raise
+            raise ValueError(f"{name} has no column called {role!r}. Give it one, or use a .txt file.") from None
 
     def _options(self) -> FileOptions:
         header = False if self.no_header else None

@@ -19,18 +19,19 @@ _NAME_THEM = "name the columns with --source and --target (source= and target= i
 def read_pairs(
     path: str | os.PathLike[str],
     *,
-    source: str | None = None,
-    target: str | None = None,
-    prompt: str | None = None,
+    source: str | int | None = None,
+    target: str | int | None = None,
+    prompt: str | int | None = None,
     **options: Unpack[FileOptions],
 ) -> list[tuple[Any, ...]]:
     """Read `(source, target)` or `(prompt, source, target)` tuples from CSV, TSV, JSON, JSONL, Parquet or xlsx.
 
     Args:
-        source, target, prompt: Column names, or numbers from 1 in a file with no header. They are not needed
+        source, target, prompt: Column names, or numbers from 1. They are not needed
             for source/target, before/after, negative/positive, rejected/chosen, or two columns with no header.
         options: `header=False`, `encoding`, `delimiter` and `sheet` settle what a file leaves open.
     """
+    source, target, prompt = (None if name is None else str(name) for name in (source, target, prompt))
     grid = open_grid(path, _recognizer(source, target), options)
     return pairs_in(grid, source, target, prompt, options.get("header"))
 
@@ -68,7 +69,7 @@ def pairs_in(
 def _recognizer(source: str | None, target: str | None) -> Callable[[Row], bool]:
     if (source is None) != (target is None):
         raise ValueError("Name both the source and the target column. The direction is never guessed.")
-    wanted = _KNOWN if source is None else [(normalize(source), normalize(target))]
+    wanted = _KNOWN if source is None or source.isdigit() else [(normalize(source), normalize(target))]
     return lambda row: any(set(names) <= names_in(row) for names in wanted)
 
 

@@ -19,21 +19,26 @@ _LABELS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
 
 
 def read_statements(
-    path: str | os.PathLike[str], *, text: str | None = None, label: str | None = None, **options: Unpack[FileOptions]
+    path: str | os.PathLike[str],
+    *,
+    text: str | int | None = None,
+    label: str | int | None = None,
+    **options: Unpack[FileOptions],
 ) -> tuple[list[str], list[int | None]]:
     """Read `(statements, labels)` from CSV, TSV, JSON, JSONL, Parquet, xlsx, or plain text with one a line.
 
     A label is 1, 0, or `None` where the cell is empty or the file has no label column.
 
     Args:
-        text, label: Column names, or numbers from 1 in a file with no header. They are not needed for
+        text, label: Column names, or numbers from 1. They are not needed for
             statement, text or claim, and label.
         options: `header=False`, `encoding`, `delimiter` and `sheet` settle what a file leaves open.
     """
+    text, label = (None if name is None else str(name) for name in (text, label))
     grid = open_grid(path, _recognizer(text), options)
     header = options.get("header")
     if header is None and text is None and Path(path).suffix.lower() == ".txt" and grid.width == 1:
-        header = False  # a list of lines has none
+        header = _recognizer(None)(grid.rows[0])  # a list of lines has no title, and seldom a header
     return statements_in(grid, text, label, header)
 
 
@@ -70,7 +75,7 @@ def statements_in(
 
 
 def _recognizer(text: str | None) -> Callable[[Row], bool]:
-    wanted = _KNOWN if text is None else (normalize(text),)
+    wanted = _KNOWN if text is None or text.isdigit() else (normalize(text),)
     return lambda row: not names_in(row).isdisjoint(wanted)
 
 

@@ -3,6 +3,7 @@
 import re
 import reprlib
 import statistics
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -17,7 +18,7 @@ _NAME_WORDS = re.compile(
     r"\b(text|sentence|statement|claim|version|original|rewrite|rewritten|input|output|source|target|before|after"
     r"|column|example|response|reply|style|label)s?\b"
 )
-_SENTENCE_WORDS = re.compile(r"\b(i|you|he|she|it|we|they|this|that|is|are|was|were|am)\b")
+_SENTENCE_WORDS = re.compile(r"^(?!what\b).*\b(i|you|he|she|it|we|they|this|that|is|are|was|were|am)\b")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Table:
 
     def index(self, column: str) -> int:
         found = [index for index, name in enumerate(self.columns) if normalize(name) == normalize(column)]
+        if not found and column.isdigit() and 0 < int(column) <= len(self.columns):
+            return int(column) - 1
         if len(found) != 1:
             self.refuse(f"has {len(found) or 'no'} columns named {column!r}", "Name one that it has once")
         return found[0]
@@ -103,6 +106,12 @@ def _check_around_header(table: Table, above: Sequence[Row], header: Row) -> Non
                 f"this row is as wide as the data, but {header.place} looks like the header. Remove the rows "
                 f"above the header, or pass {NO_HEADER} if all of them are data",
             )
+    if above and (len(header.cells) == 1 or any(_ends_sentence(str(row.cells[0])) for row in above)):
+        warnings.warn(
+            f"{table.name}: {header.place} is read as the header, and what is above it is skipped as a title. If it "
+            f"is data, move the header up, or pass {NO_HEADER}.",
+            stacklevel=5,
+        )
     for row in table.rows:
         if len(header.cells) > 1 and list(map(normalize, row.cells)) == list(map(normalize, header.cells)):
             table.fail(row, "the header appears again. Remove this row")
@@ -120,6 +129,9 @@ def _refuse_possible_header(grid: Grid, name_them: str) -> None:
 
 def _may_be_names(row: Row, others: Sequence[Row]) -> bool:
     """Errs towards yes: asking costs the user a flag, and a header taken for data spoils the result unseen."""
+    names = list(map(normalize, row.cells))
+    if any(map(_NAME_WORDS.fullmatch, names)) and all(len(name.split()) <= 2 for name in names):
+        return True  # even if another ends in a full stop, as an abbreviation does
     verdicts = []
     for column, cell in enumerate(row.cells):
         if not isinstance(cell, str):

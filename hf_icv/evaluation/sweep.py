@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Literal
 
@@ -36,7 +37,7 @@ def evaluate(
     pairs: Pairs | None = None,
     demonstrations: Pairs | None = None,
     instruction: str | None = None,
-    strengths: Sequence[float] = STRENGTHS,
+    strengths: Iterable[float] = STRENGTHS,
     chat: bool | None = None,
     topic: str | TopicCheck | Literal[False] = TOPIC_MODEL,
     max_new_tokens: int | None = None,
@@ -61,6 +62,9 @@ def evaluate(
     """
     if not isinstance(model, SteeredModelForCausalLM):
         raise TypeError(f"evaluate takes a SteeredModelForCausalLM, not a {type(model).__name__}.")
+    strengths = list(strengths)
+    if label is not None and judge is None:
+        raise ValueError("label names one of a judge's labels, and there is no judge. Give the classifier too.")
     if not strengths or not all(map(math.isfinite, strengths)):
         raise ValueError(f"strengths must be finite numbers, such as (0.5, 1, 1.5), not {strengths!r}.")
     slot = model._slot(model._only_active(adapter_name))
@@ -89,7 +93,7 @@ def evaluate(
     runner = Runner(model.get_base_model(), batch_size=batch_size, blocks=config.blocks)
     bench = Bench(runner, tokenizer, setup, config.rule)
 
-    conditions = [
+    conditions: list[Callable[[], Result | None]] = [
         partial(bench.steered, f"strength {strength:g}", strength, config, vector)
         for strength in sorted(set(map(float, strengths)) - {0})
     ]
@@ -109,11 +113,11 @@ def evaluate(
         max_new_tokens=setup.max_new_tokens,
         temperature=setup.temperature,
         seed=seed,
-        results=(bench.unsteered, *results),
+        results=(bench.unsteered, *filter(None, results)),
     )
 
 
-def _random_baseline(bench: Bench, config: SteeringConfig, vector: SteeringVector, seed: int) -> Result:
+def _random_baseline(bench: Bench, config: SteeringConfig, vector: SteeringVector, seed: int) -> Result | None:
     """Random directions of the same lengths, at the KL that the adapter has at strength 1."""
     generator = torch.Generator().manual_seed(seed)
     noise = SteeringVector(
@@ -124,5 +128,11 @@ def _random_baseline(bench: Bench, config: SteeringConfig, vector: SteeringVecto
     )
     kl, matched = bench.kl(bench.shift(config, vector)), copy.deepcopy(config)
     matched.strength = 1.0
-    matched.scale = find_scale(bench.divergence, bench.shift(config, noise), kl).scale if kl > 1e-6 else 0.0
+    try:
+        matched.scale = find_scale(bench.divergence, bench.shift(config, noise), kl).scale if kl > 1e-6 else 0.0
+    except ValueError:  # a rule that keeps the norm can only do so much
+        warnings.warn(
+            f"No random vector reaches the adapter's KL of {kl:.2f}, so that baseline is left out.", stacklevel=2
+        )
+        return None
     return bench.steered("random vector", None, matched, noise)

@@ -31,8 +31,8 @@ def save(artifact: Artifact, folder: str | os.PathLike[str]) -> None:
 
 
 def check_destination(folder: Path, kind: Kind) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise FileExistsError(f"{folder} is a file. Give a folder to save in.")
+    if file := next((path for path in (folder, *folder.parents) if path.is_file()), None):
+        raise FileExistsError(f"{file} is a file. Give a folder to save in.")
     if (folder / "adapter_config.json").exists():
         raise FileExistsError(f"{folder} holds a PEFT adapter, which would load instead. Choose another folder.")
     if (folder / CONFIG_NAME).exists():

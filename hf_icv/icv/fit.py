@@ -18,7 +18,7 @@ from hf_icv.icv.preference import refine
 from hf_icv.linalg.eigen import principal_shift
 from hf_icv.models.capture import Read, capture
 from hf_icv.models.encoding import Encoded
-from hf_icv.models.layout import require_head, resolve_layers
+from hf_icv.models.layout import require_head, resolve_layers, warn_if_steered
 from hf_icv.models.runner import Runner
 from hf_icv.models.store import by_layer
 from hf_icv.models.workers import ALONE, Workers
@@ -65,6 +65,7 @@ def fit_icv(
     for name, value, kind in (("method", method, Method), ("read", read or "mean", Read)):
         if value not in get_args(kind):
             raise ValueError(f"{name} must be one of {get_args(kind)}, not {value!r}.")
+    warn_if_steered(model)
     runner = Runner(model, batch_size=batch_size, blocks=blocks)
     chosen, context = resolve_layers(layers, runner.layout.depth), runner.layout.context
     workers = Workers.of_job() if distributed else ALONE

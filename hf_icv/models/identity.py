@@ -95,6 +95,9 @@ def _difference(fitted: Base, given: Base) -> str | None:
         samples = torch.tensor(old.weight_samples[key]), torch.tensor(new.weight_samples[key])
         if not torch.allclose(*samples, rtol=_BFLOAT16_STEP, atol=1e-6):
             return "it has other weights"
+    unshared = old.weight_samples.keys() ^ new.weight_samples.keys()
+    if any(key.endswith(".bias") and f"{key.removesuffix('.bias')}.weight" in shared for key in unshared):
+        return "it has other biases, as after merging an adapter"
     if not shared and old.model_type != new.model_type:
         return f"it is a {new.model_type} and not a {old.model_type!r}"
     names = fitted.base_model_name_or_path, given.base_model_name_or_path
@@ -106,14 +109,14 @@ def _difference(fitted: Base, given: Base) -> str | None:
 
 
 def _sample_weights(core: Any, layout: Layout) -> dict[str, tuple[float, ...]]:
-    """Four numbers from a few matrices of the first and last block. Packed or offloaded ones are skipped."""
+    """Four numbers from each tensor of three blocks. Experts, and packed or offloaded tensors, are skipped."""
     samples = {}
     blocks = layout.blocks(core)
-    for layer in sorted({0, layout.depth - 1}):
-        matrices = [(key, weight) for key, weight in blocks[layer].named_parameters() if weight.ndim == 2]
-        own = [entry for entry in matrices if "lora_" not in entry[0]]
-        lora = [entry for entry in matrices if "lora_B" in entry[0]]
-        for key, weight in [*own[:1], *own[-1:], *lora[:1]]:
+    for layer in sorted({0, layout.depth // 2, layout.depth - 1}):
+        named = list(blocks[layer].named_parameters())
+        own = [entry for entry in named if "lora_" not in entry[0] and "experts." not in entry[0]]
+        lora = [entry for entry in named if "lora_B" in entry[0]]
+        for key, weight in [*own, *lora[:1]]:
             plain = type(weight) is nn.Parameter and weight.is_floating_point() and weight.element_size() > 1
             if plain and not weight.is_meta and weight.numel() >= 4:
                 values = weight.detach().flatten()[:4].float().nan_to_num().tolist()

@@ -1,6 +1,7 @@
 """Find a model's blocks by their shape, and check the finding with a trial forward pass."""
 
 import operator
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -56,6 +57,15 @@ def require_head(model: Any, purpose: str) -> None:
         raise ValueError(
             f"{purpose} needs logits, but {type(unwrap(model)).__name__} has no language-model head. "
             "Load the model with AutoModelForCausalLM."
+        )
+
+
+def warn_if_steered(model: Any) -> None:
+    if hasattr(model, "steering_config"):
+        warnings.warn(
+            "This fits on steered activations, which the result will not record. To fit on the model itself, pass "
+            "its get_base_model().",
+            stacklevel=3,
         )
 
 

@@ -43,6 +43,7 @@ class Runner:
 
     def map(self, work: Callable[[Batch], Result], texts: Sequence[Encoded]) -> Iterator[tuple[Batch, Result]]:
         """Call `work` on batches that cover the texts, with smaller ones if memory runs out."""
+        self._check_vocabulary(texts)
         groups = list(group_rows(self._rows(texts), self.budget, self.batch_size))
         while groups:
             batch = collate(groups.pop(0), self.device, self.dtype)
@@ -87,6 +88,15 @@ class Runner:
 
     def forward(self, batch: Batch, **options: Any) -> Any:
         return self.model(**batch.inputs, use_cache=False, **options)
+
+    def _check_vocabulary(self, texts: Sequence[Encoded]) -> None:
+        size = None
+        with suppress(NotImplementedError):
+            size = getattr(unwrap(self.model).get_input_embeddings(), "num_embeddings", None)
+        if size is not None and (largest := max((max(text.ids) for text in texts), default=0)) >= size:
+            raise ValueError(
+                f"The tokenizer gave token {largest}, but the model knows {size}. Use the model's own tokenizer."
+            )
 
     def _rows(self, texts: Sequence[Encoded]) -> list[Row]:
         plain = plain_rows(texts)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hf_icv.linalg.metrics import best_of_p_value
 from hf_icv.models.identity import describe
+from hf_icv.models.layout import warn_if_steered
 from hf_icv.models.runner import Runner
 from hf_icv.models.workers import ALONE, Workers
 from hf_icv.probes.config import ProbeConfig
@@ -42,7 +43,10 @@ def fit_probe(
         distributed: Under `accelerate launch` or `torchrun`, share the work out among the processes, which
             must then all make this call.
     """
-    config = config or ProbeConfig()
+    config = ProbeConfig() if config is None else config
+    if not isinstance(config, ProbeConfig):
+        raise TypeError(f"config must be a ProbeConfig, not {type(config).__name__}.")
+    warn_if_steered(model)
     runner = Runner(model, batch_size=batch_size, blocks=blocks)
     data = prepare(runner, tokenizer, statements, labels, config, Workers.of_job() if distributed else ALONE)
     train, check = ~data.held_out, data.held_out & ~data.labels.isnan()

@@ -69,7 +69,10 @@ def check_templates(templates: str | Iterable[TemplateLike]) -> tuple[Template, 
                 f"{PLACEHOLDER}."
             )
         return STYLES[templates]
-    checked = tuple(map(_template, [templates] if isinstance(templates, str | Template) else templates))
+    given: list[Any] = [templates] if isinstance(templates, str | Template) else list(templates)
+    if [isinstance(part, str) and PLACEHOLDER not in part for part in given] == [False, True, True]:
+        given = [given]  # one text and its two answers
+    checked = tuple(map(_template, given))
     if not checked:
         raise ValueError("templates is empty. Give at least one, or leave it out for the default set.")
     return checked

@@ -104,3 +104,17 @@ def test_calibration_uses_the_prompts_given_or_the_pairs_own_or_neutral_ones(con
     tokenizer, pairs = make_tokenizer(chat=True), [(prompt, *pair) for pair in PAIRS]
     SteeredModelForCausalLM.from_demonstrations(make_model(), tokenizer, pairs, prompts=prompts, method="mean")
     assert tokenizer.decode(continuations[0].context) == expected
+
+
+def test_a_config_forgets_its_dose_and_recipe_with_another_vector(model, tokenizer):
+    steered = SteeredModelForCausalLM.from_demonstrations(model, tokenizer, PAIRS, method="mean")
+    for name, factor in (("same", 1), ("longer", 100)):
+        steered.add_adapter(name, steered.steering_config["default"], factor * steered.steering_vector["default"])
+    assert [bool(config.kl or config.recipe) for config in steered.steering_config.values()] == [True, True, False]
+
+
+def test_batch_size_holds_throughout(model, tokenizer):
+    steered, rows = steer(model), []
+    model.model.embed_tokens.register_forward_hook(lambda _, args, out: rows.append(len(args[0])))
+    steered.calibrate(tokenizer, PROMPTS, batch_size=1)
+    assert set(rows) == {1}

@@ -58,3 +58,11 @@ def test_what_would_not_be_exact_is_refused_and_changes_nothing(prompt, make, se
     assert_close(steered.state_dict(), state, 0)
     assert steered.config.to_dict() == config
     assert torch.equal(steered(**prompt).logits, logits)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_an_adapter_on_its_own_merged_model_warns(model_type, tmp_path):
+    steered = steer(make_model(model_type), rule="add", layers=[1])
+    steered.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="this model is different"):
+        steered.from_pretrained(steered.merge_and_unload(), tmp_path)

@@ -103,7 +103,7 @@ def test_further_adapters_go_in_subfolders(saved_model, tmp_path):
 
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "both", subfolder="other")
     loaded.load_adapter(tmp_path / "both", "first")
-    loaded.load_adapter(tmp_path / "one", "second")
+    loaded.load_adapter(tmp_path / "one", "second", subfolder="other")
     assert dict(loaded.steering_vector) == {
         "default": make_vector(1),
         "first": make_vector(),
@@ -124,3 +124,12 @@ def test_a_base_that_was_never_saved_must_be_given(model, tmp_path):
     steer(model).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"never saved.*from_pretrained\(model, id\)"):
         SteeredModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_saving_a_selection_leaves_the_other_adapters_in_place(saved_model, tmp_path):
+    steered = steer(saved_model)
+    steered.save_pretrained(tmp_path)
+    steered.add_adapter("other", SteeringConfig(), make_vector(1))
+    steered.save_pretrained(tmp_path, selected_adapters=["other"], safe_serialization=True)
+    for subfolder, seed in ((None, 0), ("other", 1)):
+        assert steered.from_pretrained(tmp_path, subfolder=subfolder).steering_vector["default"] == make_vector(seed)

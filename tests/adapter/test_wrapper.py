@@ -129,3 +129,17 @@ def test_assigning_generation_config_reaches_the_base(model, prompt):
 def test_a_steered_model_is_not_wrapped_again(model):
     with pytest.raises(TypeError, match="add_adapter"):
         steer(steer(model))
+
+
+@pytest.mark.parametrize(
+    "act",
+    [
+        lambda steered, prompt: setattr(steered, "steering_strength", 0),
+        lambda steered, prompt: setattr(steered.steering_config["default"], "strenght", 0),
+        lambda steered, prompt: steered(**prompt, strength=0),
+        lambda steered, prompt: steered.generate(**prompt, generation_config=GenerationConfig(steering_strength=0)),
+    ],
+)
+def test_a_strength_in_the_wrong_place_is_not_ignored(model, prompt, act):
+    with pytest.raises((AttributeError, TypeError, ValueError), match="strength"):
+        act(steer(model), prompt)

@@ -61,7 +61,9 @@ def test_fit_saves_what_the_library_would_and_shows_the_first_pair(run, saved_mo
 def test_fit_takes_unpaired_lines(run):
     Path("bad.txt").write_text("Bad, very.\nAwful\n")
     Path("good.txt").write_text("Good.\n")
-    assert "2 sources and 1 targets" in run("fit --sources bad.txt --targets good.txt --model base --out a").err
+    write("prompts.csv", [("prompt",), ("Once",)])
+    output = run("fit --sources bad.txt --targets good.txt --prompts prompts.csv --model base --out a")
+    assert "2 sources and 1 targets" in output.err
     assert SteeredModelForCausalLM.from_pretrained("a").steering_config["default"].recipe.method == "mean"
 
 
@@ -110,6 +112,8 @@ def test_users_text_stays_text_in_a_terminal_and_a_spreadsheet(run):
         ("fit pairs.csv --model base --out a --device cuda:99", "not available"),
         ("fit pairs.csv --model base --out a --decay exponential:2", "from 0 to 1"),
         ("fit pairs.csv --model base --out a --target-kl 0", "positive number"),
+        ("fit pairs.csv --model base --out pairs.csv/a", "pairs.csv is a file"),
+        ("fit pairs.csv --model base --out a --prompts pairs.csv", "no column called 'prompt'"),
         ("generate base Hi", "not an hf_icv adapter"),
         ("push . me/x", "has no config.json"),
         ("probe fit statements.csv --model base --out a --variance -1", "not negative"),

@@ -248,3 +248,9 @@ def test_a_missing_extra_names_the_install_command(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[data\]"'):
         read("", "pairs.parquet")
+
+
+@pytest.mark.parametrize("first", ["Orig.,Rewritten", "What we got,What we want"])
+def test_headers_that_look_like_sentences_are_asked_about(read, first):
+    with pytest.raises(ValueError, match="may be a header"):
+        read(f"{first}\nit was bad,it was good\n")

@@ -60,3 +60,20 @@ def test_other_columns_are_named_and_unread_labels_are_pointed_out(read):
 def test_a_broken_file_is_refused(read, content, message):
     with pytest.raises(ValueError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize("header", ["", "statement,label\n"])
+def test_columns_go_by_number_with_or_without_a_header(read, header):
+    assert read(f"{header}Paris is big.,1\nRome is new.,0\n", text=1, label="2") == (
+        ["Paris is big.", "Rome is new."],
+        [1, 0],
+    )
+
+
+def test_a_title_that_could_be_data_is_not_skipped_silently(read):
+    with pytest.warns(UserWarning, match="line 2 is read as the header"):
+        assert read("Paris is big.\nText\nOslo is cold.\n") == (["Oslo is cold."], [None])
+
+
+def test_a_list_of_lines_may_start_with_its_name(read):
+    assert read("statement\nOslo is cold.\n", "a.txt") == (["Oslo is cold."], [None])

@@ -176,3 +176,10 @@ def test_the_command_gives_the_librarys_report(towards_z, tokenizer, tmp_path, m
     )
     assert "<svg" in Path("s.svg").read_text()
     assert str(expected.at(1).gain) in Path("a/README.md").read_text()
+
+
+def test_a_random_baseline_out_of_reach_costs_no_other_result(model, tokenizer, monkeypatch):
+    monkeypatch.setattr("hf_icv.adapter.calibration.solve_increasing", lambda cost, *_, **__: cost(1.0) and None)
+    with pytest.warns(UserWarning, match="left out"):
+        report = evaluate(steer(model), tokenizer, PROMPTS, strengths=torch.tensor([1.0, 2.0]), **QUICK)
+    assert [result.strength for result in report.results] == [0, 1, 2]

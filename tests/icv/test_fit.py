@@ -158,3 +158,13 @@ def test_pca_over_the_memory_budget_goes_through_a_file_and_is_the_same(model, t
     monkeypatch.setattr("hf_icv.models.store.MEMORY_BUDGET", 100)
     monkeypatch.setattr("hf_icv.models.capture._CHUNK_BYTES", 2000)
     assert_close(dict(fit_icv(model, tokenizer, PAIRS, method="pca").directions), dict(expected.directions))
+
+
+def test_fitting_on_a_steered_model_warns(model, tokenizer):
+    with pytest.warns(UserWarning, match="steered activations"):
+        fit_icv(SteeredModelForCausalLM(model, SteeringConfig(), make_vector()), tokenizer, PAIRS)
+
+
+def test_another_models_tokenizer_is_named(tokenizer):
+    with pytest.raises(ValueError, match="model's own tokenizer"):
+        fit_icv(make_model(vocab_size=20), tokenizer, PAIRS)
