@@ -65,7 +65,6 @@ CHANGES = {
     "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_hidden_size": 64, "kv_channels": 8},
     "zaya": {"num_experts_per_tok": 1},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128},
-    "bailing_hybrid": {"num_experts_per_tok": 2, "layer_group_size": 2},
     "inkling2_text": {"unpadded_vocab_size": 128},
     "inkling2_loop_text": {"unpadded_vocab_size": 128},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4},
