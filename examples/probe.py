@@ -19,6 +19,6 @@ fit_probe(model, tokenizer, statements, labels).save_pretrained("outputs/truth")
 
 probe = Probe.from_pretrained("outputs/truth")
 print(probe.validation, probe, sep="\n")
-claims = ["Lyon is in France.", "Lyon is in Japan.", "A trout is a fish.", "A trout is a vegetable."]
+claims = ["Lyon is in France.", "Lyon is in Japan.", "Kyoto is in Japan.", "Kyoto is in Brazil."]
 for claim, score in zip(claims, probe.score(model, tokenizer, claims), strict=True):
     print(f"{score:.2f}  {claim}")

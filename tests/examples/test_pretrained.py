@@ -37,14 +37,13 @@ def test_strength_moves_the_share_of_positive_continuations_both_ways(tmp_path):
         return sum(verdict["label"] == "POSITIVE" for verdict in verdicts) / len(verdicts)
 
     lowered, unsteered, raised = map(positive_share, (-1, 0, 1))
-    print(lowered, unsteered, raised)
     assert lowered + 0.15 < unsteered < raised - 0.15
 
 
 def test_a_probe_tells_new_true_statements_from_false_ones():
     model, tokenizer = load("HuggingFaceTB/SmolLM2-360M-Instruct")
     statements, labels = read_statements(DATA / "statements.csv")
-    fitted, tested = slice(10, 70), [*range(10), *range(70, 80)]
+    fitted, tested = slice(90), range(90, 120)
     probe = fit_probe(model, tokenizer, statements[fitted], labels[fitted], config=ProbeConfig(layers=range(16, 26)))
     scores = probe.score(model, tokenizer, [statements[index] for index in tested])
     assert roc_auc_score([labels[index] for index in tested], scores) > 0.85
