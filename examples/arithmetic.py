@@ -41,5 +41,12 @@ mixtures = {
 }
 for name, vector in mixtures.items():
     steered = SteeredModelForCausalLM(model, SteeringConfig(rule="add"), vector)
-    generate = pipeline("text-generation", model=steered, tokenizer=tokenizer, max_new_tokens=30, do_sample=False)
-    print(f"{name}: {generate('Last weekend we went to')[0]['generated_text']!r}")
+    generate = pipeline(
+        "text-generation",
+        model=steered,
+        tokenizer=tokenizer,
+        max_new_tokens=30,
+        do_sample=False,
+        no_repeat_ngram_size=3,
+    )
+    print(f"{name}: {generate('When I opened the door,')[0]['generated_text']!r}")

@@ -13,7 +13,7 @@ SHOWN = {
     "quickstart.py": "Strength -1",
     "probe.py": "  Lyon is in Japan.",
     "rewrite.py": "  steered: ",
-    "arithmetic.py": "seaside - cheerful: 'Last weekend",
+    "arithmetic.py": "seaside - cheerful: 'When I opened",
     "decay.py": "decaying: 'Here is",
     "chat.py": "random vector",
 }
