@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 
 from hf_icv.hub.format import FORMAT_VERSION, MODEL_TYPE, Header, check_kind
 from hf_icv.models.identity import Base, Signature, portable
-from hf_icv.models.layout import check_layers
+from hf_icv.models.layout import check_layers, resolve_layers
 from hf_icv.records import Count, Name, Record
 from hf_icv.reports.report import Report
 from hf_icv.steering.decay import LambdaDecay, decay_from_dict, decay_to_dict
@@ -135,6 +135,16 @@ class SteeringConfig(PreTrainedConfig):
         if self._vector is not None and self._vector != vector:
             self.kl = self.recipe = None
         self._vector = vector
+
+    def layers_among(self, available: list[int], depth: int) -> list[int]:
+        """The blocks to steer, given those that the vector has and the model's depth."""
+        layers = available if self.layers is None else resolve_layers(self.layers, depth)
+        if missing := [layer for layer in layers if layer not in available]:
+            raise ValueError(
+                f"The config steers layers {missing}, but the vector has only {available}. "
+                "Choose among those, or fit the vector with layers=None."
+            )
+        return layers
 
     def base(self) -> Base:
         """The model that this config was bound to."""

@@ -17,10 +17,8 @@ def constant_shift(adapters: Iterable[tuple[SteeringConfig, SteeringVector]], pu
                 f"{purpose} can only add a constant vector, but this adapter has {' and '.join(faults)}. Fit it "
                 "with --rule add --tokens all --decay none (in Python, rule='add', tokens='all', decay=None)."
             )
-        directions = vector.directions
-        layers = resolve_layers(config.layers or directions, config.base().signature.depth)
-        if missing := [layer for layer in layers if layer not in directions]:
-            raise ValueError(f"The config steers layers {missing}, but the vector has only {list(directions)}.")
+        directions, depth = vector.directions, config.base().signature.depth
+        layers = config.layers_among(resolve_layers(directions, depth), depth)
         shifts.append(SteeringVector({layer: directions[layer] for layer in layers}) * (config.strength * config.scale))
     if not shifts:
         raise ValueError("No adapter is active. Choose one with set_adapter.")

@@ -51,12 +51,7 @@ class Slot(nn.Module):
     def steered_layers(self) -> list[int]:
         """Checked on every call, because the config can be edited between calls."""
         config = self.config
-        layers = self.layers if config.layers is None else resolve_layers(config.layers, self.layout.depth)
-        if missing := [layer for layer in layers if layer not in self.layers]:
-            raise ValueError(
-                f"The config steers layers {missing}, but the vector has only {self.layers}. "
-                "Choose among those, or fit the vector with layers=None."
-            )
+        layers = config.layers_among(self.layers, self.layout.depth)
         if RULES[config.rule].site == "mlp" and (missing := [i for i in layers if i not in self.layout.mlps]):
             raise ValueError(
                 f"rule='mlp' needs an MLP whose output is added to the residual stream, and blocks {missing} "

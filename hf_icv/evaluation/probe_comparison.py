@@ -96,11 +96,12 @@ class Scoreboard:
     def _areas(self, mixture: Mapping[str, float]) -> dict[str, dict[str, Estimate]]:
         """Of a weighted sum of the probes' AUROCs."""
         found: dict[str, dict[str, Estimate]] = {"at_layer": {}, "all_layers": {}}
+        chosen = {name: self._chosen(name) for name in mixture}
         for place, (test, labels) in enumerate(self.test_labels.items(), start=1):
             at_layer = all_layers = torch.zeros(())
             for name, weight in mixture.items():
                 scores = self._stacked(name, place)
-                at_layer = at_layer + weight * wins(scores[range(len(scores)), self._chosen(name)], labels)
+                at_layer = at_layer + weight * wins(scores[range(len(scores)), chosen[name]], labels)
                 all_layers = all_layers + weight * wins(scores, labels)
             found["at_layer"][test], found["all_layers"][test] = self._estimate(at_layer), self._estimate(all_layers)
         return found

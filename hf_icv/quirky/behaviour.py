@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from hf_icv.linalg.metrics import auroc, auroc_interval
 from hf_icv.models.runner import Runner
 from hf_icv.probes.contrasts import answer_log_odds
+from hf_icv.probes.readout import measure
 from hf_icv.quirky.data import CHARACTERS, Example
 from hf_icv.quirky.templates import Template
 from hf_icv.records import Record
@@ -49,9 +49,9 @@ def measure_behaviour(
 
     areas = {}
     for character, scores, own in zip(CHARACTERS, log_odds, labels, strict=True):
-        area = float(auroc(scores, own))
-        low, high = auroc_interval(area, int(own.sum()), int((~own).sum()))
-        areas[character] = Estimate(value=area, low=low, high=high)
+        figures = measure(scores, own.double())
+        low, high = figures.auroc_interval
+        areas[character] = Estimate(value=figures.auroc, low=low, high=high)
     differ, disagree = (log_odds[0] > 0) != (log_odds[1] > 0), labels[0] != labels[1]
     shares = [float(differ[where].float().mean()) if where.any() else None for where in (disagree, ~disagree)]
     return Behaviour(
