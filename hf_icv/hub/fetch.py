@@ -124,8 +124,12 @@ class Source:
         with explained(self.name):
             try:
                 return get_hf_file_metadata(url, token=self.options.get("token")).size or 0
-            except errors.RemoteEntryNotFoundError:
-                return None
+            except errors.HfHubHTTPError as error:
+                # The Hub names what is missing. A mirror may give a bare 404, and the commit is known to exist.
+                bare = type(error) is errors.HfHubHTTPError and error.response.status_code == httpx2.codes.NOT_FOUND
+                if bare or isinstance(error, errors.RemoteEntryNotFoundError):
+                    return None
+                raise
 
     def _download(self, filename: str, **how: Any) -> Path:
         where: dict[str, Any] = {"subfolder": self._subfolder, "revision": self.commit}

@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from hf_icv import ExponentialDecay, Probe, SteeredModelForCausalLM, fit_probe
+from hf_icv.hub.fetch import Source
 from tests.support.hub import Repo
 from tests.support.tiny import LABELS, STATEMENTS, generate, steer
 
@@ -104,6 +105,17 @@ def test_push_then_load_in_a_fresh_process(hub, base_folder, tmp_path):
         closed.bind(("127.0.0.1", 0))
         endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
         hub.run(load_without_a_hub, str(tmp_path), home=tmp_path / "reader", HF_ENDPOINT=endpoint)
+
+
+def look_for_files():
+    source = Source("tiny/base")
+    assert source.find("adapter_config.json", 1000) is None
+    assert source.has("model.safetensors")
+
+
+def test_a_mirrors_bare_404_means_that_the_file_is_absent(hub, tmp_path):
+    hub.names_errors = False
+    hub.run(look_for_files, home=tmp_path)
 
 
 def load_strangers(base_folder, messages):

@@ -49,6 +49,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}
+        self.names_errors = True  # a mirror may not
         self.requests = []  # (method, path, authorization)
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -118,7 +119,7 @@ class Handler(BaseHTTPRequestHandler):
             status, reply = 200, action(*(unquote(part) for part in match.groups() if part))
         except Missing as missing:
             status, reply = 404, {"error": str(missing)}
-            self.extra["X-Error-Code"] = str(missing)
+            self.extra |= {"X-Error-Code": str(missing)} if self.server.names_errors else {}
         content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
         self.send_response(status)
         for name, value in (self.extra | {"Content-Length": len(content)}).items():
