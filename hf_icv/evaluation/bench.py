@@ -61,7 +61,7 @@ class Bench:
         self.scorer = scoring.Scorer(runner, tokenizer, prompts, questions, usual, setup.judge, setup.topic)
         sampled = calibration.sample_continuations(runner, calibration.spaced(prompts, calibration.MAX_PROMPTS))
         self.divergence = Divergence(self.trial, sampled)
-        self._base_margins = self._margins(None, None)[0] if setup.held_out else None
+        self._base_margins = self._margins(None, None) if setup.held_out else None
         self.unsteered = self._finish(self.scorer.score("no steering", 0.0, unsteered), None, None, 0.0)
 
     def steered(self, name: str, strength: float | None, config: SteeringConfig, vector: SteeringVector) -> Result:
@@ -100,13 +100,16 @@ class Bench:
     def _finish(self, result: Result, shift: Shift | None, reword: Reword | None, kl: float) -> Result:
         found: dict[str, Any] = {"kl": kl}
         if self._base_margins is not None:
-            margins, per_token = self._margins(shift, reword)
-            found["preferred"] = scoring.share((per_token > 0).tolist())
+            margins = self._margins(shift, reword)
+            found["preferred"] = scoring.share((margins > 0).tolist())
             found["gain"] = scoring.mean(margins - self._base_margins)
         return Result(**dict(result) | found)
 
-    def _margins(self, shift: Shift | None, reword: Reword | None) -> tuple[Tensor, Tensor]:
-        """log p(target) − log p(source) for each held-out pair, in total and per token."""
+    def _margins(self, shift: Shift | None, reword: Reword | None) -> Tensor:
+        """log p(target) − log p(source) for each held-out pair, each per token.
+
+        In totals, mere damage to every token would favour whichever text is shorter.
+        """
         texts = []
         for index, pair in enumerate(self.setup.held_out):
             prompt, chat = pair.prompt or LEAD_IN, pair.prompt is not None and self.setup.chat
@@ -114,6 +117,5 @@ class Bench:
             for text in (pair.source, pair.target):
                 texts.append(encode_text(self.tokenizer, text, prompt, chat=chat, end_turn=True))
                 check_fits(len(texts[-1].ids), self.runner.layout.context, f"pairs[{index}]")
-        totals = self.trial.log_likelihoods(texts, shift)
-        per_token = totals / torch.tensor([len(text.own) for text in texts])
-        return totals[1::2] - totals[::2], per_token[1::2] - per_token[::2]
+        per_token = self.trial.log_likelihoods(texts, shift) / torch.tensor([len(text.own) for text in texts])
+        return per_token[1::2] - per_token[::2]

@@ -8,7 +8,7 @@ from hf_icv.extras import require
 
 _TITLES = {
     "clean": "Clean successes",
-    "gain": "Gain on held-out pairs (nats)",
+    "gain": "Held-out gain (nats a token)",
     "perplexity": "Median perplexity",
     "kl": "KL from the base model (nats)",
 }

@@ -43,7 +43,7 @@ class Result(Record):
     preferred: Estimate | None = None
     """Held-out pairs whose target is likelier per token than their source."""
     gain: Estimate | None = None
-    """The mean rise of log p(target) − log p(source) over the base model's, in nats."""
+    """The mean rise of log p(target) − log p(source) over the base model's, in nats a token."""
     kl: float | None = None
     perplexity: float
     """The median, under the base model."""
@@ -59,7 +59,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "varied": ("No loop", lambda share: f"{share.value:.2f}"),
     "on_topic": ("On topic", lambda share: f"{share.value:.2f}"),
     "preferred": ("Target preferred", str),
-    "gain": ("Gain (nats)", str),
+    "gain": ("Gain (nats a token)", str),
     "kl": ("KL", "{:.2f}".format),
     "perplexity": ("Perplexity", "{:.1f}".format),
     "repetition": ("Repetition", "{:.2f}".format),

@@ -77,7 +77,9 @@ def test_without_a_judge_held_out_pairs_give_the_gain_and_the_random_vector_has_
 
     def margin(strength):
         scores = [
-            log_p(steered, tokenizer, f"{LEAD_IN} ", text, steering_strength=strength) for p in PAIRS for text in p
+            log_p(steered, tokenizer, f"{LEAD_IN} ", text, steering_strength=strength) / len(text)
+            for pair in PAIRS
+            for text in pair
         ]
         return (sum(scores[1::2]) - sum(scores[::2])) / len(PAIRS)
 
