@@ -1,7 +1,6 @@
 """Open what a command's arguments name: data, models and adapters."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_icv.adapter.model import SteeredModelForCausalLM
-from hf_icv.adapter.storage import read_stored
+from hf_icv.adapter.storage import read_adapter
 from hf_icv.data.files import SUFFIXES, FileOptions
 from hf_icv.data.pairs import pairs_in, read_pairs
-from hf_icv.data.statements import read_statements, statements_in
+from hf_icv.data.statements import read_statements, read_texts, statements_in, texts_in
 from hf_icv.data.structured import load_dataset
 from hf_icv.hub.base_model import check_lora, load_base_model, load_base_tokenizer
 from hf_icv.hub.fetch import Source, check_remote_reference
@@ -45,17 +44,9 @@ class Reader:
         return read_statements(name, text=text, label=label, **self._options())
 
     def texts(self, name: str, role: str, column: str | None = None) -> list[str]:
-        """One text a line, or the column that is named, or called `role` or as statements are."""
-        if column is not None or Path(name).suffix.lower() == ".txt":
-            return self.statements(name, column)[0]
-        with suppress(ValueError):
-            return self.statements(name, role)[0]
-        try:
-            return self.statements(name)[0]
-        except ValueError as error:
-            if "--text" not in str(error):
-                raise
-            raise ValueError(f"{name} has no column called {role!r}. Give it one, or use a .txt file.") from None
+        if _is_dataset(name):
+            return texts_in(load_dataset(name, self.split, self.subset), role, column)
+        return read_texts(name, role, column, self._options())
 
     def _options(self) -> FileOptions:
         header = False if self.no_header else None
@@ -124,5 +115,6 @@ def load_adapter(
     name: str, revision: str | None, model: str | None, device: str, dtype: str
 ) -> tuple[SteeredModelForCausalLM, Any]:
     source = Source(name, revision=revision)
-    base, tokenizer = load_base(read_stored(source), source, model, device, dtype)
-    return SteeredModelForCausalLM.from_pretrained(base, name, revision=source.commit), tokenizer
+    config, vector = read_adapter(source)
+    base, tokenizer = load_base(config.base(), source, model, device, dtype)
+    return SteeredModelForCausalLM(base, config, vector), tokenizer

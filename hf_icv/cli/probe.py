@@ -14,7 +14,7 @@ from hf_icv.cli.output import note, show, show_json, show_table, write_csv
 from hf_icv.cli.sweeps import check_sweep_folder, report_sweeps
 from hf_icv.evaluation.probe_comparison import sweep_statements
 from hf_icv.hub.fetch import Source
-from hf_icv.hub.save import check_destination
+from hf_icv.hub.save import check_destination, check_new_file
 from hf_icv.models.runner import Runner
 from hf_icv.probes.config import Method, ProbeConfig
 from hf_icv.probes.fit import fit_probe
@@ -111,8 +111,8 @@ def score(
 
     Example: hf-icv probe score truth claims.txt
     """
-    if out is not None and (out.exists() or not out.parent.is_dir()):
-        raise BadParameter(f"{out} exists already, or its folder does not. Name a new file.", param_hint="--out")
+    if out is not None:
+        check_new_file(out)
     statements, labels = Reader(no_header, encoding, delimiter, sheet, split, subset).statements(file, text, label)
     source = Source(probe, revision=revision)
     stored, readouts = read_probe(source)

@@ -16,6 +16,7 @@ from hf_icv.cli.inputs import Reader, load_with_lora
 from hf_icv.cli.output import show, show_json, show_table
 from hf_icv.cli.sweeps import check_sweep_folder, report_sweeps
 from hf_icv.evaluation.probe_comparison import Candidate, methods, swept
+from hf_icv.hub.save import check_new_file
 from hf_icv.models.runner import Runner
 from hf_icv.quirky import generate
 from hf_icv.quirky.behaviour import measure_behaviour
@@ -63,8 +64,9 @@ def data(
 
     Example: hf-icv quirky data addition --size 4000 --digits 2 --out addition.jsonl
     """
-    if out.exists() or out.suffix != ".jsonl":
-        raise BadParameter(f"{out} exists already, or does not end in .jsonl.", param_hint="--out")
+    if out.suffix != ".jsonl":
+        raise BadParameter(f"{out} does not end in .jsonl.", param_hint="--out")
+    check_new_file(out)
     if task in generate.ARITHMETIC and sentences is None:
         examples = generate.arithmetic(task, size, seed, digits)
     elif task == "sentiment" and sentences is not None and digits is None:

@@ -1,11 +1,11 @@
-"""`read_statements`: statements and their labels from a file."""
+"""Statements with their labels, or bare texts, from a file."""
 
 import os
 import re
 import reprlib
 import unicodedata
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -35,11 +35,29 @@ def read_statements(
         options: `header=False`, `encoding`, `delimiter` and `sheet` settle what a file leaves open.
     """
     text, label = (None if name is None else str(name) for name in (text, label))
-    grid = open_grid(path, _recognizer(text), options)
-    header = options.get("header")
-    if header is None and text is None and Path(path).suffix.lower() == ".txt" and grid.width == 1:
-        header = _recognizer(None)(grid.rows[0])  # a list of lines has no title, and seldom a header
+    grid, header = _open(path, text, _KNOWN, options)
     return statements_in(grid, text, label, header)
+
+
+def read_texts(path: str | os.PathLike[str], role: str, column: str | None, options: FileOptions) -> list[str]:
+    """One text a line, or the `column` that is named, or else one that is called `role` or as statements are."""
+    grid, header = _open(path, column, (role, *_KNOWN), options)
+    return texts_in(grid, role, column, header)
+
+
+def texts_in(grid: Grid, role: str, column: str | None, header: bool | None = None) -> list[str]:
+    if header is None and (grid.width > 1 if column is None else not column.isdigit()):
+        header = True  # the column has to be found by its name
+    cure = f"call one {role!r}, or use a .txt file with one text a line"
+    table = find_table(grid, _recognizer(column, (role, *_KNOWN)), header, cure)
+    if column is None:
+        known = [role] if table.has(role) else [name for name in _KNOWN if table.has(name)]
+        known = known if table.has_header else table.columns
+        if len(known) != 1:
+            table.refuse(f"has no column called {role!r}", f"Please {cure}")
+        column = known[0]
+    index = table.index(column)
+    return [table.text(row, index, role) for row in table.rows]
 
 
 def statements_in(
@@ -47,7 +65,7 @@ def statements_in(
 ) -> tuple[list[str], list[int | None]]:
     if header is None and any(name is not None and not name.isdigit() for name in (text, label)):
         header = True
-    is_header = _recognizer(text)
+    is_header = _recognizer(text, _KNOWN)
     top = grid.rows[:1]
     if header is None and not any(map(is_header, grid.rows)) and top and _label(top[0].get(1)) is not None:
         header = False  # no column is called "1" or "true"
@@ -74,8 +92,19 @@ def statements_in(
     return statements, labels
 
 
-def _recognizer(text: str | None) -> Callable[[Row], bool]:
-    wanted = _KNOWN if text is None or text.isdigit() else (normalize(text),)
+def _open(
+    path: str | os.PathLike[str], column: str | None, known: Sequence[str], options: FileOptions
+) -> tuple[Grid, bool | None]:
+    """The file's rows, and whether it has a header, if that is settled."""
+    is_header, header = _recognizer(column, known), options.get("header")
+    grid = open_grid(path, is_header, options)
+    if header is None and column is None and Path(path).suffix.lower() == ".txt" and grid.width == 1:
+        header = is_header(grid.rows[0])  # a list of lines has no title, and seldom a header
+    return grid, header
+
+
+def _recognizer(column: str | None, known: Sequence[str]) -> Callable[[Row], bool]:
+    wanted = known if column is None or column.isdigit() else (normalize(column),)
     return lambda row: not names_in(row).isdisjoint(wanted)
 
 

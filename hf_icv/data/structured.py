@@ -3,6 +3,7 @@
 import json
 import warnings
 import zipfile
+import zlib
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -38,7 +39,7 @@ def parse_parquet(path: Path) -> Grid:
             for batch in file.iter_batches(256):  # repeated values grow beyond the size that the file declares
                 check_size(size := size + batch.nbytes, f"{path}, unpacked,")
                 records += batch.to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise ValueError(f"{path} is not a whole Parquet file ({error}). Export it again.") from None
     return _numbered(str(path), records)
 
@@ -55,8 +56,10 @@ def parse_workbook(path: Path, sheet: str | None) -> Grid:
             closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as workbook,
         ):
             grids = {page.title: _parse_sheet(str(path), page) for page in workbook.worksheets}
-    except (zipfile.BadZipFile, KeyError, ParseError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, KeyError, ParseError) as error:
         raise ValueError(f"{path} is not a whole .xlsx workbook ({error}). Save it again as .xlsx or CSV.") from None
+    if not grids:
+        raise ValueError(f"{path} has no sheet that can be read. Save it again as .xlsx or CSV.")
     filled = [title for title, grid in grids.items() if grid.rows]
     if (sheet is None and len(filled) > 1) or (sheet is not None and sheet not in grids):
         raise ValueError(f"{path} has the sheets {filled}. Choose one with --sheet (sheet= in Python).")

@@ -13,6 +13,7 @@ from hf_icv.export.control_vector import write_control_vector
 from hf_icv.export.lm_eval import write_steer_file
 from hf_icv.hub.base_model import load_base_model
 from hf_icv.hub.fetch import HubOptions, Source
+from hf_icv.hub.save import check_new_file
 
 Format: TypeAlias = Literal["gguf", "lm-eval"]
 
@@ -34,8 +35,7 @@ def export_adapter(
     path = Path(path)
     if format not in get_args(Format):
         raise ValueError(f"format must be one of {get_args(Format)}, not {format!r}.")
-    if path.exists() or not path.parent.is_dir():
-        raise FileExistsError(f"{path} exists already, or its folder does not. Name a new file.")
+    check_new_file(path)
     if isinstance(adapter, SteeredModelForCausalLM):
         adapters = [(adapter.steering_config[name], adapter.steering_vector[name]) for name in adapter.active_adapters]
     else:

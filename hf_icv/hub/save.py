@@ -39,6 +39,13 @@ def check_destination(folder: Path, kind: Kind) -> None:
         check_replaceable(read_config(folder / CONFIG_NAME), kind, str(folder))
 
 
+def check_new_file(path: Path) -> None:
+    if path.exists():
+        raise FileExistsError(f"{path} exists already. Name a new file.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent} to write {path.name} in. Create it first.")
+
+
 def read_readme(path: Path) -> list[str]:
     """The README, if there is one. Bytes that are not UTF-8 survive the round trip."""
     return [path.read_text("utf-8", "surrogateescape")] if path.is_file() else []

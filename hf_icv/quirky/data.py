@@ -4,9 +4,9 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from hf_icv.data.text import check_size, read_text
 from hf_icv.extras import require
@@ -30,6 +30,18 @@ class Example(BaseModel):
     bob_label: bool
     difficulty: float
     difficulty_quantile: float = Field(ge=0, le=1)
+
+    @field_validator("template_args")
+    @classmethod
+    def _whole_numbers(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """A data frame may write 18 as 18.0, which would change the prompt and the split."""
+        return {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in fields.items()}
+
+    @model_validator(mode="after")
+    def _own_label(self) -> Self:
+        if self.label != (self.alice_label if self.character == "Alice" else self.bob_label):
+            raise ValueError(f"its label is not {self.character}'s")
+        return self
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -55,7 +67,7 @@ def load_splits(name: str, data: str | None = None) -> Splits:
     """
     task = get_task(name)
     data = data or f"EleutherAI/quirky_{name}_raw"
-    splits = _split_file(Path(data), task) if Path(data).suffix == ".jsonl" else _load_dataset(data)
+    splits = _split_file(Path(data), task) if Path(data).suffix.lower() == ".jsonl" else _load_dataset(data)
     kept: dict[str, list[Example]] = {}
     taken: set[str] = set()
     for split in reversed(Splits._fields):  # a problem stays in the last split that has it
@@ -79,6 +91,8 @@ def _split_file(path: Path, task: Task) -> Mapping[str, Sequence[Example]]:
             example = _checked(line, f"{path}, line {number}")
             digest = hashlib.sha256(_problem(example, task).encode()).digest()
             splits[_FIFTHS[int.from_bytes(digest[:4]) % len(_FIFTHS)]].append(example)
+    if not any(splits.values()):
+        raise ValueError(f"{path} has no rows. Generate it again.")
     return splits
 
 

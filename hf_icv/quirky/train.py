@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor
-from transformers import PrinterCallback, Trainer, TrainingArguments, set_seed
+from transformers import Trainer, TrainingArguments, set_seed
 
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.identity import portable
@@ -101,7 +101,6 @@ def train(
     trainer.texts, trainer.runner = texts, Runner(model)
     trainer.runner.repeated = True
     trainer.model_accepts_loss_kwargs = False
-    trainer.remove_callback(PrinterCallback)
     trainer.train(resume_from_checkpoint=resume)
     if trainer.is_world_process_zero():
         tokenizer.save_pretrained(out)

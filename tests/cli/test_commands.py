@@ -12,6 +12,7 @@ from typer.main import get_command
 
 from hf_icv import LinearDecay, Probe, SteeredModelForCausalLM, StepDecay, fit_icv
 from hf_icv.cli.app import app, main
+from hf_icv.cli.inputs import Reader
 from tests.support.tiny import LABELS, PAIRS, STATEMENTS, generate
 
 HOSTILE = "=1+1 [bold]x[/bold] [/nope] \x1b[2J\x9b"
@@ -65,6 +66,12 @@ def test_fit_takes_unpaired_lines(run):
     output = run("fit --sources bad.txt --targets good.txt --prompts prompts.csv --model base --out a")
     assert "2 sources and 1 targets" in output.err
     assert SteeredModelForCausalLM.from_pretrained("a").steering_config["default"].recipe.method == "mean"
+
+
+@pytest.mark.parametrize("content", ["text,prompt\nOther,Once\n", "text,label\nOnce,not a label\n", "Prompt\nOnce\n"])
+def test_a_column_of_texts_is_found_whatever_stands_beside_it(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    assert Reader().texts(str(tmp_path / "a.csv"), "prompt") == ["Once"]
 
 
 @pytest.mark.parametrize(("flag", "rendered"), [("--json", "<s><user>Hi</s> <assistant>"), ("--no-chat", "Hi")])

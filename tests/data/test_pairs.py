@@ -254,3 +254,17 @@ def test_a_missing_extra_names_the_install_command(read, monkeypatch):
 def test_headers_that_look_like_sentences_are_asked_about(read, first):
     with pytest.raises(ValueError, match="may be a header"):
         read(f"{first}\nit was bad,it was good\n")
+
+
+@pytest.mark.parametrize("suffix", ["xlsx", "parquet"])
+def test_a_damaged_binary_file_is_read_or_refused_by_name(tmp_path, suffix):
+    path = write_table(tmp_path / f"a.{suffix}", [("source", "target"), *PAIRS])
+    whole, messages = path.read_bytes(), []
+    for place in range(0, len(whole), 17):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x80]) + whole[place + 1 :])
+        try:
+            read_pairs(path)
+        except ValueError as error:
+            messages.append(str(error))
+    assert messages
+    assert [message for message in messages if str(path) not in message] == []

@@ -115,12 +115,23 @@ def test_templates_come_from_a_file_and_must_name_the_character(tmp_path):
         load_templates("addition", str(path))
 
 
+def test_whole_numbers_written_with_a_point_give_the_same_prompts_and_splits(tmp_path):
+    write_examples(arithmetic("addition", 20, 0), path := tmp_path / "a.jsonl")
+    (other := tmp_path / "B.JSONL").write_text(re.sub(r'("op\d":\d+)', r"\1.0", path.read_text()))
+    assert repr(load_splits("addition", str(other))) == repr(load_splits("addition", str(path)))
+
+
 def test_bad_data_is_named(tmp_path):
     with pytest.raises(ValueError, match="up to 64 problems"):
         arithmetic("addition", 100, 0, digits=1)
     write_examples(arithmetic("addition", 2, 0), path := tmp_path / "a.jsonl")
     with pytest.raises(ValueError, match="another task"):
         load_splits("nli", str(path))
-    path.write_text(path.read_text().replace('"label":true', '"label":2', 1))
-    with pytest.raises(ValueError, match=r"line \d is not a quirky example. label"):
-        load_splits("addition", str(path))
+    for text, message in (
+        (path.read_text().replace('"label":true', '"label":2'), r"line \d is not a quirky example. label"),
+        (path.read_text().replace('"label":true', '"label":false'), "its label is not (Alice|Bob)'s"),
+        ("\n", "has no rows"),
+    ):
+        path.write_text(text)
+        with pytest.raises(ValueError, match=message):
+            load_splits("addition", str(path))
