@@ -1,6 +1,6 @@
-"""When decay helps, and how many demonstrations are needed.
+"""When decay helps, how many demonstrations are needed, and how much it matters which they are.
 
-python -m benchmarks.ablations --yelp DIR {decay,demonstrations}
+python -m benchmarks.ablations --yelp DIR {decay,demonstrations,sets}
 """
 
 import argparse
@@ -50,9 +50,21 @@ def demonstrations(yelp: Path) -> None:
         print(f"| {method} | {' | '.join(f'{cell:.2f}' for cell in cells)} |", flush=True)
 
 
+def sets(yelp: Path) -> None:
+    task = TASKS["smol-negative"]
+    bench = task.bench("test", [])
+    choices = {f"rows {first + 1} to {first + 16}": task.pairs(yelp, 16, first) for first in (16, 32, 48)}
+    choices["the other file, reversed"] = [pair[::-1] for pair in TASKS["smol-positive"].pairs(yelp)]
+    for name, pairs in choices.items():
+        steered = SteeredModelForCausalLM.from_demonstrations(*load(task.model), pairs)
+        found = bench.scorer.score("", 1, bench.generate(steered, bench.scorer.prompts))
+        print(f"{name}: {found.clean.value:.2f}", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("question", choices=["decay", "demonstrations"])
+    questions = {question.__name__: question for question in (decay, demonstrations, sets)}
+    parser.add_argument("question", choices=questions)
     parser.add_argument("--yelp", type=Path, required=True, help=YELP_HELP)
     arguments = parser.parse_args()
-    {"decay": decay, "demonstrations": demonstrations}[arguments.question](arguments.yelp)
+    questions[arguments.question](arguments.yelp)

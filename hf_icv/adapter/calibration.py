@@ -26,6 +26,7 @@ MAX_TARGETS = 12
 
 _RAISE = 1.15
 _MOST_RAISES = 16
+_LEAST_GAIN = 0.08  # as a share of the targets' loss
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def find_scale(
 ) -> DoseCurve:
     """Search for the weight of `shift` that gives `target_kl` with no decay, or for `None` that spends the budget.
 
-    Then go on raising it while that makes the `targets` likelier: a drastic manner, such as another language,
+    Then go on raising it if that makes the `targets` much likelier: a drastic manner, such as another language,
     needs more than a subtle one, and the demonstrations show which they are.
     """
     measured: dict[float, float] = {}
@@ -117,10 +118,11 @@ def find_scale(
     return DoseCurve(scale, measured[scale], scales, tuple(measured[point] for point in scales))
 
 
-def _climb(function: Callable[[float], float], x: float) -> float:
-    best = function(x)
+def _climb(log_likelihood: Callable[[float], float], start: float) -> float:
+    """The nearest peak above `start`, unless it is hardly higher: that gain is in a detail, such as punctuation."""
+    scale, best = start, (first := log_likelihood(start))
     for _ in range(_MOST_RAISES):
-        if not (value := function(x * _RAISE)) > best:
+        if not (value := log_likelihood(scale * _RAISE)) > best:
             break
-        x, best = x * _RAISE, value
-    return x
+        scale, best = scale * _RAISE, value
+    return scale if best - first >= _LEAST_GAIN * -first else start

@@ -123,7 +123,7 @@ class SteeredModelForCausalLM(SteeredRunner):
             prompts: The base model continues up to 32 of them, with a fixed seed.
             target_kl: The mean KL(base ‖ steered) over those continuations, in nats a token. By default,
                 the dose is one that keeps text fluent, which is 0.3 to 1.3 nats for most vectors.
-            pairs: Unless `target_kl` is given, the dose rises from there while their targets grow likelier.
+            pairs: Unless `target_kl` is given, the dose rises from there if that makes their targets much likelier.
             chat: Whether a chat model takes string prompts as users' messages, and not as text to continue.
         """
         slot = self._slot(self._only_active(adapter_name))

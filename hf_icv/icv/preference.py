@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from huggingface_hub.utils.tqdm import tqdm
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, normalize
 
 from hf_icv.icv import losses
 from hf_icv.models.batches import Batch
@@ -20,6 +20,7 @@ from hf_icv.steering.runtime import Runtime
 from hf_icv.steering.trial import Trial
 
 _BETA = 0.1  # of the logistic loss, per nat
+_MEAN_SHARE = 0.8  # of the refined vector's length, at which the two move the model about equally
 _SPREAD_TOKENS = 32
 _STEP_SIZE = 0.2  # in spreads of an activation's typical coordinate, summed over the layers
 
@@ -75,9 +76,15 @@ def refine(
                 theta.grad = gradient / gradient.norm().clamp_min(1e-30)
                 optimizer.param_groups[0]["lr"] = _STEP_SIZE * min(1, 2 * (1 - step / len(draws)))
                 optimizer.step()
-            return theta.detach() * unit
+            refined = theta.detach() * unit
+            return refined if replies else _blend(refined, start.to(unit))
     finally:
         runtime.close()
+
+
+def _blend(refined: Tensor, mean: Tensor) -> Tensor:
+    """A few lone texts let the steps learn their very words. The mean errs in other ways, so the two do better."""
+    return refined + _MEAN_SHARE * refined.norm(dim=1, keepdim=True) * normalize(mean, dim=1)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from torch.distributions import Categorical, kl_divergence
 
 from hf_icv import LinearDecay, SteeredModelForCausalLM, SteeringConfig, SteeringVector, fit_icv
 from hf_icv.adapter import calibration
+from hf_icv.adapter.calibration import _climb
 from tests.support.oracles import steered_logits
 from tests.support.tiny import PAIRS, WIDTH, make_model, make_tokenizer, make_vector, steer
 
@@ -59,6 +60,14 @@ def test_pairs_raise_the_dose_only_while_their_targets_grow_likelier(model, toke
 
     assert scale(towards_z, pairs=drastic) > 1.5 * scale(towards_z)
     assert scale(-towards_z, pairs=drastic) == scale(-towards_z)
+
+
+@pytest.mark.parametrize(("gain", "expected"), [(3, 1), (30, 3)])
+def test_a_peak_that_is_hardly_higher_does_not_raise_the_dose(gain, expected):
+    def log_likelihood(scale):
+        return -100 + gain * (1 - ((scale - 3) / 2) ** 2)
+
+    assert _climb(log_likelihood, 1) == pytest.approx(expected, rel=0.08)
 
 
 @pytest.mark.parametrize(
