@@ -12,6 +12,7 @@ _LANDMARKS = {
     (1.0, 0.0, 1.0, 0.0): "variance and negation (CRC)",
     (1.0, 0.333333333, 0.333333333, 0.333333333): "all four terms",
 }
+_OTHERS = {"label": "the other settings", "color": "0.85", "linewidth": 0.6}
 
 
 def draw_ternary(sweeps: Mapping[str, Comparison], file: Path) -> None:
@@ -32,7 +33,7 @@ def draw_ternary(sweeps: Mapping[str, Comparison], file: Path) -> None:
             axes.set_tlabel("supervision σ")
             axes.set_llabel("invariance β")
             axes.set_rlabel("negation γ")
-            axes.tick_params(labelsize=7, pad=7)
+            axes.tick_params(labelsize=7, pad=7, labelrotation="horizontal")
             axes.set_title(f"{_literal(style)}, {'with' if variance else 'without'} variance", pad=34)
         figure.colorbar(dots, ax=row, shrink=0.7, pad=0.06, label=f"{test} AUROC, mean over blocks")
     figure.savefig(file, dpi=80)
@@ -46,14 +47,15 @@ def draw_layers(sweeps: Mapping[str, Comparison], file: Path) -> None:
         for axes, test in zip(row, tests, strict=True):
             for probe in sweep.probes:
                 name = probe.weights and _LANDMARKS.get(probe.weights)
-                look = {"label": name, "zorder": 3} if name else {"color": "0.85", "linewidth": 0.6}
+                look = {"label": name, "zorder": 3} if name else _OTHERS
                 axes.plot(sweep.layers, probe.by_layer[test], **look)
             if test in sweep.own_output:
                 axes.axhline(sweep.own_output[test].value, color="k", linestyle="--", label="the model's output")
             axes.set(title=f"{_literal(style)}, {test}", xlabel="Block", ylabel="AUROC")
             axes.spines[["top", "right"]].set_visible(False)
             axes.label_outer()
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    lines = {line.get_label(): line for line in axes.lines}  # one entry for all the grey ones
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(file, dpi=80)
 
 
