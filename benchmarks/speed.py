@@ -130,7 +130,7 @@ def dense_vincs(x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     cross = negative.T @ positive / (2 * n - 2)
     spread = (x - centroids[:, None]).view(-1, d)
     gap = (2 * labels - 1) @ (centroids[:, 1] - centroids[:, 0]) / n
-    matrix = variance - spread.T @ spread / (n * (k - 1)) - cross - cross.T + 8 * torch.outer(gap, gap)
+    matrix = variance - spread.T @ spread / (n * (k - 1)) - cross - cross.T + 128 * torch.outer(gap, gap)
     return torch.linalg.eigh(matrix).eigenvectors[:, -1]
 
 

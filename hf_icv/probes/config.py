@@ -19,7 +19,7 @@ class ProbeConfig:
 
     Args:
         method: `"vincs"`, its special cases `"crc"` and `"mean_diff"`, `"ccs"`, or `"logistic"`.
-        variance, invariance, covariance, supervision: α, β, γ and σ of `"vincs"`. By default (1, 2, 1, 16).
+        variance, invariance, covariance, supervision: α, β, γ and σ of `"vincs"`. By default (1, 2, 1, 256).
         erase: A subset of `("choice", "template")`. By default both, or the choice alone for clusters.
         templates: `"default"`, `"random"`, `"standardized"`, or a list of your own. Each of those is a text
             with `{statement}`, answered " false" and " true", or `(text, negative answer, positive answer)`.

@@ -23,7 +23,7 @@ class Weights(NamedTuple):
     variance: float = 1.0
     invariance: float = 2.0
     covariance: float = 1.0
-    supervision: float = 16.0
+    supervision: float = 256.0
 
     def override(self, *values: float | None) -> "Weights":
         """Checked weights, with those of `values` that are given in place of these."""
@@ -53,7 +53,7 @@ class VincsFitter:
     """Gathers statistics in O(hidden²) memory, and finds the top eigenvector of A = αV − βI − γC + σS.
 
     Args:
-        variance, invariance, covariance, supervision: α, β, γ and σ. The default is (1, 2, 1, 16).
+        variance, invariance, covariance, supervision: α, β, γ and σ. The default is (1, 2, 1, 256).
         erase: What LEACE removes first: any subset of `("choice", "template")`.
         ema: The share of its weight that old data keeps with each new example. `None` forgets nothing.
     """

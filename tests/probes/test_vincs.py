@@ -84,7 +84,7 @@ def test_erasure_agrees_with_concept_erasure(erase, examples):
     x, labels = random_data(examples=examples)
     fitter, erased = VincsFitter(SIZE, erase=erase).update(x, labels), reference_eraser(x, erase)(x)
     torch.testing.assert_close(fitter.eraser(x), erased, atol=1e-6, rtol=0)
-    expected = top_eigenvector(vincs_matrix(vincs_terms(erased, labels), (1, 2, 1, 16)))
+    expected = top_eigenvector(vincs_matrix(vincs_terms(erased, labels), (1, 2, 1, 256)))
     assert abs(cosine(fitter.direction(), expected)) > 0.9999
 
 
