@@ -63,6 +63,8 @@ def read_adapter_or_probe(source: Source) -> tuple[SteeringConfig, SteeringVecto
     if source.config("steering", "probe")["kind"] == "steering":
         return read_adapter(source)
     stored, readouts = probe_storage.read_probe(source)
+    if not stored.validation.beats_chance:
+        warnings.warn("This probe did not beat chance when it was fitted, so its direction may be noise.", stacklevel=3)
     config = SteeringConfig(rule="add", blocks=stored.blocks).bound_to(stored)
     return config, Probe(stored, readouts).as_steering_vector()
 

@@ -120,7 +120,9 @@ class Report(Record):
             )
         if self.pairs:
             sentences.append(f"Preference and gain are on {self.pairs} held-out pairs.")
-        return " ".join([*sentences, "Brackets hold 95% intervals."])
+        if self.judge or self.pairs:
+            sentences.append("Brackets hold 95% intervals.")
+        return " ".join(sentences)
 
     def headline(self) -> dict[str, float]:
         """The figures at strength 1, for a card's metadata."""

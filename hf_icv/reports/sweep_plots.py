@@ -10,7 +10,7 @@ from hf_icv.reports.comparison import Comparison
 _LANDMARKS = {
     (0.0, 0.0, 0.0, 1.0): "supervision alone (difference in means)",
     (1.0, 0.0, 1.0, 0.0): "variance and negation (CRC)",
-    (1.0, 0.333333333, 0.333333333, 0.333333333): "all four terms",
+    (1.0, 0.333333333, 0.333333333, 0.333333333): "all four terms (α = 1, β = γ = σ = ⅓)",
 }
 _OTHERS = {"label": "the other settings", "color": "0.85", "linewidth": 0.6}
 

@@ -68,6 +68,8 @@ def test_noise_is_flagged_in_a_warning_and_on_the_card(model, tokenizer, tmp_pat
         probe = fit_probe(model, tokenizer, EASY, [n // 2 % 2 for n in range(60)])
     probe.save_pretrained(tmp_path)
     assert "No layer beats chance" in (tmp_path / "README.md").read_text()
+    with pytest.warns(UserWarning, match="its direction may be noise"):
+        steer(model).load_adapter(tmp_path, "noise")
 
 
 def own_log_odds(model, statement):
