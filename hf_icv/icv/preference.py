@@ -84,7 +84,8 @@ def refine(
 
 def _blend(refined: Tensor, mean: Tensor) -> Tensor:
     """A few lone texts let the steps learn their very words. The mean errs in other ways, so the two do better."""
-    return refined + _MEAN_SHARE * refined.norm(dim=1, keepdim=True) * normalize(mean, dim=1)
+    lengths: Tensor = refined.norm(dim=1, keepdim=True)
+    return refined + _MEAN_SHARE * lengths * normalize(mean, dim=1)
 
 
 @dataclass(frozen=True)
