@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from huggingface_hub.utils.tqdm import tqdm
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, normalize
 
 from hf_icv.icv import losses
@@ -55,6 +55,7 @@ def refine(
     used = sorted({index for draw in draws for index in draw})
     totals = log_likelihoods(runner, [text for index in used for text in pairs[index]]).view(-1, 2)
     margins = dict(zip(used, (totals[:, 1] - totals[:, 0]).tolist(), strict=True))
+    _require_gradients(runner.model)  # after a forward pass, which is when weights get repacked
 
     runtime = Runtime(runner.model, runner.layout)
     try:
@@ -80,6 +81,15 @@ def refine(
             return refined if replies else _blend(refined, start.to(unit))
     finally:
         runtime.close()
+
+
+def _require_gradients(model: nn.Module) -> None:
+    states = (getattr(weight, "quant_state", None) for weight in model.parameters())
+    if any(getattr(state, "packing_format_for_cpu", False) for state in states):
+        raise ValueError(
+            "On this CPU, bitsandbytes runs 4-bit layers with a kernel that passes no gradient, so refinement would "
+            "go astray. Use method='mean', or load the model without quantization."
+        )
 
 
 def _blend(refined: Tensor, mean: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """Steering on top of half precision, offloading, quantization and LoRA."""
 
+import warnings
+
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TorchAoConfig
 
-from hf_icv import ExponentialDecay, SteeredModelForCausalLM, fit_icv
+from hf_icv import ExponentialDecay, SteeredModelForCausalLM, SteeringConfig, fit_icv
 from tests.support.oracles import cosine
 from tests.support.tiny import PAIRS, assert_close, assert_differs, generate, make_model, make_vector, steer
 
@@ -27,10 +29,30 @@ def low_precision(name):
     return {"dtype": name}
 
 
+def load_in_low_precision(name, folder):
+    """At a width of 64, the least that the AVX-512 kernel of bitsandbytes takes."""
+    make_model(hidden_size=64, intermediate_size=64).save_pretrained(folder / "base")
+    base = AutoModelForCausalLM.from_pretrained(folder / "base")
+    SteeredModelForCausalLM(base, SteeringConfig(rule="add"), make_vector(width=64)).save_pretrained(folder / "adapter")
+    return SteeredModelForCausalLM.from_pretrained(folder / "adapter", device_map="cpu", **low_precision(name))
+
+
+def test_four_bit_layers_are_refined_through_only_if_they_pass_gradients(tokenizer, prompt, tmp_path):
+    base = load_in_low_precision("nf4", tmp_path).get_base_model()
+    generate(base, prompt)
+    x = torch.randn(1, 2, 64, requires_grad=True)
+    with warnings.catch_warnings(action="ignore"):
+        base.model.layers[0].mlp.up_proj(x).sum().backward()
+    if x.grad is None:  # which depends on the CPU
+        with pytest.raises(ValueError, match="passes no gradient"):
+            fit_icv(base, tokenizer, PAIRS, method="preference")
+    else:
+        assert_differs(*(fit_icv(base, tokenizer, PAIRS, method=way).directions[1] for way in ("preference", "mean")))
+
+
 @pytest.mark.parametrize("name", ["bfloat16", "float16", "nf4", "int8"])
-def test_low_precision_fits_and_steers_as_plain_hooks_do(saved_model, tokenizer, prompt, name, tmp_path):
-    steer(saved_model, rule="add").save_pretrained(tmp_path)
-    steered = SteeredModelForCausalLM.from_pretrained(tmp_path, device_map="cpu", **low_precision(name))
+def test_low_precision_fits_and_steers_as_plain_hooks_do(tokenizer, prompt, name, tmp_path):
+    steered = load_in_low_precision(name, tmp_path)
     base = steered.get_base_model()
     assert type(base.model.layers[0].mlp.up_proj.weight) is not torch.nn.Parameter or base.dtype != torch.float32
 
@@ -41,7 +63,7 @@ def test_low_precision_fits_and_steers_as_plain_hooks_do(saved_model, tokenizer,
     assert cosine(fit_icv(base, tokenizer, PAIRS[:1], read="last").directions[1], (target - source).detach()) > 0.999
 
     logits, unsteered = generate(steered, prompt)[1], generate(base, prompt)[1]
-    for block, direction in zip(base.model.layers, make_vector().directions.values(), strict=True):
+    for block, direction in zip(base.model.layers, make_vector(width=64).directions.values(), strict=True):
         block.register_forward_hook(lambda _, __, h, v=direction: (h.float() + v).to(h.dtype))
     assert_close(logits, generate(base, prompt)[1])
     assert_differs(logits, unsteered)
