@@ -6,8 +6,9 @@ python -m benchmarks.ablations --yelp DIR {decay,demonstrations,sets}
 import argparse
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from benchmarks.tasks import TASKS, YELP_HELP, load
+from benchmarks.tasks import TASKS, YELP_HELP, Task, load
 from hf_icv import ExponentialDecay, SteeredModelForCausalLM
 from hf_icv.evaluation.bench import Bench
 
@@ -37,16 +38,17 @@ def decay(yelp: Path) -> None:
     print("Cells are clean successes (share with the attribute, median perplexity).")
 
 
+def clean_successes(task: Task, bench: Bench, pairs: list[tuple[Any, ...]], **recipe: Any) -> float:
+    steered = SteeredModelForCausalLM.from_demonstrations(*load(task.model), pairs, **recipe)
+    return bench.scorer.score("", 1, bench.generate(steered, bench.scorer.prompts)).clean.value
+
+
 def demonstrations(yelp: Path) -> None:
     task = TASKS["smol-negative"]
     bench = task.bench("test", [])
     print(f"| Method | {' | '.join(map(str, COUNTS))} |\n|{'---|' * (len(COUNTS) + 1)}")
     for method in ("preference", "mean"):
-        cells = []
-        for count in COUNTS:
-            pairs = task.pairs(yelp, count)
-            steered = SteeredModelForCausalLM.from_demonstrations(*load(task.model), pairs, method=method)
-            cells.append(bench.scorer.score("", 1, bench.generate(steered, bench.scorer.prompts)).clean.value)
+        cells = [clean_successes(task, bench, task.pairs(yelp, count), method=method) for count in COUNTS]
         print(f"| {method} | {' | '.join(f'{cell:.2f}' for cell in cells)} |", flush=True)
 
 
@@ -56,9 +58,7 @@ def sets(yelp: Path) -> None:
     choices = {f"rows {first + 1} to {first + 16}": task.pairs(yelp, 16, first) for first in (16, 32, 48)}
     choices["the other file, reversed"] = [pair[::-1] for pair in TASKS["smol-positive"].pairs(yelp)]
     for name, pairs in choices.items():
-        steered = SteeredModelForCausalLM.from_demonstrations(*load(task.model), pairs)
-        found = bench.scorer.score("", 1, bench.generate(steered, bench.scorer.prompts))
-        print(f"{name}: {found.clean.value:.2f}", flush=True)
+        print(f"{name}: {clean_successes(task, bench, pairs):.2f}", flush=True)
 
 
 if __name__ == "__main__":
