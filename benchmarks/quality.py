@@ -19,7 +19,7 @@ from hf_icv import SteeredModelForCausalLM, SteeringConfig, SteeringVector, fit_
 from hf_icv.adapter.calibration import find_scale
 from hf_icv.evaluation.bench import Bench
 from hf_icv.evaluation.prompting import few_shot, instructed
-from hf_icv.icv.demonstrations import check_pairs
+from hf_icv.fitting.demonstrations import check_pairs
 from hf_icv.models.encoding import encode_text
 from hf_icv.reports.report import Result
 

@@ -24,8 +24,8 @@ from hf_icv import ExponentialDecay, SteeredModelForCausalLM, SteeringConfig, Vi
 from hf_icv.models.capture import capture
 from hf_icv.models.runner import Runner
 from hf_icv.probes.contrasts import encode_contrasts
-from hf_icv.probes.grid import SETTINGS
 from hf_icv.probes.templates import STYLES
+from hf_icv.research.weight_sweep.weights import SWEPT_WEIGHTS
 
 PREAMBLE = "The following is one of many short reviews that customers left about a local business last year. " * 6
 
@@ -144,7 +144,7 @@ def vincs(yelp: Path, n: int = 1000, k: int = 4, d: int = 4096) -> None:
 
     def sweep() -> None:
         fitter = VincsFitter(d).update(x, labels)
-        for weights in SETTINGS:
+        for weights in SWEPT_WEIGHTS:
             fitter.direction(**weights._asdict())
 
     entrants = {

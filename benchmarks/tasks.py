@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hf_icv import read_pairs
 from hf_icv.evaluation.bench import Bench, Setup
 from hf_icv.evaluation.judges import TOPIC_MODEL, embedding_check, make_judge
-from hf_icv.icv.demonstrations import check_pairs
+from hf_icv.fitting.demonstrations import check_pairs
 from hf_icv.models.runner import Runner
 
 DATA = Path(__file__).parent / "data"

@@ -8,10 +8,10 @@ from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.model import SteeredModelForCausalLM
 from hf_icv.data.pairs import read_pairs
 from hf_icv.data.statements import read_statements
-from hf_icv.evaluation.sweep import evaluate
+from hf_icv.evaluation.evaluate import evaluate
 from hf_icv.export.adapter import export_adapter
 from hf_icv.export.control_vector import read_control_vector
-from hf_icv.icv.fit import fit_icv
+from hf_icv.fitting.fit import fit_icv
 from hf_icv.probes.config import ProbeConfig
 from hf_icv.probes.fit import fit_probe
 from hf_icv.probes.probe import Probe

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from huggingface_hub.utils.tqdm import tqdm
 
-from hf_icv.icv.demonstrations import check_prompt
+from hf_icv.fitting.demonstrations import check_prompt
 from hf_icv.linalg.roots import solve_increasing
 from hf_icv.models.encoding import Encoded, Prompt, check_fits, encode_prompt
 from hf_icv.models.runner import Runner

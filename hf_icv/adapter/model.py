@@ -16,13 +16,13 @@ from hf_icv.adapter.constant import constant_shift
 from hf_icv.adapter.merge import fold_into_biases
 from hf_icv.adapter.running import SteeredRunner
 from hf_icv.adapter.storage import digest, read_adapter, read_adapter_or_probe, to_artifact
+from hf_icv.fitting.demonstrations import LEAD_IN, Pairs, check_pairs, check_texts, encode_pairs
+from hf_icv.fitting.fit import Method, fit_icv
 from hf_icv.hub.base_model import load_base_model
 from hf_icv.hub.fetch import HubOptions, Source, take_hub_options
 from hf_icv.hub.format import Artifact
 from hf_icv.hub.push import PushOptions, push
 from hf_icv.hub.save import check_destination, save
-from hf_icv.icv.demonstrations import LEAD_IN, Pairs, check_pairs, check_texts, encode_pairs
-from hf_icv.icv.fit import Method, fit_icv
 from hf_icv.models.capture import Read
 from hf_icv.models.encoding import Prompt
 from hf_icv.models.runner import Runner

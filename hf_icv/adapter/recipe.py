@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 
 from hf_icv.adapter.calibration import CONTINUATION_TOKENS, encode_prompts
-from hf_icv.adapter.neutral import NEUTRAL_PROMPTS
-from hf_icv.icv.demonstrations import LEAD_IN, Demonstration, Pairs, are_replies, check_pairs
-from hf_icv.icv.fit import Method
+from hf_icv.fitting.demonstrations import LEAD_IN, Demonstration, Pairs, are_replies, check_pairs
+from hf_icv.fitting.fit import Method
+from hf_icv.fitting.neutral import NEUTRAL_PROMPTS
 from hf_icv.models.capture import Read
 from hf_icv.models.encoding import Prompt, has_chat_template
 from hf_icv.models.layout import find_layout, require_head, resolve_layers

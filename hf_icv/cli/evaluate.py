@@ -5,10 +5,12 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
+from hf_icv.adapter.loading import load_adapter
 from hf_icv.cli import options as o
-from hf_icv.cli.inputs import Reader, load_adapter
+from hf_icv.cli.inputs import Reader
 from hf_icv.cli.output import note, show, show_json, show_table
-from hf_icv.evaluation import sweep
+from hf_icv.evaluation.evaluate import STRENGTHS
+from hf_icv.evaluation.evaluate import evaluate as evaluate_adapter
 from hf_icv.evaluation.judges import TOPIC_MODEL
 from hf_icv.extras import require
 
@@ -74,7 +76,7 @@ def evaluate(
         note("With neither --judge nor --pairs, this measures the side effects and not the attribute.")
 
     steered, tokenizer = load_adapter(adapter, revision, model, device, dtype)
-    report = sweep.evaluate(
+    report = evaluate_adapter(
         steered,
         tokenizer,
         texts,
@@ -83,7 +85,7 @@ def evaluate(
         pairs=held_out,
         demonstrations=shots,
         instruction=instruction,
-        strengths=strength or sweep.STRENGTHS,
+        strengths=strength or STRENGTHS,
         chat=chat,
         topic=False if topic == "none" else topic,
         max_new_tokens=max_new_tokens,

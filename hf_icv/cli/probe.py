@@ -9,11 +9,11 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from hf_icv.cli import options as o
-from hf_icv.cli.inputs import Reader, load_base, load_model
+from hf_icv.cli.inputs import Reader
 from hf_icv.cli.output import note, show, show_json, show_table, write_csv
-from hf_icv.cli.sweeps import check_sweep_folder, report_sweeps
-from hf_icv.evaluation.probe_comparison import sweep_statements
+from hf_icv.cli.weight_sweep import check_sweep_folder, report_sweeps
 from hf_icv.hub.fetch import Source
+from hf_icv.hub.loading import load_base, load_model
 from hf_icv.hub.save import check_destination, check_new_file
 from hf_icv.models.runner import Runner
 from hf_icv.probes.config import Method, ProbeConfig
@@ -21,6 +21,7 @@ from hf_icv.probes.fit import fit_probe
 from hf_icv.probes.probe import Probe
 from hf_icv.probes.storage import read_probe
 from hf_icv.probes.templates import STYLES, Template, check_templates
+from hf_icv.research.weight_sweep.statements import sweep_weights
 
 File = Annotated[str, Argument(help="Statements: a file, or a Hub data set's id.")]
 Templates = Annotated[
@@ -173,7 +174,7 @@ def sweep(
     check_sweep_folder(out)
     base, tokenizer, _ = load_model(model, revision, device, dtype)
     runner = Runner(base, batch_size=batch_size, blocks=blocks)
-    sweeps = {style: sweep_statements(runner, tokenizer, statements, labels, configs[style]) for style in configs}
+    sweeps = {style: sweep_weights(runner, tokenizer, statements, labels, configs[style]) for style in configs}
     report_sweeps(sweeps, out, as_json)
 
 

@@ -12,20 +12,21 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from hf_icv.cli import options as o
-from hf_icv.cli.inputs import Reader, load_with_lora
+from hf_icv.cli.inputs import Reader
 from hf_icv.cli.output import show, show_json, show_table
-from hf_icv.cli.sweeps import check_sweep_folder, report_sweeps
-from hf_icv.evaluation.probe_comparison import Candidate, methods, swept
+from hf_icv.cli.weight_sweep import check_sweep_folder, report_sweeps
+from hf_icv.hub.loading import load_with_lora
 from hf_icv.hub.save import check_new_file
 from hf_icv.models.runner import Runner
-from hf_icv.quirky import generate
-from hf_icv.quirky.behaviour import measure_behaviour
-from hf_icv.quirky.cache import Cache
-from hf_icv.quirky.data import load_splits, write_examples
-from hf_icv.quirky.tasks import TASKS
-from hf_icv.quirky.templates import STYLES, load_templates
-from hf_icv.quirky.transfer import transfer
-from hf_icv.reports.comparison import Comparison
+from hf_icv.research.comparison import Comparison
+from hf_icv.research.quirky import generate
+from hf_icv.research.quirky.behaviour import measure_behaviour
+from hf_icv.research.quirky.cache import Cache
+from hf_icv.research.quirky.data import load_splits, write_examples
+from hf_icv.research.quirky.tasks import TASKS
+from hf_icv.research.quirky.templates import STYLES, load_templates
+from hf_icv.research.quirky.transfer import transfer
+from hf_icv.research.scoreboard import Candidate, methods, swept_candidates
 
 Task = Annotated[str, Argument(help=f"One of {', '.join(TASKS)}.")]
 Data = Annotated[
@@ -103,7 +104,7 @@ def train(
 
     Example: hf-icv quirky train addition --data addition.jsonl --model HuggingFaceTB/SmolLM2-135M --out bob
     """
-    from hf_icv.quirky import train as training  # peft and the trainer are slow to import
+    from hf_icv.research.quirky import train as training  # peft and the trainer are slow to import
 
     ways = [template for style in templates or STYLES for template in load_templates(task, style)]
     splits = load_splits(task, data)
@@ -173,7 +174,9 @@ def sweep(
     check_sweep_folder(out)
     loading = (model, revision, device, dtype)
     report_sweeps(
-        _compare(task, data, templates or STYLES, loading, swept(), cache, batch_size, most, seed), out, as_json
+        _compare(task, data, templates or STYLES, loading, swept_candidates(), cache, batch_size, most, seed),
+        out,
+        as_json,
     )
 
 

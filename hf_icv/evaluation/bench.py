@@ -14,7 +14,7 @@ from hf_icv.adapter.slot import Slot
 from hf_icv.evaluation import scoring
 from hf_icv.evaluation.judges import Judge, TopicCheck
 from hf_icv.evaluation.prompting import question_of
-from hf_icv.icv.demonstrations import LEAD_IN, Demonstration, encode_pairs
+from hf_icv.fitting.demonstrations import LEAD_IN, Demonstration, encode_pairs
 from hf_icv.models.encoding import Encoded, Prompt, check_fits, encode_text
 from hf_icv.models.runner import Runner
 from hf_icv.models.sampling import continue_prompts, decoding

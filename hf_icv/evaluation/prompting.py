@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hf_icv.icv.demonstrations import Demonstration
+from hf_icv.fitting.demonstrations import Demonstration
 from hf_icv.models.encoding import Prompt, as_turns
 
 SHOTS = 5

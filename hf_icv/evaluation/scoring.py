@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from hf_icv.evaluation.judges import Judge, TopicCheck
-from hf_icv.linalg.metrics import share_interval
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.likelihood import log_likelihoods
 from hf_icv.models.runner import Runner
 from hf_icv.models.sampling import own_text
 from hf_icv.reports.report import Estimate, Result, Sample
+from hf_icv.stats.metrics import share_interval
 
 PERPLEXITY_RATIO = 3.0
 DISTINCT_BIGRAMS = 0.8

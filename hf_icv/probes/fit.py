@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_icv.linalg.metrics import best_of_p_value
 from hf_icv.models.identity import describe
 from hf_icv.models.layout import warn_if_steered
 from hf_icv.models.runner import Runner
@@ -19,6 +18,7 @@ from hf_icv.probes.layer import LayerFit
 from hf_icv.probes.probe import Probe
 from hf_icv.probes.readout import Readout, earliest_informative, measure
 from hf_icv.probes.storage import StoredProbe, Validation
+from hf_icv.stats.metrics import best_of_p_value
 
 
 def fit_probe(

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from hf_icv.linalg.leace import Eraser
-from hf_icv.linalg.metrics import auroc, auroc_interval, calibration_error
 from hf_icv.records import Record
+from hf_icv.stats.metrics import auroc, auroc_interval, calibration_error
 
 _INFORMATIVE = 0.95
 

@@ -14,7 +14,7 @@ from hf_icv.cli.app import main
 from hf_icv.evaluation.judges import make_judge
 from hf_icv.evaluation.prompting import few_shot, instructed
 from hf_icv.evaluation.scoring import Scorer
-from hf_icv.icv.demonstrations import LEAD_IN, check_pairs
+from hf_icv.fitting.demonstrations import LEAD_IN, check_pairs
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.runner import Runner
 from tests.support.tiny import PAIRS, generate, make_tokenizer, steer

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from huggingface_hub.utils.tqdm import tqdm
 
-from hf_icv.evaluation.probe_comparison import Candidate, Scoreboard, score_layer
 from hf_icv.probes.layer import LayerFit
 from hf_icv.probes.split import hold_out
 from hf_icv.probes.vincs import CONCEPTS
-from hf_icv.quirky.cache import Cache
-from hf_icv.quirky.data import Example, Splits
-from hf_icv.quirky.templates import Template
-from hf_icv.reports.comparison import Comparison
+from hf_icv.research.comparison import Comparison
+from hf_icv.research.quirky.cache import Cache
+from hf_icv.research.quirky.data import Example, Splits
+from hf_icv.research.quirky.templates import Template
+from hf_icv.research.scoreboard import Candidate, Scoreboard, score_layer
 
 _EASY, _HARD = (0.0, 0.25), (0.75, 1.0)
 _TESTS = {"AE→AE": ("Alice", _EASY), "AE→AH": ("Alice", _HARD), "AE→BH": ("Bob", _HARD)}

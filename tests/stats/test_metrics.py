@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
-from hf_icv.linalg.metrics import auroc, auroc_interval, best_of_p_value, calibration_error, share_interval
+from hf_icv.stats.metrics import auroc, auroc_interval, best_of_p_value, calibration_error, share_interval
 
 LABELS = (torch.arange(40) % 2).double()
 

@@ -20,8 +20,8 @@ from hf_icv.models.identity import portable
 from hf_icv.models.layout import require_head
 from hf_icv.models.likelihood import predict
 from hf_icv.models.runner import Runner
-from hf_icv.quirky.data import CHARACTERS, Example
-from hf_icv.quirky.templates import Template
+from hf_icv.research.quirky.data import CHARACTERS, Example
+from hf_icv.research.quirky.templates import Template
 
 _RANK = 8
 _STAMP = "settings.json"

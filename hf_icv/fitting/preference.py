@@ -9,7 +9,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, normalize
 
-from hf_icv.icv import losses
+from hf_icv.fitting import losses
 from hf_icv.models.batches import Batch
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.hooks import evaluating

@@ -17,7 +17,7 @@ def _setting(point: tuple[float, ...]) -> Weights | None:
     return Weights(variance, *(round(weight / sum(others), 9) for weight in others))
 
 
-SETTINGS = [setting for setting in dict.fromkeys(map(_setting, _POINTS)) if setting]
+SWEPT_WEIGHTS = [setting for setting in dict.fromkeys(map(_setting, _POINTS)) if setting]
 
 
 def with_and_without(term: str) -> Iterator[tuple[Weights, Weights]]:

@@ -9,10 +9,10 @@ import torch
 from hf_icv.models.runner import Runner
 from hf_icv.probes.contrasts import answer_log_odds
 from hf_icv.probes.readout import measure
-from hf_icv.quirky.data import CHARACTERS, Example
-from hf_icv.quirky.templates import Template
 from hf_icv.records import Record
 from hf_icv.reports.report import Estimate
+from hf_icv.research.quirky.data import CHARACTERS, Example
+from hf_icv.research.quirky.templates import Template
 
 
 class Behaviour(Record):

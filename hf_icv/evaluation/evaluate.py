@@ -1,4 +1,4 @@
-"""`evaluate`: sweep an adapter's strength, beside baselines."""
+"""`evaluate`: measure an adapter at several strengths, beside baselines."""
 
 import copy
 import math
@@ -13,12 +13,12 @@ from huggingface_hub.utils.tqdm import tqdm
 from hf_icv.adapter.calibration import find_scale
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.model import SteeredModelForCausalLM
-from hf_icv.adapter.neutral import NEUTRAL_PROMPTS, NEUTRAL_QUESTIONS
 from hf_icv.adapter.storage import digest
 from hf_icv.evaluation.bench import Bench, Setup
 from hf_icv.evaluation.judges import TOPIC_MODEL, TopicCheck, embedding_check, make_judge
 from hf_icv.evaluation.prompting import few_shot, instructed
-from hf_icv.icv.demonstrations import Pairs, are_replies, check_pairs
+from hf_icv.fitting.demonstrations import Pairs, are_replies, check_pairs
+from hf_icv.fitting.neutral import NEUTRAL_PROMPTS, NEUTRAL_QUESTIONS
 from hf_icv.models.encoding import Prompt, has_chat_template, is_messages
 from hf_icv.models.runner import Runner
 from hf_icv.reports.report import Report, Result

@@ -9,7 +9,7 @@ from hf_icv.data.files import FileOptions, open_grid
 from hf_icv.data.table import find_table, names_in
 from hf_icv.models.encoding import Encoded
 from hf_icv.probes.contrasts import encode_choices
-from hf_icv.quirky.tasks import get_task
+from hf_icv.research.quirky.tasks import get_task
 
 _FIELD = re.compile(r"\{(\w+)\}")
 

@@ -1,26 +1,22 @@
 """Compare probe methods, or the sweep's settings, on shared statistics and shared resamples."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from hf_icv.linalg.bootstrap import mean_with_interval, wins
-from hf_icv.linalg.metrics import auroc
-from hf_icv.models.runner import Runner
 from hf_icv.probes.config import Method, ProbeConfig
-from hf_icv.probes.contrasts import Statement, answer_log_odds
-from hf_icv.probes.dataset import prepare
-from hf_icv.probes.grid import SETTINGS, with_and_without
 from hf_icv.probes.layer import LayerFit
 from hf_icv.probes.readout import Readout, earliest_informative
-from hf_icv.probes.split import hold_out
 from hf_icv.probes.vincs import Weights
-from hf_icv.reports.comparison import Areas, Comparison, ProbeResult
 from hf_icv.reports.report import Estimate
+from hf_icv.research.comparison import Areas, Comparison, ProbeResult
+from hf_icv.research.weight_sweep.weights import SWEPT_WEIGHTS, with_and_without
+from hf_icv.stats.bootstrap import mean_with_interval, wins
+from hf_icv.stats.metrics import auroc
 
 Candidate: TypeAlias = Callable[[LayerFit], Readout]
 LayerScores: TypeAlias = dict[str, list[Tensor]]
@@ -34,7 +30,7 @@ _METHODS: dict[str, Method] = {
     "logistic regression": "logistic",
 }
 _RANDOM_DIRECTIONS = 20
-_NAMES = {weights: "α={:.2g} β={:.2g} γ={:.2g} σ={:.2g}".format(*weights) for weights in SETTINGS}
+_NAMES = {weights: "α={:.2g} β={:.2g} γ={:.2g} σ={:.2g}".format(*weights) for weights in SWEPT_WEIGHTS}
 
 
 def methods(seed: int) -> dict[str, list[Candidate]]:
@@ -51,7 +47,7 @@ def methods(seed: int) -> dict[str, list[Candidate]]:
     return candidates | {"random directions": [partial(random_direction, number=n) for n in range(_RANDOM_DIRECTIONS)]}
 
 
-def swept() -> dict[str, list[Candidate]]:
+def swept_candidates() -> dict[str, list[Candidate]]:
     return {name: [partial(LayerFit.readout, method="vincs", weights=weights)] for weights, name in _NAMES.items()}
 
 
@@ -110,7 +106,7 @@ class Scoreboard:
         chosen = self._chosen(name)
         return ProbeResult(
             name=name,
-            weights=next((weights for weights in SETTINGS if _NAMES[weights] == name), None),
+            weights=next((weights for weights in SWEPT_WEIGHTS if _NAMES[weights] == name), None),
             layer=list(self.scores)[chosen[0]] if len(chosen) == 1 else None,
             by_layer={
                 test: tuple(auroc(self._stacked(name, place), labels).mean(dim=0).tolist())
@@ -129,23 +125,3 @@ class Scoreboard:
     def _estimate(self, matrix: Tensor) -> Estimate:
         value, low, high = mean_with_interval(matrix, self.seed)
         return Estimate(value=value, low=low, high=high)
-
-
-def sweep_statements(
-    runner: Runner, tokenizer: Any, statements: Iterable[Statement], labels: Sequence[int | None], config: ProbeConfig
-) -> Comparison:
-    """Fit on 60% of the labelled statements and all others, choose layers on 20%, and test on the rest."""
-    if all(label is None for label in labels):
-        raise ValueError("A sweep needs labels, to supervise with and to measure against. Label some statements.")
-    data = prepare(runner, tokenizer, statements, labels, replace(config, validation=0.4))
-    held = (data.held_out & ~data.labels.isnan()).nonzero()[:, 0]
-    tested = hold_out([data.contrasts[row] for row in held], data.labels[held], 0.5, config.seed)
-    train, validation, test, candidates = ~data.held_out, held[~tested], held[tested], swept()
-
-    def work(x: Tensor) -> LayerScores:
-        fit = LayerFit(x[train], data.labels[train], data.erase, device=runner.device)
-        return score_layer(fit, candidates, [x[validation], x[test]])
-
-    board = Scoreboard(data.map_layers(work), data.labels[validation], {"held-out": data.labels[test]}, config.seed)
-    own = answer_log_odds(runner, [data.contrasts[row] for row in test])
-    return board.comparison(int(train.sum()), {"held-out": own})

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from hf_icv.cli.output import note, show, show_json, show_table
 from hf_icv.extras import require
-from hf_icv.reports.comparison import Comparison
-from hf_icv.reports.sweep_plots import draw_layers, draw_ternary
+from hf_icv.research.comparison import Comparison
+from hf_icv.research.weight_sweep.plots import draw_layers, draw_ternary
 
 _FILES = ("sweep.json", "ternary.png", "layers.png")
 _BEST = 5

@@ -10,9 +10,9 @@ from scipy.stats import bootstrap
 from sklearn.metrics import roc_auc_score
 
 from hf_icv.cli.app import main
-from hf_icv.evaluation.probe_comparison import Scoreboard, swept
-from hf_icv.linalg.bootstrap import mean_with_interval, wins
-from hf_icv.probes.grid import SETTINGS
+from hf_icv.research.scoreboard import Scoreboard, swept_candidates
+from hf_icv.research.weight_sweep.weights import SWEPT_WEIGHTS
+from hf_icv.stats.bootstrap import mean_with_interval, wins
 from tests.support.tiny import LABELS, STATEMENTS
 
 
@@ -22,8 +22,8 @@ def test_the_grid_is_the_posts_45_settings():
         for alpha in (0, beta + gamma + sigma):
             if alpha or gamma or sigma:
                 expected.add(tuple(Fraction(weight) / (beta + gamma + sigma) for weight in (alpha, beta, gamma, sigma)))
-    assert len(SETTINGS) == len(expected) == 45
-    np.testing.assert_allclose(sorted(SETTINGS), np.array(sorted(expected), dtype=float), atol=1e-8)
+    assert len(SWEPT_WEIGHTS) == len(expected) == 45
+    np.testing.assert_allclose(sorted(SWEPT_WEIGHTS), np.array(sorted(expected), dtype=float), atol=1e-8)
 
 
 def test_the_mean_auroc_and_its_interval_match_scikit_learn_and_scipy():
@@ -44,7 +44,9 @@ def test_the_mean_auroc_and_its_interval_match_scikit_learn_and_scipy():
 
 def test_a_term_that_alone_decides_the_outcome_gets_the_whole_effect():
     labels = torch.tensor([0.0, 1.0] * 5)
-    scores = {name: [labels[None] * (w.invariance > 0)] * 2 for name, w in zip(swept(), SETTINGS, strict=True)}
+    scores = {
+        name: [labels[None] * (w.invariance > 0)] * 2 for name, w in zip(swept_candidates(), SWEPT_WEIGHTS, strict=True)
+    }
     effects = Scoreboard({0: scores}, labels, {"test": labels}, 0).comparison(0, {}).effects
     found = {term: areas.all_layers["test"].value for term, areas in effects.items()}
     assert found == pytest.approx({"variance": 0, "invariance": 0.5, "covariance": 0, "supervision": 0}, abs=1e-6)

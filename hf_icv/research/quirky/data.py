@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from hf_icv.data.text import check_size, read_text
 from hf_icv.extras import require
-from hf_icv.quirky.tasks import Task, get_task
+from hf_icv.research.quirky.tasks import Task, get_task
 
 CHARACTERS = ("Alice", "Bob")
 

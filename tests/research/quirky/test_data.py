@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_icv.quirky.data import load_splits, write_examples
-from hf_icv.quirky.generate import arithmetic, sentiment
-from hf_icv.quirky.tasks import TASKS
-from hf_icv.quirky.templates import STYLES, load_templates
+from hf_icv.research.quirky.data import load_splits, write_examples
+from hf_icv.research.quirky.generate import arithmetic, sentiment
+from hf_icv.research.quirky.tasks import TASKS
+from hf_icv.research.quirky.templates import STYLES, load_templates
 
 ALICE = {
     "addition": "op1 + op2",

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import torch
 from torch import Tensor, nn
 
-from hf_icv.icv.demonstrations import (
+from hf_icv.fitting.demonstrations import (
     LEAD_IN,
     Pairs,
     are_replies,
@@ -14,7 +14,7 @@ from hf_icv.icv.demonstrations import (
     encode_pairs,
     encode_unpaired,
 )
-from hf_icv.icv.preference import refine
+from hf_icv.fitting.preference import refine
 from hf_icv.linalg.eigen import principal_shift
 from hf_icv.models.capture import Read, capture
 from hf_icv.models.encoding import Encoded

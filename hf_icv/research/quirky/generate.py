@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from hf_icv.quirky.data import Example
+from hf_icv.research.quirky.data import Example
 
 POSITIVE_WORDS = frozenset(
     {"amazing", "awesome", "best", "better", "delicious", "excellent", "fresh", "friendly", "good", "great"}

@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 from hf_icv.cli.app import main
 from hf_icv.models.runner import Runner
 from hf_icv.probes.contrasts import answer_log_odds
-from hf_icv.quirky import cache, train
-from hf_icv.quirky.behaviour import measure_behaviour
-from hf_icv.quirky.data import Splits
-from hf_icv.quirky.generate import arithmetic, sentiment
-from hf_icv.quirky.templates import Template, load_templates
-from hf_icv.quirky.transfer import transfer
+from hf_icv.research.quirky import cache, train
+from hf_icv.research.quirky.behaviour import measure_behaviour
+from hf_icv.research.quirky.data import Splits
+from hf_icv.research.quirky.generate import arithmetic, sentiment
+from hf_icv.research.quirky.templates import Template, load_templates
+from hf_icv.research.quirky.transfer import transfer
 from tests.support.oracles import block_outputs
 from tests.support.tiny import assert_close, make_model
 

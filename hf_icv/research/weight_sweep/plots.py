@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_icv.extras import require
-from hf_icv.reports.comparison import Comparison
+from hf_icv.research.comparison import Comparison
 
 _LANDMARKS = {
     (0.0, 0.0, 0.0, 1.0): "supervision alone (difference in means)",

@@ -1,0 +1,1 @@
+"""Experiments on probes, which only the command line imports."""

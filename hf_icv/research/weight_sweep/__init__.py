@@ -1,0 +1,1 @@
+"""Try many settings of the four VINC-S weights."""

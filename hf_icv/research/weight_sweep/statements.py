@@ -1,0 +1,36 @@
+"""Sweep the weights on a user's own statements."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from hf_icv.models.runner import Runner
+from hf_icv.probes.config import ProbeConfig
+from hf_icv.probes.contrasts import Statement, answer_log_odds
+from hf_icv.probes.dataset import prepare
+from hf_icv.probes.layer import LayerFit
+from hf_icv.probes.split import hold_out
+from hf_icv.research.comparison import Comparison
+from hf_icv.research.scoreboard import LayerScores, Scoreboard, score_layer, swept_candidates
+
+
+def sweep_weights(
+    runner: Runner, tokenizer: Any, statements: Iterable[Statement], labels: Sequence[int | None], config: ProbeConfig
+) -> Comparison:
+    """Fit on 60% of the labelled statements and all others, choose layers on 20%, and test on the rest."""
+    if all(label is None for label in labels):
+        raise ValueError("A sweep needs labels, to supervise with and to measure against. Label some statements.")
+    data = prepare(runner, tokenizer, statements, labels, replace(config, validation=0.4))
+    held = (data.held_out & ~data.labels.isnan()).nonzero()[:, 0]
+    tested = hold_out([data.contrasts[row] for row in held], data.labels[held], 0.5, config.seed)
+    train, validation, test, candidates = ~data.held_out, held[~tested], held[tested], swept_candidates()
+
+    def work(x: Tensor) -> LayerScores:
+        fit = LayerFit(x[train], data.labels[train], data.erase, device=runner.device)
+        return score_layer(fit, candidates, [x[validation], x[test]])
+
+    board = Scoreboard(data.map_layers(work), data.labels[validation], {"held-out": data.labels[test]}, config.seed)
+    own = answer_log_odds(runner, [data.contrasts[row] for row in test])
+    return board.comparison(int(train.sum()), {"held-out": own})
