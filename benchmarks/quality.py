@@ -16,11 +16,11 @@ from typing import Any
 
 from benchmarks.tasks import TASKS, YELP_HELP, Task, load
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, SteeringVector, fit_icv
-from hf_icv.adapter.calibration import find_scale
 from hf_icv.evaluation.bench import Bench
 from hf_icv.evaluation.prompting import few_shot, instructed
 from hf_icv.fitting.demonstrations import check_pairs
-from hf_icv.models.encoding import encode_text
+from hf_icv.fitting.dose import find_scale
+from hf_icv.models.encoding import encode_reply
 from hf_icv.reports.report import Result
 
 DOSE_STEP = 1.6  # the peers' strengths are powers of this, times the scale that gives a KL of 0.5
@@ -32,7 +32,7 @@ def peer_texts(tokenizer: Any, pairs: list[tuple[Any, ...]]) -> list[tuple[str, 
         return pairs
 
     def cut(prompt: str, reply: str, thirds: int) -> str:
-        text = encode_text(tokenizer, reply, prompt)
+        text = encode_reply(tokenizer, reply, prompt).text
         return tokenizer.decode(text.context + text.own[: max(1, len(text.own) * thirds // 3)])
 
     return [(cut(prompt, source, n), cut(prompt, target, n)) for prompt, source, target in pairs for n in (1, 2, 3)]
@@ -45,7 +45,9 @@ def tune(bench: Bench, vector: SteeringVector) -> SteeringConfig:
     """
     depth = bench.runner.layout.depth
     scales = {
-        layers: find_scale(bench.divergence, bench.shift(SteeringConfig(rule="add", layers=layers), vector), 0.5).scale
+        layers: find_scale(
+            bench.divergence, bench.predictor.edit(SteeringConfig(rule="add", layers=layers).settings, vector), 0.5
+        ).scale
         for layers in (range(depth // 2, depth // 2 + 1), range(depth // 3, 2 * depth // 3))
     }
 

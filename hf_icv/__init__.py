@@ -11,7 +11,7 @@ from hf_icv.data.statements import read_statements
 from hf_icv.evaluation.evaluate import evaluate
 from hf_icv.export.adapter import export_adapter
 from hf_icv.export.control_vector import read_control_vector
-from hf_icv.fitting.fit import fit_icv
+from hf_icv.fitting.icv import fit_icv
 from hf_icv.probes.config import ProbeConfig
 from hf_icv.probes.fit import fit_probe
 from hf_icv.probes.probe import Probe

@@ -25,6 +25,11 @@ class Record(BaseModel):
         field = ".".join(map(str, fault["loc"]))
         problem = {
             "missing": "is missing",
-            "extra_forbidden": "is not part of the format",
+            "extra_forbidden": "is not part of the format, unless a newer hf_icv added it",
         }.get(fault["type"], f"is {reprlib.repr(fault['input'])} ({fault['msg']})")
         raise ValueError(f"{where} is not valid: the field {field!r} {problem}. Mend it, or save it again.")
+
+
+def optional(default: Any = None) -> Any:
+    """A field that is left out of the JSON while it has its default, so that older releases can read the rest."""
+    return Field(default=default, exclude_if=lambda value: value == default)

@@ -3,21 +3,22 @@
 import os
 from typing import Any
 
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from hf_icv.adapter.config import SteeringConfig
-from hf_icv.adapter.model import SteeredModelForCausalLM
+from hf_icv.adapter.model import KINDS
 from hf_icv.adapter.storage import read_stored
 from hf_icv.hub.base_model import load_base_tokenizer
 from hf_icv.hub.fetch import Source, take_hub_options
 from hf_icv.hub.format import MODEL_TYPE
+from hf_icv.models.core import Tokenizer
 
 
 class BaseModelTokenizer:
     """Stands in for an adapter's tokenizer class and hands out the base model's, so adapters stay small."""
 
     @classmethod
-    def from_pretrained(cls, name: str | os.PathLike[str], **kwargs: Any) -> Any:
+    def from_pretrained(cls, name: str | os.PathLike[str], **kwargs: Any) -> Tokenizer:
         source = Source(name, **take_hub_options(kwargs))
         options = {key: value for key, value in kwargs.items() if not key.startswith("_")}
         return load_base_tokenizer(read_stored(source), source, **options)
@@ -25,5 +26,6 @@ class BaseModelTokenizer:
 
 def register() -> None:
     AutoConfig.register(MODEL_TYPE, SteeringConfig, exist_ok=True)
-    AutoModelForCausalLM.register(SteeringConfig, SteeredModelForCausalLM, exist_ok=True)
+    for kind in KINDS:
+        kind.task.auto_class.register(SteeringConfig, kind, exist_ok=True)
     AutoTokenizer.register(SteeringConfig, BaseModelTokenizer, exist_ok=True)

@@ -2,50 +2,34 @@
 
 import copy
 import difflib
-import math
 from collections.abc import Callable, Iterable
-from numbers import Real
-from typing import Annotated, Any, Literal, Self, get_args
+from dataclasses import replace
+from typing import Any, Literal, Self, cast
 
-from pydantic import Field
+from pydantic import create_model
 from transformers import PreTrainedConfig
 
-from hf_icv.hub.format import FORMAT_VERSION, MODEL_TYPE, Header, check_kind
+from hf_icv.fitting.recipe import Recipe
+from hf_icv.hub.format import MODEL_TYPE, Header, current_config
+from hf_icv.hub.migrations import FORMAT_VERSION
 from hf_icv.models.identity import Base, Signature, portable
-from hf_icv.models.layout import check_layers, resolve_layers
-from hf_icv.records import Count, Name, Record
+from hf_icv.records import Record
 from hf_icv.reports.report import Report
-from hf_icv.steering.decay import LambdaDecay, decay_from_dict, decay_to_dict
-from hf_icv.steering.plan import Tokens
-from hf_icv.steering.rules import RULES, RuleName
+from hf_icv.steering.decay import LambdaDecay
+from hf_icv.steering.rules import RuleName
+from hf_icv.steering.settings import SETTING_NAMES, Settings, Tokens, stored_fields
 from hf_icv.steering.vector import SteeringVector
 
-_STEERING = ("strength", "scale", "rule", "layers", "tokens", "decay")
-_NAMES = ("blocks", "base_model_name_or_path", "base_revision", "lora_name_or_path", "lora_revision")
+_NAMES = tuple(name for name in Base.model_fields if name != "signature")
 _MEASURED = ("kl", "recipe", "evaluation", "signature")
-_LARGEST = 1e30  # λ is a float32
+
+_StoredSettings: Any = create_model("_StoredSettings", __base__=Header, **stored_fields())
 
 
-class Recipe(Record):
-    """How `from_demonstrations` fitted the vector. It holds none of the demonstrations' text."""
-
-    method: Name
-    read: Name
-    examples: Count
-    chat: bool
-    seed: int
-
-
-class StoredSteering(Header):
-    """A steering adapter's `config.json`."""
+class StoredSteering(_StoredSettings, Header):  # type: ignore[misc]
+    """A steering adapter's `config.json`: the header, the settings, and what was measured."""
 
     kind: Literal["steering"] = "steering"
-    strength: float
-    scale: float
-    rule: RuleName
-    layers: Annotated[list[int], Field(max_length=4096)] | None
-    tokens: Tokens
-    decay: dict[str, str | int | float] | None
     kl: float | None = None
     recipe: Recipe | None = None
     evaluation: Report | None = None
@@ -85,14 +69,10 @@ class SteeringConfig(PreTrainedConfig):
         base_revision: str | None = None,
         lora_name_or_path: str | None = None,
         lora_revision: str | None = None,
+        **later_settings: Any,
     ) -> None:
         super().__init__()
-        self.strength = strength
-        self.scale = scale
-        self.rule = rule
-        self.layers = None if layers is None else check_layers(layers)
-        self.tokens = tokens
-        self.decay = decay
+        self.settings = Settings(strength, scale, rule, cast(Any, layers), tokens, decay, **later_settings)
         self.blocks = blocks
         self.base_model_name_or_path = base_model_name_or_path
         self.base_revision = base_revision
@@ -105,21 +85,32 @@ class SteeringConfig(PreTrainedConfig):
         self.signature: Signature | None = None
         self._vector: SteeringVector | None = None
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in SETTING_NAMES:
+            raise AttributeError(f"'{type(self).__name__}' object has no attribute {name!r}")
+        return getattr(self.settings, name)
+
     def __setattr__(self, name: str, value: Any) -> None:
         assign: Callable[[str, Any], None] = super().__setattr__
-        assign(name, _checked(name, value))
-        if name in ("scale", "rule", "layers", "tokens"):
-            assign("kl", None)
+        if name in SETTING_NAMES:
+            assign("settings", replace(self.settings, **{name: value}))
+            if name not in ("strength", "decay"):  # the dose is measured without these two
+                assign("kl", None)
+            return
+        # transformers sets attributes of its own, so only a near miss can be told from those.
+        if meant := difflib.get_close_matches(name.removeprefix("steering_"), SETTING_NAMES, 1, 0.8):
+            raise AttributeError(f"SteeringConfig has no setting {name!r}. Did you mean {meant[0]!r}?")
+        assign(name, str(value) if name in _NAMES and value is not None else value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, SteeringConfig) and self._settings() == other._settings()
+        return isinstance(other, SteeringConfig) and self._compared() == other._compared()
 
     def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in self._settings().items() if value is not None)
+        shown = (f"{name}={value!r}" for name, value in self._compared().items() if value is not None)
         return f"SteeringConfig({', '.join(shown)})"
 
-    def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*_STEERING, *_NAMES)}
+    def _compared(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*SETTING_NAMES, *_NAMES)}
 
     def bound_to(self, base: Base) -> Self:
         """A copy that names `base` wherever this config names nothing."""
@@ -138,13 +129,7 @@ class SteeringConfig(PreTrainedConfig):
 
     def layers_among(self, available: list[int], depth: int) -> list[int]:
         """The blocks to steer, given those that the vector has and the model's depth."""
-        layers = available if self.layers is None else resolve_layers(self.layers, depth)
-        if missing := [layer for layer in layers if layer not in available]:
-            raise ValueError(
-                f"The config steers layers {missing}, but the vector has only {available}. "
-                "Choose among those, or fit the vector with layers=None."
-            )
-        return layers
+        return self.settings.layers_among(available, depth)
 
     def base(self) -> Base:
         """The model that this config was bound to."""
@@ -152,13 +137,17 @@ class SteeringConfig(PreTrainedConfig):
 
     def to_dict(self) -> dict[str, Any]:
         stored = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, "kind": "steering"}
-        stored |= {"weights": "steering.safetensors"} | self._settings()
+        stored |= (
+            {"weights": "steering.safetensors"}
+            | self.settings.to_stored()
+            | {name: getattr(self, name) for name in _NAMES}
+        )
         for name in ("base_model_name_or_path", "lora_name_or_path"):
             stored[name] = portable(getattr(self, name))
         for name in _MEASURED:
             value = getattr(self, name)
             stored[name] = value.model_dump(mode="json") if isinstance(value, Record) else value
-        return stored | {"decay": None if self.decay is None else decay_to_dict(self.decay)}
+        return stored
 
     to_diff_dict = to_dict
 
@@ -167,10 +156,9 @@ class SteeringConfig(PreTrainedConfig):
 
     @classmethod
     def from_stored(cls, stored: StoredSteering) -> Self:
-        settings = {name: getattr(stored, name) for name in (*_STEERING, *_NAMES)}
-        settings["decay"] = None if stored.decay is None else decay_from_dict(stored.decay)
-        config = cls(**settings)
-        for name in _MEASURED:
+        config = cls()
+        config.settings = Settings.from_stored(dict(stored))
+        for name in (*_NAMES, *_MEASURED):
             setattr(config, name, getattr(stored, name))
         return config
 
@@ -178,38 +166,15 @@ class SteeringConfig(PreTrainedConfig):
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """For `AutoConfig`. Steering keywords override what is stored, and the rest are left for the base."""
         where = str(kwargs.pop("name_or_path", "The config"))
-        check_kind(config_dict, ("steering",), where)
-        config = cls.from_stored(StoredSteering.parse(config_dict, where))
+        config = cls.from_stored(StoredSteering.parse(current_config(config_dict, ("steering",), where), where))
         config.take_overrides(kwargs)
         return (config, kwargs) if kwargs.pop("return_unused_kwargs", False) else config
 
     def take_overrides(self, kwargs: dict[str, Any]) -> None:
-        for name in _STEERING:
+        """Remove from `kwargs` those that name a setting, and apply them."""
+        for name in SETTING_NAMES:
             if name in kwargs:
                 setattr(self, name, kwargs.pop(name))
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("A config is saved with its vector. Call save_pretrained on the steered model.")
-
-
-def _checked(name: str, value: Any) -> Any:
-    # transformers sets attributes of its own, so only a near miss can be told from those.
-    if name not in _STEERING and (
-        meant := difflib.get_close_matches(name.removeprefix("steering_"), _STEERING, 1, 0.8)
-    ):
-        raise AttributeError(f"SteeringConfig has no setting {name!r}. Did you mean {meant[0]!r}?")
-    if name in ("strength", "scale"):
-        number = value.item() if getattr(value, "ndim", None) == 0 else value
-        if isinstance(number, bool) or not isinstance(number, Real):
-            raise TypeError(f"{name} must be a number, not {value!r}.")
-        if not math.isfinite(number) or abs(float(number)) > _LARGEST:
-            raise ValueError(f"{name} must be finite, but it is {value}. Use a number such as 1.0.")
-        return float(number)
-    if name == "layers" and value is not None:
-        return check_layers(value)
-    choices = {"rule": tuple(RULES), "tokens": get_args(Tokens)}.get(name)
-    if choices is not None and value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
-    if name == "decay" and not isinstance(value, LambdaDecay | None):
-        raise TypeError(f"decay must be a LambdaDecay such as ExponentialDecay(0.9), or None, not {value!r}.")
-    return str(value) if name in _NAMES and value is not None else value

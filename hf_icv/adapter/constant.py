@@ -9,10 +9,11 @@ from hf_icv.steering.vector import SteeringVector
 
 def constant_shift(adapters: Iterable[tuple[SteeringConfig, SteeringVector]], purpose: str) -> SteeringVector:
     """What the adapters together add to each block's output, with strength and scale folded in."""
-    shifts = []
+    shifts: list[SteeringVector] = []
     for config, vector in adapters:
         needed = {"rule": "add", "tokens": "all", "decay": None}
-        if faults := [f"{name}={getattr(config, name)!r}" for name in needed if getattr(config, name) != needed[name]]:
+        changed = {name: value for name in needed if (value := getattr(config, name)) != needed[name]}
+        if faults := [f"{name}={value!r}" for name, value in (changed | config.settings.later_changes()).items()]:
             raise ValueError(
                 f"{purpose} can only add a constant vector, but this adapter has {' and '.join(faults)}. Fit it "
                 "with --rule add --tokens all --decay none (in Python, rule='add', tokens='all', decay=None)."

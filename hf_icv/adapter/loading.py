@@ -1,16 +1,15 @@
 """Load a saved adapter, its base and its tokenizer onto a device."""
 
-from typing import Any
-
 from hf_icv.adapter.model import SteeredModelForCausalLM
 from hf_icv.adapter.storage import read_adapter
 from hf_icv.hub.fetch import Source
 from hf_icv.hub.loading import load_base
+from hf_icv.models.core import Tokenizer
 
 
 def load_adapter(
     name: str, revision: str | None, model: str | None, device: str, dtype: str
-) -> tuple[SteeredModelForCausalLM, Any]:
+) -> tuple[SteeredModelForCausalLM, Tokenizer]:
     source = Source(name, revision=revision)
     config, vector = read_adapter(source)
     base, tokenizer = load_base(config.base(), source, model, device, dtype)

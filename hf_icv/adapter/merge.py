@@ -2,38 +2,41 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_icv.models.hooks import evaluating, watching
-from hf_icv.models.layout import Layout, input_device, unwrap
+from hf_icv.models.core import Core, Model, input_device, unwrap
+from hf_icv.models.hooks import watching
+from hf_icv.models.layout import Layout
+from hf_icv.models.modes import evaluating
 
 _KEEP = "Keep it as an adapter, or export it."
 
 
-def fold_into_biases(model: Any, layout: Layout, shifts: Mapping[int, Tensor]) -> None:
+def fold_into_biases(model: Model, layout: Layout, shifts: Mapping[int, Tensor]) -> None:
     """Every check comes before the first change, so a refusal leaves the model as it was."""
-    if model is not unwrap(model) or any("lora_" in name for name, _ in model.named_parameters()):
+    core = unwrap(model)
+    if model is not core or any("lora_" in name for name, _ in model.named_parameters()):
         raise ValueError("The base has a LoRA or another wrapper. Merge or remove that first, and wrap the result.")
     if getattr(model, "is_quantized", False) or any(weight.is_meta for weight in model.parameters()):
         raise ValueError("The base is quantized or offloaded. Load it whole and unquantized to merge into it.")
-    names = {layer: _output_projection(model, layout, layer) for layer in shifts}
-    flag, added = _bias_setting(model, {f"{name}.bias" for name in names.values()})
+    names = {layer: _output_projection(core, layout, layer) for layer in shifts}
+    flag, added = _bias_setting(core, {f"{name}.bias" for name in names.values()})
 
     if flag is not None:
-        setattr(model.config.get_text_config(decoder=True), flag, True)
+        setattr(core.config.get_text_config(decoder=True), flag, True)
     for key, shape in added.items():
         module = model.get_submodule(key.removesuffix(".bias"))
-        module.bias = nn.Parameter(module.weight.new_zeros(shape), requires_grad=module.weight.requires_grad)
+        weight = module.get_parameter("weight")
+        module.bias = nn.Parameter(weight.new_zeros(shape), requires_grad=weight.requires_grad)
     with torch.no_grad():
         for layer, name in names.items():
-            bias = model.get_submodule(name).bias
+            bias = model.get_parameter(f"{name}.bias")
             bias.copy_(bias.float() + shifts[layer].to(bias.device))
 
 
-def _output_projection(model: Any, layout: Layout, layer: int) -> str:
+def _output_projection(model: Core, layout: Layout, layer: int) -> str:
     """The block's last linear map, once a trial shows that what is added to it reaches the output unchanged."""
     from transformers.pytorch_utils import Conv1D
 
@@ -48,7 +51,7 @@ def _output_projection(model: Any, layout: Layout, layer: int) -> str:
     def run() -> dict[str, Tensor]:
         outputs: dict[str, Tensor] = {}
         with evaluating(model), watching(modules, outputs.__setitem__):
-            model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+            model(**layout.task.inputs(ids), use_cache=False)
         return outputs
 
     before = run()
@@ -56,7 +59,7 @@ def _output_projection(model: Any, layout: Layout, layer: int) -> str:
     name = next((name for name in reversed(before) if before[name].shape[-1] == layout.width), None)
     if name is not None:
         push = torch.linspace(-1, 1, layout.width, device=plain.device) * plain.abs().max()
-        with modules[name].register_forward_hook(lambda module, args, output: output + push.to(output)):
+        with watching({name: modules[name]}, lambda _, output: output + push.to(output)):
             error = (run()[path].float() - plain - push).abs().max()
         if error <= max(1e-4, 8 * torch.finfo(model.dtype).eps) * push.max():
             return name
@@ -66,7 +69,7 @@ def _output_projection(model: Any, layout: Layout, layer: int) -> str:
     )
 
 
-def _bias_setting(model: Any, wanted: set[str]) -> tuple[str | None, dict[str, torch.Size]]:
+def _bias_setting(model: Core, wanted: set[str]) -> tuple[str | None, dict[str, torch.Size]]:
     """The config flag to switch on, if any, for a reloaded model to have these biases, and all that it adds."""
     own = model.state_dict().keys()
     settings = model.config.get_text_config(decoder=True).to_dict()

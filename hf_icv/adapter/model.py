@@ -1,55 +1,48 @@
-"""`SteeredModelForCausalLM`: fitting, calibrating and sharing a steered model."""
+"""The steered model of each kind, with what only that kind can do."""
 
-import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any, Self, Unpack
+from functools import partial
+from typing import Any, Self
 
-import torch
-from huggingface_hub import CommitInfo
-from torch import nn
-
-from hf_icv.adapter import calibration, recipe
-from hf_icv.adapter.calibration import DoseCurve
-from hf_icv.adapter.config import Recipe, SteeringConfig
+from hf_icv.adapter.calls import Strength, plan_call
+from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.constant import constant_shift
+from hf_icv.adapter.generation import by_name, refuse_unsteerable, take_decay
 from hf_icv.adapter.merge import fold_into_biases
-from hf_icv.adapter.running import SteeredRunner
-from hf_icv.adapter.storage import digest, read_adapter, read_adapter_or_probe, to_artifact
-from hf_icv.fitting.demonstrations import LEAD_IN, Pairs, check_pairs, check_texts, encode_pairs
-from hf_icv.fitting.fit import Method, fit_icv
-from hf_icv.hub.base_model import load_base_model
-from hf_icv.hub.fetch import HubOptions, Source, take_hub_options
-from hf_icv.hub.format import Artifact
-from hf_icv.hub.push import PushOptions, push
-from hf_icv.hub.save import check_destination, save
+from hf_icv.adapter.wrapper import SteeredBase, check_wrappable
+from hf_icv.fitting import dose
+from hf_icv.fitting.demonstrations import Pairs, check_demonstrations, check_pairs
+from hf_icv.fitting.dose import DoseCurve
+from hf_icv.fitting.examples import LEAD_IN, encode_examples, encode_prompts
+from hf_icv.fitting.methods import Method
+from hf_icv.fitting.recipe import follow_recipe
 from hf_icv.models.capture import Read
+from hf_icv.models.core import Model, Tokenizer, generate, input_device
 from hf_icv.models.encoding import Prompt
 from hf_icv.models.runner import Runner
-from hf_icv.reports.report import Report
+from hf_icv.models.tasks import CAUSAL_LM
+from hf_icv.models.workers import ALONE, Workers
 from hf_icv.steering.decay import LambdaDecay
-from hf_icv.steering.plan import Tokens
+from hf_icv.steering.positions import frame_of_generation
+from hf_icv.steering.predictor import Predictor
 from hf_icv.steering.rules import RuleName
-from hf_icv.steering.trial import Divergence, Trial
-
-# What transformers' loaders pass along about the adapter's own repo.
-_LOADER_KEYWORDS = ("_from_auto", "_from_pipeline", "adapter_kwargs", "code_revision", "proxies")
+from hf_icv.steering.settings import Tokens
 
 
-class SteeredModelForCausalLM(SteeredRunner):
+class SteeredModelForCausalLM(SteeredBase):
     """A causal LM with steering adapters, which behaves like a `PeftModel`.
 
     `SteeredModelForCausalLM(model, config, vector, adapter_name="default")` wraps any causal LM. The model
     itself, called directly, stays as it was.
     """
 
-    config_class = SteeringConfig
+    task = CAUSAL_LM
 
     @classmethod
     def from_demonstrations(
         cls,
-        model: nn.Module,
-        tokenizer: Any,
+        model: Model,
+        tokenizer: Tokenizer,
         pairs: Pairs | None = None,
         *,
         prompts: Iterable[Prompt] | None = None,
@@ -77,38 +70,53 @@ class SteeredModelForCausalLM(SteeredRunner):
             prompts: To calibrate on. By default the pairs' prompts, or else a neutral set.
             method: `"preference"` for pairs, and `"mean"` for unpaired `sources` and `targets`.
         """
-        config = SteeringConfig(rule=rule, tokens=tokens, decay=decay, blocks=blocks)
-        calibration.check_target_kl(target_kl)
-        plan = recipe.choose(model, tokenizer, pairs, prompts, method, read, layers, blocks)
-        if sources is not None and targets is not None:
-            sources, targets = check_texts(sources, "sources"), check_texts(targets, "targets")
-        vector = fit_icv(
-            model,
+        config = SteeringConfig(rule=rule, layers=layers, tokens=tokens, decay=decay, blocks=blocks)
+        runner = Runner(model, batch_size=batch_size, blocks=blocks)
+        check_wrappable(model, cls.task)  # before the fit, so that no time is lost
+        config.settings, vector, config.kl, config.recipe = follow_recipe(
+            runner,
             tokenizer,
-            plan.pairs,
-            sources=sources,
-            targets=targets,
-            method=plan.method,
+            check_demonstrations(pairs, sources, targets),
+            config.settings,
+            prompts=prompts,
+            method=method,
             read=read,
-            layers=plan.layers,
-            batch_size=batch_size,
-            blocks=blocks,
-            lead_in=plan.lead_in,
+            target_kl=target_kl,
             seed=seed,
-            distributed=distributed,
+            workers=Workers.of_job() if distributed else ALONE,
         )
-        config.layers = plan.layers
-        count = len(plan.pairs or list(targets or ()))
-        config.recipe = Recipe(method=plan.method, read=read, examples=count, chat=plan.chat, seed=seed)
-        steered = cls(model, config, vector)
-        steered.calibrate(
-            tokenizer, plan.prompts, target_kl=target_kl, pairs=plan.pairs, chat=plan.chat, batch_size=batch_size
-        )
-        return steered
+        return cls(model, config, vector)
+
+    def generate(
+        self,
+        *args: Any,
+        steering_strength: Strength = 1.0,
+        adapter_names: Sequence[str] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """The base model's `generate`, steered. The options hold for this call alone.
+
+        Args:
+            steering_strength: Multiplies each active adapter's strength. One number, or one per prompt.
+            adapter_names: One adapter per prompt instead of the active ones, with `"__base__"` for none.
+            logits_processor: A `LambdaDecay` in it replaces each config's decay.
+        """
+        model, kwargs = self.base_model, by_name(args, kwargs)
+        decay = take_decay(kwargs)
+        prompts, width = self.task.prompt_shape(kwargs)
+        plan = plan_call(self.steering, prompts, input_device(model), steering_strength, adapter_names, decay)
+        framer = None
+        if plan is not None:
+            refuse_unsteerable(kwargs, model, self.task, plan.positional)
+            framer = partial(frame_of_generation, self.task, prompts, width, plan.positional)
+        with self.steering_hooks.following(plan, framer):
+            if plan is not None and kwargs.get("logits_processor"):
+                kwargs["logits_processor"] = self.steering_hooks.unsteered(kwargs["logits_processor"])
+            return generate(model, **kwargs)
 
     def calibrate(
         self,
-        tokenizer: Any,
+        tokenizer: Tokenizer,
         prompts: Iterable[Prompt],
         *,
         target_kl: float | None = None,
@@ -126,122 +134,32 @@ class SteeredModelForCausalLM(SteeredRunner):
             pairs: Unless `target_kl` is given, the dose rises from there if that makes their targets much likelier.
             chat: Whether a chat model takes string prompts as users' messages, and not as text to continue.
         """
-        slot = self._slot(self._only_active(adapter_name))
-        calibration.check_target_kl(target_kl)
-        runner = Runner(self.base_model, batch_size=batch_size, blocks=self._blocks)
-        runner.repeated = True
-        context, new_tokens = runner.layout.context, calibration.CONTINUATION_TOKENS
-        encoded = calibration.encode_prompts(tokenizer, prompts, context, chat=chat, new_tokens=new_tokens)
-        targets = []
+        adapter = self.steering.roster.pick(adapter_name)
+        dose.check_target_kl(target_kl)
+        runner = Runner(self.base_model, batch_size=batch_size, blocks=adapter.config.blocks, repeated=True)
+        layout, new_tokens = runner.layout, dose.CONTINUATION_TOKENS
+        encoded = encode_prompts(tokenizer, prompts, layout.context, chat=chat, new_tokens=new_tokens)
+        examples = None
         if pairs is not None and target_kl is None:
-            both = encode_pairs(tokenizer, check_pairs(pairs), context, LEAD_IN, end_turn=True)
-            targets = [target for _, target in calibration.spaced(both, calibration.MAX_TARGETS)]
-        texts = calibration.sample_continuations(runner, calibration.spaced(encoded, calibration.MAX_PROMPTS))
-        divergence = Divergence(Trial(runner, self._live_runtime(), slot.config.rule), texts)
-        shift = slot.shift(torch.ones(1, dtype=torch.float32, device=runner.device))
-        curve = calibration.find_scale(divergence, shift, target_kl, targets)
-        slot.config.scale = curve.scale
-        slot.config.kl = curve.kl
+            examples = encode_examples(tokenizer, check_pairs(pairs), layout, LEAD_IN)
+        predictor = Predictor(runner, self.steering_hooks)
+        edit = predictor.edit(adapter.config.settings, adapter.vector)
+        curve = dose.calibrate(predictor, edit, encoded, target_kl, examples)
+        adapter.config.scale = curve.scale
+        adapter.config.kl = curve.kl
         return curve
 
-    def attach_evaluation(self, report: Report, *, samples: bool = False, adapter_name: str | None = None) -> None:
-        """Put `evaluate`'s figures on the adapter's card, and with `samples` some prompts and outputs too.
-
-        They are saved and pushed with the adapter for as long as its vector and settings stay the same.
-        """
-        slot = self._slot(self._only_active(adapter_name))
-        if report.adapter != digest(slot.config, slot.vector, slot.steered_layers()):
-            raise ValueError("The report is of another adapter, or of other settings. Evaluate this one again.")
-        slot.config.evaluation = report.for_card(samples=samples)
-
-    def merge_and_unload(self) -> Any:
+    def merge_and_unload(self) -> Model:
         """Fold the active adapters into the base model's MLP output biases, and return that plain model.
 
         It saves and loads without this package. Whatever would not be exact is refused, and changes nothing.
         """
-        self._live_runtime()
-        slots = map(self._slot, self._active)
-        shift = constant_shift([(slot.config, slot.vector) for slot in slots], "Merging")
-        fold_into_biases(self.base_model, self._layout, shift.directions)
+        self.steering_hooks.check_open()
+        roster = self.steering.roster
+        shift = constant_shift([(roster[name].config, roster[name].vector) for name in roster.active], "Merging")
+        fold_into_biases(self.base_model, self.steering.layout, shift.directions)
         return self.unload()
 
-    @classmethod
-    def from_pretrained(
-        cls,
-        model: nn.Module | str | os.PathLike[str],
-        model_id: str | os.PathLike[str] | None = None,
-        adapter_name: str = "default",
-        *,
-        config: SteeringConfig | None = None,
-        **kwargs: Any,
-    ) -> Self:
-        """`from_pretrained(id)` loads an adapter and its base; `from_pretrained(model, id)` attaches one.
 
-        Args:
-            config: Replaces the stored config. Keywords such as `strength=` replace one setting.
-            revision, subfolder: Where the adapter is, within its repo.
-            token, cache_dir, local_files_only, force_download: For the adapter and its base.
-            kwargs: For loading the base model, such as `dtype` and `device_map`. `dtype` defaults to the one
-                that the adapter was fitted in.
-        """
-        attach = isinstance(model, nn.Module)
-        name = model_id if attach else model
-        if attach == (model_id is None) or not isinstance(name, str | os.PathLike):
-            raise TypeError("Call from_pretrained(id) to load the base model too, or from_pretrained(model, id).")
-        for keyword in _LOADER_KEYWORDS:
-            kwargs.pop(keyword, None)
-        source = Source(name, **take_hub_options(kwargs))
-        stored, vector = read_adapter(source)
-        config = (stored if config is None else config).bound_to(stored.base())
-        config.take_overrides(kwargs)
-        if not isinstance(model, nn.Module):
-            return cls(load_base_model(config.base(), source, **kwargs), config, vector, adapter_name)
-        if kwargs:
-            raise TypeError(f"{list(kwargs)} cannot apply to a model that is already loaded. Leave them out.")
-        return cls(model, config, vector, adapter_name)
-
-    def load_adapter(self, model_id: str | os.PathLike[str], adapter_name: str, **options: Unpack[HubOptions]) -> None:
-        """Add a saved adapter or probe. As in PEFT, it is not active until `set_adapter`."""
-        self.add_adapter(adapter_name, *read_adapter_or_probe(Source(model_id, **options)))
-
-    def save_pretrained(
-        self,
-        folder: str | os.PathLike[str],
-        *,
-        selected_adapters: Sequence[str] | None = None,
-        safe_serialization: bool = True,
-    ) -> None:
-        """Save the adapters, never the base weights.
-
-        One adapter goes in `folder` itself. Of several, `"default"` or else the first goes there, and each
-        other one in a subfolder of its name, whichever are selected.
-        """
-        if not safe_serialization:
-            raise ValueError("hf_icv writes safetensors alone, and no pickle. Leave safe_serialization out.")
-        artifacts = self._artifacts(selected_adapters)
-        for place in artifacts:
-            check_destination(Path(folder, place), "steering")
-        for place, artifact in artifacts.items():
-            save(artifact, Path(folder, place))
-
-    def push_to_hub(
-        self, repo_id: str, *, selected_adapters: Sequence[str] | None = None, **options: Unpack[PushOptions]
-    ) -> CommitInfo | None:
-        """Upload what `save_pretrained` would write, in one commit.
-
-        The options are `private`, `revision`, `commit_message`, `commit_description`, `create_pr`, `token`,
-        and `base_model` for the Hub id of a base that was loaded from a folder.
-        """
-        return push(self._artifacts(selected_adapters), repo_id, **options)
-
-    def _artifacts(self, names: Sequence[str] | None) -> dict[str, Artifact]:
-        names = list(self._slots) if names is None else [names] if isinstance(names, str) else names
-        if not names:
-            raise ValueError("There is no adapter to save. Add one with add_adapter.")
-        slots = {name: self._slot(name) for name in names}
-        # Chosen among all adapters, so that saving a selection never puts one in another's place.
-        root = "default" if "default" in self._slots else next(iter(self._slots))
-        return {
-            "" if name == root else name: to_artifact(slot.config, slot.vector, slot.steered_layers())
-            for name, slot in slots.items()
-        }
+KINDS: list[type[SteeredBase]] = [SteeredModelForCausalLM]
+"""Each is registered with its task's Auto class."""

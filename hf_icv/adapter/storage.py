@@ -1,11 +1,11 @@
 """Steering adapters to and from the stored form."""
 
-import hashlib
 import io
 import itertools
 import re
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, Unpack
 
 from huggingface_hub import CommitInfo
 
+from hf_icv.adapter.adapters import Roster
 from hf_icv.adapter.config import SteeringConfig, StoredSteering
 from hf_icv.hub.card import Card, render_card
 from hf_icv.hub.fetch import Source
@@ -27,6 +28,20 @@ from hf_icv.steering.vector import SteeringVector
 _PLOT_NAME = "hf_icv_evaluation.png"
 
 
+def to_artifacts(roster: Roster, names: Sequence[str] | None) -> dict[str, Artifact]:
+    """The adapters named, or all, each under its subfolder. The one for the folder itself has an empty name."""
+    names = list(roster.adapters) if names is None else [names] if isinstance(names, str) else names
+    if not names:
+        raise ValueError("There is no adapter to save. Add one with add_adapter.")
+    adapters = {name: roster[name] for name in names}
+    # Chosen among all adapters, so that saving a selection never puts one in another's place.
+    root = "default" if "default" in roster.adapters else next(iter(roster.adapters))
+    return {
+        "" if name == root else name: to_artifact(adapter.config, adapter.vector, adapter.steered_layers())
+        for name, adapter in adapters.items()
+    }
+
+
 def to_artifact(config: SteeringConfig, vector: SteeringVector, layers: list[int] | None = None) -> Artifact:
     """`layers` are the config's, resolved against the model."""
     header = config.to_stored().model_copy(update={"layers": layers or config.layers})
@@ -37,7 +52,9 @@ def to_artifact(config: SteeringConfig, vector: SteeringVector, layers: list[int
             stacklevel=4,
         )
     files = {}
-    if header.evaluation is not None and header.evaluation.adapter != digest(config, vector, header.layers):
+    if header.evaluation is not None and header.evaluation.adapter != replace(
+        config.settings, layers=header.layers
+    ).digest(vector):
         warnings.warn("The adapter has changed since it was evaluated, so its card leaves that out.", stacklevel=4)
         header = header.model_copy(update={"evaluation": None})
     if header.evaluation is not None and find_spec("matplotlib"):
@@ -45,13 +62,6 @@ def to_artifact(config: SteeringConfig, vector: SteeringVector, layers: list[int
         files[_PLOT_NAME] = picture.getvalue()
     tensors = {f"directions.{layer}": row for layer, row in vector.directions.items()}
     return Artifact(header, tensors, partial(_card, plot=_PLOT_NAME if files else None), files)
-
-
-def digest(config: SteeringConfig, vector: SteeringVector, layers: list[int] | None) -> str:
-    """Changes with anything that changes what the adapter does."""
-    settings = repr((config.strength, config.scale, config.rule, layers, config.tokens, config.decay))
-    directions = b"".join(row.numpy().tobytes() for row in vector.directions.values())
-    return hashlib.sha256(settings.encode() + directions).hexdigest()[:16]
 
 
 def read_stored(source: Source) -> StoredSteering:

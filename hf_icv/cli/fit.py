@@ -8,12 +8,12 @@ from hf_icv.adapter.model import SteeredModelForCausalLM
 from hf_icv.cli import options as o
 from hf_icv.cli.inputs import Reader
 from hf_icv.cli.output import note, show, show_json
-from hf_icv.fitting.fit import Method
+from hf_icv.fitting.methods import Method
 from hf_icv.hub.loading import load_model
 from hf_icv.hub.save import check_destination
 from hf_icv.models.capture import Read
-from hf_icv.steering.plan import Tokens
 from hf_icv.steering.rules import RuleName
+from hf_icv.steering.settings import Tokens
 
 
 def fit(

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from hf_icv.adapter.calibration import encode_prompts
 from hf_icv.adapter.loading import load_adapter
 from hf_icv.cli import options as o
 from hf_icv.cli.output import show_json, show_table
+from hf_icv.fitting.examples import encode_prompts
 from hf_icv.models.encoding import has_chat_template
 from hf_icv.models.layout import find_layout
 from hf_icv.models.sampling import continue_prompts, decoding, own_text

@@ -193,8 +193,6 @@ def _compare(
 ) -> dict[str, Comparison]:
     ways = {style: load_templates(task, style) for style in styles}
     splits = load_splits(task, data)
-    model, tokenizer = load_with_lora(*loading)
-    if hasattr(model, "peft_config"):
-        model = model.merge_and_unload()
+    model, tokenizer = load_with_lora(*loading, merged=True)
     cache = Cache(Runner(model, batch_size=batch_size), folder)
     return {style: transfer(cache, tokenizer, splits, ways[style], candidates, most=most, seed=seed) for style in ways}

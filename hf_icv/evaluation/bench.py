@@ -1,27 +1,28 @@
 """The prompts, judges and base-model references that every condition of an evaluation shares."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_icv.adapter import calibration
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.model import SteeredModelForCausalLM
-from hf_icv.adapter.slot import Slot
 from hf_icv.evaluation import scoring
 from hf_icv.evaluation.judges import Judge, TopicCheck
 from hf_icv.evaluation.prompting import question_of
-from hf_icv.fitting.demonstrations import LEAD_IN, Demonstration, encode_pairs
-from hf_icv.models.encoding import Encoded, Prompt, check_fits, encode_text
+from hf_icv.fitting import dose
+from hf_icv.fitting.demonstrations import Demonstration
+from hf_icv.fitting.examples import LEAD_IN, encode_examples, encode_prompts
+from hf_icv.models.core import Model, Tokenizer
+from hf_icv.models.encoding import Encoded, Prompt, check_fits, encode_reply
 from hf_icv.models.runner import Runner
 from hf_icv.models.sampling import continue_prompts, decoding
 from hf_icv.reports.report import Result
-from hf_icv.steering.plan import Shift
-from hf_icv.steering.runtime import Runtime
-from hf_icv.steering.trial import Divergence, Trial
+from hf_icv.steering.hooks import SteeringHooks
+from hf_icv.steering.plan import Edit
+from hf_icv.steering.predictor import Divergence, Predictor
 from hf_icv.steering.vector import SteeringVector
 
 Reword = Callable[[Prompt, bool], Prompt]
@@ -45,22 +46,21 @@ class Setup:
 class Bench:
     """Measures conditions on the base model of `runner`. Building it measures that model itself."""
 
-    def __init__(self, runner: Runner, tokenizer: Any, setup: Setup, rule: Any = "add") -> None:
+    def __init__(self, runner: Runner, tokenizer: Tokenizer, setup: Setup) -> None:
+        runner = runner.for_many_passes()
         self.runner, self.tokenizer, self.setup = runner, tokenizer, setup
-        runner.repeated = True
-        self.trial = Trial(runner, Runtime(runner.model, runner.layout), rule)
+        self.predictor = Predictor(runner, SteeringHooks(runner.model, runner.layout))
         prompts = self.encode(None)
         unsteered = self.generate(runner.model, prompts)
         references = [unsteered]
         if setup.real_text:
-            references.append(
-                [pair[1] for pair in encode_pairs(tokenizer, setup.real_text, runner.layout.context, LEAD_IN)]
-            )
+            examples = encode_examples(tokenizer, list(setup.real_text), runner.layout, LEAD_IN)
+            references.append([target.text for target in examples.targets])
         usual = max(scoring.median(scoring.perplexities(runner, texts)) for texts in references)
         questions = list(map(question_of, setup.prompts))
         self.scorer = scoring.Scorer(runner, tokenizer, prompts, questions, usual, setup.judge, setup.topic)
-        sampled = calibration.sample_continuations(runner, calibration.spaced(prompts, calibration.MAX_PROMPTS))
-        self.divergence = Divergence(self.trial, sampled)
+        sampled = dose.sample_continuations(runner, dose.spaced(prompts, dose.MAX_PROMPTS))
+        self.divergence = Divergence(self.predictor, sampled)
         self._base_margins = self._margins(None, None) if setup.held_out else None
         self.unsteered = self._finish(self.scorer.score("no steering", 0.0, unsteered), None, None, 0.0)
 
@@ -68,44 +68,38 @@ class Bench:
         multiplier = 1.0 if strength is None else strength
         model = SteeredModelForCausalLM(self.runner.model, config, vector)
         outputs = self.generate(model, self.scorer.prompts, steering_strength=multiplier)
-        shift = self.shift(config, vector, multiplier)
-        return self._finish(self.scorer.score(name, strength, outputs), shift, None, self.kl(shift))
+        edit = self.predictor.edit(config.settings, vector, multiplier)
+        return self._finish(self.scorer.score(name, strength, outputs), edit, None, self.kl(edit))
 
     def prompted(self, name: str, reword: Reword) -> Result:
         prompts = self.encode(reword)
-        kl = self.divergence(None, calibration.spaced(prompts, calibration.MAX_PROMPTS)).kl
+        kl = self.divergence(None, dose.spaced(prompts, dose.MAX_PROMPTS)).kl
         return self._finish(self.scorer.score(name, None, self.generate(self.runner.model, prompts)), None, reword, kl)
 
-    def shift(self, config: SteeringConfig, vector: SteeringVector, strength: float = 1.0) -> Shift:
-        multiplier = torch.tensor([strength], dtype=torch.float32, device=self.runner.device)
-        return Slot(config, vector, self.runner.layout).shift(multiplier)
-
-    def kl(self, shift: Shift) -> float:
+    def kl(self, edit: Edit) -> float:
         """As calibration measures it, with no decay."""
-        return self.divergence(replace(shift, decay=None)).kl
+        return self.divergence(edit.with_settings(decay=None)).kl
 
     def encode(self, reword: Reword | None) -> list[tuple[int, ...]]:
         setup = self.setup
         prompts = [prompt if reword is None else reword(prompt, setup.chat) for prompt in setup.prompts]
         context = self.runner.layout.context
-        return calibration.encode_prompts(
-            self.tokenizer, prompts, context, chat=setup.chat, new_tokens=setup.max_new_tokens
-        )
+        return encode_prompts(self.tokenizer, prompts, context, chat=setup.chat, new_tokens=setup.max_new_tokens)
 
-    def generate(self, model: Any, prompts: Sequence[tuple[int, ...]], **options: Any) -> list[Encoded]:
+    def generate(self, model: Model, prompts: Sequence[tuple[int, ...]], **options: Any) -> list[Encoded]:
         setup = self.setup
         options |= {"seed": setup.seed, "batch_size": self.runner.batch_size, **decoding(setup.temperature)}
         return continue_prompts(model, prompts, max_new_tokens=setup.max_new_tokens, **options)
 
-    def _finish(self, result: Result, shift: Shift | None, reword: Reword | None, kl: float) -> Result:
+    def _finish(self, result: Result, edit: Edit | None, reword: Reword | None, kl: float) -> Result:
         found: dict[str, Any] = {"kl": kl}
         if self._base_margins is not None:
-            margins = self._margins(shift, reword)
+            margins = self._margins(edit, reword)
             found["preferred"] = scoring.share((margins > 0).tolist())
             found["gain"] = scoring.mean(margins - self._base_margins)
         return Result(**dict(result) | found)
 
-    def _margins(self, shift: Shift | None, reword: Reword | None) -> Tensor:
+    def _margins(self, edit: Edit | None, reword: Reword | None) -> Tensor:
         """log p(target) − log p(source) for each held-out pair, each per token.
 
         In totals, mere damage to every token would favour whichever text is shorter.
@@ -115,7 +109,7 @@ class Bench:
             prompt, chat = pair.prompt or LEAD_IN, pair.prompt is not None and self.setup.chat
             prompt = prompt if reword is None else reword(prompt, chat)
             for text in (pair.source, pair.target):
-                texts.append(encode_text(self.tokenizer, text, prompt, chat=chat, end_turn=True))
+                texts.append(encode_reply(self.tokenizer, text, prompt, chat=chat).closed)
                 check_fits(len(texts[-1].ids), self.runner.layout.context, f"pairs[{index}]")
-        per_token = self.trial.log_likelihoods(texts, shift) / torch.tensor([len(text.own) for text in texts])
+        per_token = self.predictor.log_likelihoods(texts, edit) / torch.tensor([len(text.own) for text in texts])
         return per_token[1::2] - per_token[::2]

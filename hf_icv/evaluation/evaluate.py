@@ -4,21 +4,23 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from huggingface_hub.utils.tqdm import tqdm
 
-from hf_icv.adapter.calibration import find_scale
+from hf_icv.adapter.adapters import pick_name
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.model import SteeredModelForCausalLM
-from hf_icv.adapter.storage import digest
 from hf_icv.evaluation.bench import Bench, Setup
 from hf_icv.evaluation.judges import TOPIC_MODEL, TopicCheck, embedding_check, make_judge
 from hf_icv.evaluation.prompting import few_shot, instructed
-from hf_icv.fitting.demonstrations import Pairs, are_replies, check_pairs
+from hf_icv.fitting.demonstrations import Pairs, are_replies, check_pairs, check_prompts
+from hf_icv.fitting.dose import find_scale
 from hf_icv.fitting.neutral import NEUTRAL_PROMPTS, NEUTRAL_QUESTIONS
+from hf_icv.models.core import Tokenizer
 from hf_icv.models.encoding import Prompt, has_chat_template, is_messages
 from hf_icv.models.runner import Runner
 from hf_icv.reports.report import Report, Result
@@ -29,7 +31,7 @@ STRENGTHS = (0.5, 1.0, 1.5)
 
 def evaluate(
     model: SteeredModelForCausalLM,
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     prompts: Iterable[Prompt] | None = None,
     *,
     judge: str | Callable[[str], bool | float] | None = None,
@@ -67,12 +69,10 @@ def evaluate(
         raise ValueError("label names one of a judge's labels, and there is no judge. Give the classifier too.")
     if not strengths or not all(map(math.isfinite, strengths)):
         raise ValueError(f"strengths must be finite numbers, such as (0.5, 1, 1.5), not {strengths!r}.")
-    slot = model._slot(model._only_active(adapter_name))
-    config, vector = slot.config, slot.vector
+    name = pick_name(adapter_name, model.steering_config, model.active_adapters)
+    config, vector = model.steering_config[name], model.steering_vector[name]
     held_out, shots = ([] if given is None else check_pairs(given) for given in (pairs, demonstrations))
-    if isinstance(prompts, str):
-        raise TypeError("prompts must be a list of prompts, not one string. Put it in a list.")
-    listed = None if prompts is None else list(prompts)
+    listed = None if prompts is None else check_prompts(prompts)
     if chat is None:
         fitted_on_replies = config.recipe.chat if config.recipe else are_replies(held_out + shots)
         chat = (fitted_on_replies and has_chat_template(tokenizer)) or any(map(is_messages, listed or ()))
@@ -91,7 +91,7 @@ def evaluate(
         real_text=(held_out or shots) if chat else (),
     )
     runner = Runner(model.get_base_model(), batch_size=batch_size, blocks=config.blocks)
-    bench = Bench(runner, tokenizer, setup, config.rule)
+    bench = Bench(runner, tokenizer, setup)
 
     conditions: list[Callable[[], Result | None]] = [
         partial(bench.steered, f"strength {strength:g}", strength, config, vector)
@@ -105,8 +105,9 @@ def evaluate(
         )
     conditions.append(partial(_random_baseline, bench, config, vector, seed))
     results = [measure() for measure in tqdm(conditions, desc="Evaluating", unit="condition", leave=False)]
+    layers = config.layers_among(list(vector.directions), runner.layout.depth)
     return Report(
-        adapter=digest(config, vector, slot.steered_layers()),
+        adapter=replace(config.settings, layers=layers).digest(vector),
         judge=None if setup.judge is None else setup.judge.description,
         prompts=len(setup.prompts),
         pairs=len(held_out),
@@ -126,10 +127,12 @@ def _random_baseline(bench: Bench, config: SteeringConfig, vector: SteeringVecto
             for layer, row in vector.directions.items()
         }
     )
-    kl, matched = bench.kl(bench.shift(config, vector)), copy.deepcopy(config)
+    kl, matched = bench.kl(bench.predictor.edit(config.settings, vector)), copy.deepcopy(config)
     matched.strength = 1.0
     try:
-        matched.scale = find_scale(bench.divergence, bench.shift(config, noise), kl).scale if kl > 1e-6 else 0.0
+        matched.scale = (
+            find_scale(bench.divergence, bench.predictor.edit(config.settings, noise), kl).scale if kl > 1e-6 else 0.0
+        )
     except ValueError:  # a rule that keeps the norm can only do so much
         warnings.warn(
             f"No random vector reaches the adapter's KL of {kl:.2f}, so that baseline is left out.", stacklevel=2

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from hf_icv.evaluation.judges import Judge, TopicCheck
+from hf_icv.models.core import Tokenizer
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.likelihood import log_likelihoods
 from hf_icv.models.runner import Runner
@@ -25,7 +25,7 @@ class Scorer:
     """Scores one continuation a prompt, always under the base model and after the plain prompt."""
 
     runner: Runner
-    tokenizer: Any
+    tokenizer: Tokenizer
     prompts: Sequence[tuple[int, ...]]
     questions: Sequence[str]
     usual_perplexity: float

@@ -1,15 +1,15 @@
 """The file that lm-evaluation-harness's `steered` model takes as `steer_path`."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from hf_icv.models.layout import find_layout, unwrap
+from hf_icv.models.core import Model, unwrap
+from hf_icv.models.layout import find_layout
 from hf_icv.steering.vector import SteeringVector
 
 
-def write_steer_file(shift: SteeringVector, model: Any, blocks: str | None, path: Path) -> None:
+def write_steer_file(shift: SteeringVector, model: Model, blocks: str | None, path: Path) -> None:
     if path.suffix not in (".pt", ".pth"):
         raise ValueError(f"lm-eval goes by a file's name, so {path.name!r} must end in .pt.")
     names = {module: name for name, module in unwrap(model).base_model.named_modules()}

@@ -4,11 +4,10 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from hf_icv.models.encoding import Encoded, Prompt, check_fits, encode_text, is_messages
+from hf_icv.models.encoding import Prompt, is_messages
 
 Pairs: TypeAlias = Iterable[Sequence[Any] | Mapping[str, Any]]
 
-LEAD_IN = "Then she wrote:"
 
 _FORMS = "(source, target), (prompt, source, target), or a mapping with those keys"
 
@@ -17,6 +16,24 @@ class Demonstration(NamedTuple):
     prompt: Prompt | None
     source: str
     target: str
+
+
+class Unpaired(NamedTuple):
+    sources: list[str]
+    targets: list[str]
+
+
+Demonstrations: TypeAlias = list[Demonstration] | Unpaired
+
+
+def check_demonstrations(
+    pairs: Pairs | None, sources: Iterable[str] | None, targets: Iterable[str] | None
+) -> Demonstrations:
+    if pairs is None and sources is not None and targets is not None:
+        return Unpaired(_check_texts(sources, "sources"), _check_texts(targets, "targets"))
+    if pairs is None or sources is not None or targets is not None:
+        raise ValueError("Give the demonstrations either as pairs, or as both sources= and targets=.")
+    return check_pairs(pairs)
 
 
 def check_pairs(pairs: Pairs) -> list[Demonstration]:
@@ -36,7 +53,7 @@ def check_pairs(pairs: Pairs) -> list[Demonstration]:
     return demonstrations
 
 
-def check_texts(texts: Iterable[str], name: str) -> list[str]:
+def _check_texts(texts: Iterable[str], name: str) -> list[str]:
     if isinstance(texts, str):
         raise TypeError(f"{name} must be a list of texts, not one string. Put it in a list.")
     checked = [_check_text(text, f"{name}[{index}]") for index, text in enumerate(texts)]
@@ -45,47 +62,22 @@ def check_texts(texts: Iterable[str], name: str) -> list[str]:
     return checked
 
 
-def are_replies(pairs: Sequence[Demonstration]) -> bool:
-    """Whether most of the pairs answer a prompt."""
-    return 2 * sum(pair.prompt is not None for pair in pairs) > len(pairs)
+def are_replies(pairs: Demonstrations) -> bool:
+    """Whether most of the demonstrations answer a prompt."""
+    return not isinstance(pairs, Unpaired) and 2 * sum(pair.prompt is not None for pair in pairs) > len(pairs)
 
 
-def check_prompt(prompt: Any, where: str) -> Prompt:
+def check_prompts(prompts: Iterable[Prompt]) -> list[Prompt]:
+    if isinstance(prompts, str):
+        raise TypeError("prompts must be a list of prompts, not one string. Put it in a list.")
+    checked = [_check_prompt(prompt, f"prompts[{index}]") for index, prompt in enumerate(prompts)]
+    if not checked:
+        raise ValueError("prompts is empty. Give a few prompts like the ones that you will use.")
+    return checked
+
+
+def _check_prompt(prompt: Any, where: str) -> Prompt:
     return list(prompt) if is_messages(prompt) else _check_text(prompt, where)
-
-
-def encode_pairs(
-    tokenizer: Any, pairs: Sequence[Demonstration], context: int | None, lead_in: str | None, *, end_turn: bool = False
-) -> list[tuple[Encoded, Encoded]]:
-    encoded = []
-    for index, pair in enumerate(pairs):
-        prompt, chat = pair.prompt or lead_in, pair.prompt is not None
-        source, target = (encode_text(tokenizer, text, prompt, chat=chat, end_turn=end_turn) for text in pair[1:])
-        check_fits(len(source.ids), context, f"The source of pairs[{index}]")
-        check_fits(len(target.ids), context, f"The target of pairs[{index}]")
-        encoded.append((source, target))
-    if all(source == target for source, target in encoded):
-        raise ValueError(
-            "Every source gives the same tokens as its target, so the model sees no difference. "
-            "Check that the tokenizer belongs to the model, and keeps what differs, such as case."
-        )
-    return encoded
-
-
-def encode_unpaired(
-    tokenizer: Any, sources: Iterable[str], targets: Iterable[str], context: int | None, lead_in: str | None
-) -> list[list[Encoded]]:
-    sides = []
-    for name, texts in (("sources", sources), ("targets", targets)):
-        sides.append([encode_text(tokenizer, text, lead_in, chat=False) for text in check_texts(texts, name)])
-        for index, text in enumerate(sides[-1]):
-            check_fits(len(text.ids), context, f"{name}[{index}]")
-    if sorted(sides[0]) == sorted(sides[1]):
-        raise ValueError(
-            "sources and targets hold the same texts, so there is no difference to steer by. "
-            "Give targets in the manner that you want, and sources without it."
-        )
-    return sides
 
 
 def _check_pair(pair: Any, where: str) -> Demonstration:
@@ -98,7 +90,7 @@ def _check_pair(pair: Any, where: str) -> Demonstration:
     else:
         raise ValueError(f"{where} is {reprlib.repr(pair)}. Each demonstration must be {_FORMS}.")
     return Demonstration(
-        None if prompt is None else check_prompt(prompt, f"The prompt of {where}"),
+        None if prompt is None else _check_prompt(prompt, f"The prompt of {where}"),
         _check_text(source, f"The source of {where}"),
         _check_text(target, f"The target of {where}"),
     )

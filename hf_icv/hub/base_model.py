@@ -2,17 +2,19 @@
 
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from hf_icv.hub.fetch import Source, check_remote_reference
 from hf_icv.hub.format import CONFIG_NAME, MAX_TEXT_BYTES, MODEL_TYPE, read_config
+from hf_icv.models.core import Model, Tokenizer
 from hf_icv.models.identity import Base
+from hf_icv.models.tasks import CAUSAL_LM, Task
 
 _SHARED_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
 _ATTACH = "Load the base model yourself, and use from_pretrained(model, id)."
 
 
-def load_base_model(base: Base, source: Source, **kwargs: Any) -> Any:
+def load_base_model(base: Base, source: Source, task: Task = CAUSAL_LM, **kwargs: Any) -> Model:
     """`kwargs` are the caller's. The stored config supplies names, revisions and a default dtype, no more."""
     if base.signature.has_lora and base.lora_name_or_path is None:
         raise ValueError(f"{source} was fitted on a model with a LoRA adapter that it does not name. {_ATTACH}")
@@ -28,7 +30,7 @@ def load_base_model(base: Base, source: Source, **kwargs: Any) -> Any:
     dtype = kwargs.pop("torch_dtype", None) or kwargs.get("dtype")
     kwargs["dtype"] = (base.signature.dtype or "auto") if dtype in (None, "auto") else dtype
     kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
-    model = AutoModelForCausalLM.from_pretrained(name, revision=base.base_revision, **shared, **kwargs)
+    model = task.load(name, revision=base.base_revision, **shared, **kwargs)
     if base.lora_name_or_path is None:
         return model
 
@@ -37,10 +39,12 @@ def load_base_model(base: Base, source: Source, **kwargs: Any) -> Any:
     return PeftModel.from_pretrained(model, base.lora_name_or_path, revision=base.lora_revision, **shared)
 
 
-def load_base_tokenizer(base: Base, source: Source, **kwargs: Any) -> Any:
+def load_base_tokenizer(base: Base, source: Source, **kwargs: Any) -> Tokenizer:
     kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
     name = _checked_base(base, source)
-    tokenizer = AutoTokenizer.from_pretrained(name, revision=base.base_revision, **_shared_options(source), **kwargs)
+    tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
+        name, revision=base.base_revision, **_shared_options(source), **kwargs
+    )
     if tokenizer.pad_token is None:  # a pipeline cannot batch without one
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer

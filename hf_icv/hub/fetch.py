@@ -17,8 +17,8 @@ from hf_icv.hub.format import (
     MAX_WEIGHTS_BYTES,
     Header,
     Kind,
-    check_kind,
     check_size,
+    current_config,
     read_config,
     read_tensors,
 )
@@ -77,9 +77,7 @@ class Source:
                 f"{self} has no {CONFIG_NAME}, so it is not an hf_icv adapter or probe. "
                 "Check the name and the subfolder. A LoRA adapter loads with peft."
             )
-        config = read_config(path)
-        check_kind(config, kinds, str(self))
-        return config
+        return current_config(read_config(path), kinds, str(self))
 
     def tensors(self, header: Header) -> dict[str, Tensor]:
         path = self.find(header.weights, MAX_WEIGHTS_BYTES)

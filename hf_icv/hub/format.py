@@ -13,10 +13,10 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from hf_icv.hub.card import Card
+from hf_icv.hub.migrations import FORMAT_VERSION, migrate
 from hf_icv.models.identity import Base
 
 MODEL_TYPE = "hf_icv"
-FORMAT_VERSION = 1
 CONFIG_NAME = "config.json"
 CARD_NAME = "README.md"
 
@@ -35,7 +35,7 @@ class Header(Base):
     """The fields of `config.json` that every kind has."""
 
     model_type: Literal["hf_icv"] = "hf_icv"
-    format_version: Literal[1] = 1
+    format_version: int = FORMAT_VERSION
     kind: Kind
     weights: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}\.safetensors$")]
 
@@ -90,27 +90,21 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def check_kind(config: Mapping[str, Any], kinds: tuple[Kind, ...], where: str) -> None:
-    """Check what a config describes, before its fields, whose meaning depends on that."""
+def current_config(config: dict[str, Any], kinds: tuple[Kind, ...], where: str) -> dict[str, Any]:
+    """`config` in the current format, if it describes one of `kinds`. What its fields mean depends on that."""
     if config.get("model_type") != MODEL_TYPE:
         raise ValueError(
             f"{where} is not an hf_icv adapter or probe: its model_type is {config.get('model_type')!r}. "
             "A model loads with AutoModelForCausalLM.from_pretrained."
         )
-    version = config.get("format_version")
-    if type(version) is not int:
-        raise ValueError(f"{where} is not valid: the field 'format_version' is {version!r}, not an integer.")
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"{where} has format_version {version}, and this hf_icv reads up to {FORMAT_VERSION}. "
-            "Upgrade hf_icv: pull your clone and run `pip install .` in it."
-        )
+    config = migrate(config, where)
     kind = config.get("kind")
     if kind not in tuple(_KINDS):
         raise ValueError(f"{where} is not valid: the field 'kind' is {kind!r}, not one of {list(_KINDS)}.")
     if kind not in kinds:
         name, call = _KINDS[str(kind)]
         raise ValueError(f"{where} is {name}, not {_KINDS[kinds[0]][0]}. Load it with {call}.")
+    return config
 
 
 def check_replaceable(existing: Mapping[str, Any], kind: Kind, where: str) -> None:

@@ -2,16 +2,18 @@
 
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from hf_icv.hub.base_model import check_lora, load_base_model, load_base_tokenizer
 from hf_icv.hub.fetch import Source, check_remote_reference
 from hf_icv.hub.format import CONFIG_NAME, MAX_TEXT_BYTES, MODEL_TYPE, read_config
+from hf_icv.models.core import Model, Tokenizer
 from hf_icv.models.identity import Base
 from hf_icv.models.placement import placement
+from hf_icv.models.tasks import CAUSAL_LM
 
 
-def load_model(name: str, revision: str | None, device: str, dtype: str) -> tuple[Any, Any, str | None]:
+def load_model(name: str, revision: str | None, device: str, dtype: str) -> tuple[Model, Tokenizer, str | None]:
     """A base model, its tokenizer, and the commit that they came from."""
     where = placement(device, dtype)
     source = Source(name, revision=revision)
@@ -20,11 +22,13 @@ def load_model(name: str, revision: str | None, device: str, dtype: str) -> tupl
         raise ValueError(f"{name} is not a base model. --model takes a causal LM, such as openai-community/gpt2.")
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     tokenizer = AutoTokenizer.from_pretrained(name, **options)
-    return AutoModelForCausalLM.from_pretrained(name, **options, **where), tokenizer, source.commit
+    return CAUSAL_LM.load(name, **options, **where), tokenizer, source.commit
 
 
-def load_with_lora(name: str, revision: str | None, device: str, dtype: str) -> tuple[Any, Any]:
-    """A whole model, or a LoRA adapter on its base, and the tokenizer."""
+def load_with_lora(
+    name: str, revision: str | None, device: str, dtype: str, *, merged: bool = False
+) -> tuple[Model, Tokenizer]:
+    """A whole model, or a LoRA adapter on its base or `merged` into it, and the tokenizer."""
     source = Source(name, revision=revision)
     path = source.find("adapter_config.json", MAX_TEXT_BYTES)
     if path is None:
@@ -36,10 +40,11 @@ def load_with_lora(name: str, revision: str | None, device: str, dtype: str) -> 
 
     from peft import PeftModel
 
-    return PeftModel.from_pretrained(model, name, revision=source.commit, is_trainable=True).eval(), tokenizer
+    tuned = PeftModel.from_pretrained(model, name, revision=source.commit, is_trainable=True).eval()
+    return tuned.merge_and_unload() if merged else tuned, tokenizer
 
 
-def load_base(base: Base, source: Source, model: str | None, device: str, dtype: str) -> tuple[Any, Any]:
+def load_base(base: Base, source: Source, model: str | None, device: str, dtype: str) -> tuple[Model, Tokenizer]:
     """The model and tokenizer that an adapter or probe names, unless `model` names another."""
     if model is not None:
         return load_model(model, None, device, dtype)[:2]

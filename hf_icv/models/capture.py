@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from hf_icv.models.batches import Batch
 from hf_icv.models.encoding import Encoded
-from hf_icv.models.hooks import evaluating
+from hf_icv.models.modes import evaluating
 from hf_icv.models.runner import Runner
 from hf_icv.models.workers import ALONE, Workers
 

@@ -4,6 +4,8 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from hf_icv.models.core import Tokenizer
+
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Prompt: TypeAlias = str | Messages
 
@@ -29,7 +31,18 @@ class Encoded(NamedTuple):
         return Encoded(context + self.own, len(context))
 
 
-def has_chat_template(tokenizer: Any) -> bool:
+class Reply(NamedTuple):
+    """A text, and the marker that ends the turn after it. Outside a chat there is none."""
+
+    text: Encoded
+    end: tuple[int, ...] = ()
+
+    @property
+    def closed(self) -> Encoded:
+        return Encoded(self.text.ids + self.end, self.text.start)
+
+
+def has_chat_template(tokenizer: Tokenizer) -> bool:
     return bool(getattr(tokenizer, "chat_template", None))
 
 
@@ -41,38 +54,31 @@ def is_messages(value: Any) -> bool:
     )
 
 
-def encode_prompt(tokenizer: Any, prompt: Prompt, *, chat: bool = True) -> tuple[int, ...]:
+def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, *, chat: bool = True) -> tuple[int, ...]:
     """The ids that a model continues: under the chat template, if `chat` and there is one."""
     if _is_chat(tokenizer, prompt, chat):
-        rendered = tokenizer.apply_chat_template(as_turns(prompt), tokenize=False, add_generation_prompt=True)
+        rendered = _render(tokenizer, as_turns(prompt), add_generation_prompt=True)
         return _tokenize(tokenizer, rendered, special=False).ids
     return _tokenize(tokenizer, str(prompt), special=True).ids
 
 
-def encode_text(
-    tokenizer: Any, text: str, prompt: Prompt | None = None, *, chat: bool = True, end_turn: bool = False
-) -> Encoded:
-    """`text` alone, after a plain prompt, or as the assistant's reply to a chat prompt.
-
-    The ids stop with the text, or with `end_turn` at the marker that closes a chat reply.
-    """
+def encode_reply(tokenizer: Tokenizer, text: str, prompt: Prompt | None = None, *, chat: bool = True) -> Reply:
+    """`text` alone, after a plain prompt, or as the assistant's reply to a chat prompt."""
     if prompt is None:
-        encoded = _tokenize(tokenizer, text, special=True)
+        reply = Reply(_tokenize(tokenizer, text, special=True))
     elif _is_chat(tokenizer, prompt, chat):
-        before, reply, after = _render_reply(tokenizer, as_turns(prompt), text)
-        encoded = _encode_after(tokenizer, before, reply, special=False)
-        if end_turn:
-            marker = _tokenize(tokenizer, after.strip(), special=False).ids[:1]
-            encoded = Encoded(encoded.ids + marker, encoded.start)
+        before, shown, after = _render_reply(tokenizer, as_turns(prompt), text)
+        end = _tokenize(tokenizer, after.strip(), special=False).ids[:1]
+        reply = Reply(_encode_after(tokenizer, before, shown, special=False), end)
     else:
         gap = "" if str(prompt)[-1:].isspace() or text[:1].isspace() else " "
-        encoded = _encode_after(tokenizer, f"{prompt}{gap}", text, special=True)
-    if encoded.start >= len(encoded.ids):
+        reply = Reply(_encode_after(tokenizer, f"{prompt}{gap}", text, special=True))
+    if not reply.text.own:
         raise ValueError(
             f"The text {reprlib.repr(text)} gives no tokens. Remove it, or check that the tokenizer "
             "belongs to the model."
         )
-    return encoded
+    return reply
 
 
 def check_fits(length: int, context: int | None, what: str) -> None:
@@ -83,7 +89,7 @@ def check_fits(length: int, context: int | None, what: str) -> None:
         )
 
 
-def _is_chat(tokenizer: Any, prompt: Prompt, chat: bool) -> bool:
+def _is_chat(tokenizer: Tokenizer, prompt: Prompt, chat: bool) -> bool:
     if isinstance(prompt, str):
         return chat and has_chat_template(tokenizer)
     if not has_chat_template(tokenizer):
@@ -98,11 +104,14 @@ def as_turns(prompt: Prompt) -> list[Mapping[str, Any]]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
 
 
-def _render_reply(tokenizer: Any, turns: Messages, reply: str) -> tuple[str, str, str]:
+def _render(tokenizer: Tokenizer, turns: Messages, **options: Any) -> str:
+    return str(tokenizer.apply_chat_template([dict(turn) for turn in turns], tokenize=False, **options))
+
+
+def _render_reply(tokenizer: Tokenizer, turns: Messages, reply: str) -> tuple[str, str, str]:
     """The conversation as (before, reply, after). Searching for the reply could find it in the prompt."""
     frame, whole = (
-        tokenizer.apply_chat_template([*turns, {"role": "assistant", "content": content}], tokenize=False)
-        for content in (_PLACEHOLDER, reply)
+        _render(tokenizer, [*turns, {"role": "assistant", "content": content}]) for content in (_PLACEHOLDER, reply)
     )
     before, found, after = frame.rpartition(_PLACEHOLDER)
     if not (found and whole.startswith(before) and whole.endswith(after)):
@@ -113,7 +122,7 @@ def _render_reply(tokenizer: Any, turns: Messages, reply: str) -> tuple[str, str
     return before, whole[len(before) : len(whole) - len(after)], after
 
 
-def _encode_after(tokenizer: Any, before: str, text: str, *, special: bool) -> Encoded:
+def _encode_after(tokenizer: Tokenizer, before: str, text: str, *, special: bool) -> Encoded:
     """Tokenize the two together, as the model meets them. A token across the seam is the text's."""
     ids = _tokenize(tokenizer, before + text, special=special).ids
     return Encoded(ids, shared_length(ids, _tokenize(tokenizer, before, special=special).ids))
@@ -125,7 +134,7 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def _tokenize(tokenizer: Any, text: str, *, special: bool) -> Encoded:
+def _tokenize(tokenizer: Tokenizer, text: str, *, special: bool) -> Encoded:
     """Keep the special tokens that the tokenizer puts before the text, and drop those after it."""
     if not callable(tokenizer):
         raise TypeError(f"Expected a tokenizer, got {type(tokenizer).__name__}. Load one with AutoTokenizer.")

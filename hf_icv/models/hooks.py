@@ -1,15 +1,18 @@
-"""Run a model and look at what its modules return, leaving it as it was."""
+"""Passing hooks, which act in the thread that added them and leave other threads' passes alone."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 Key = TypeVar("Key")
+
+# torch numbers hooks without a lock. This one is reentrant, since a dropped wrapper takes it at any time.
+HOOKS_LOCK = threading.RLock()
 
 
 def hidden_of(output: Any) -> Any:
@@ -27,36 +30,42 @@ def with_hidden(output: Any, hidden: Tensor) -> Any:
 
 
 @contextmanager
-def watching(modules: Mapping[Key, nn.Module], see: Callable[[Key, Any], None]) -> Iterator[None]:
-    """Call `see(key, hidden)` whenever one of the modules returns in this thread."""
+def watching(modules: Mapping[Key, nn.Module], see: Callable[[Key, Any], Tensor | None]) -> Iterator[None]:
+    """Call `see(key, hidden)` whenever one of the modules returns. A tensor from it replaces `hidden`."""
     thread = threading.get_ident()
 
-    def hook(key: Key, module: nn.Module, args: Any, output: Any) -> None:
-        if threading.get_ident() == thread:
-            see(key, hidden_of(output))
+    def hook(key: Key, module: nn.Module, args: Any, output: Any) -> Any:
+        hidden = see(key, hidden_of(output)) if threading.get_ident() == thread else None
+        return None if hidden is None else with_hidden(output, hidden)
 
     with ExitStack() as stack:
-        for key, module in modules.items():
-            stack.enter_context(module.register_forward_hook(partial(hook, key)))
+        with HOOKS_LOCK:
+            for key, module in modules.items():
+                stack.enter_context(module.register_forward_hook(partial(hook, key)))
         yield
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Switch dropout, gradients and compilation off, and afterwards put each module back in its mode."""
-    # A compiled graph would not run hooks that it was not traced with.
-    eager = torch.compiler.set_stance("force_eager") if any(map(_is_compiled, model.modules())) else nullcontext()
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        with eager, torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
+def watching_calls(module: nn.Module, see: Callable[[Any, Any], None]) -> Iterator[None]:
+    """Call `see(args, kwargs)` before each forward pass of the module."""
+    thread = threading.get_ident()
+
+    def see_own(args: Any, kwargs: Any) -> None:
+        if threading.get_ident() == thread:
+            see(args, kwargs)
+
+    with before_forward(module, see_own):
+        yield
 
 
-def _is_compiled(module: nn.Module) -> bool:
-    compiled_forward = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
-    return compiled_forward or module._compiled_call_impl is not None
+def before_forward(module: nn.Module, see: Callable[[Any, Any], None]) -> RemovableHandle:
+    """Add a pre-hook that calls `see(args, kwargs)`, and is safe to add and remove while other threads run."""
+    with HOOKS_LOCK:
+        return module.register_forward_pre_hook(partial(_pass_arguments, see), with_kwargs=True)
+
+
+def _pass_arguments(see: Callable[[Any, Any], None], module: nn.Module, args: Any, kwargs: Any = None) -> None:
+    # torch keeps the hook and its wish for keywords in two places. A pass in another thread can find the hook
+    # alone, half added or half removed, and is then none of its business.
+    if kwargs is not None:
+        see(args, kwargs)

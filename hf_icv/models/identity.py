@@ -10,7 +10,8 @@ from huggingface_hub.utils._validators import validate_repo_id
 from pydantic import Field
 from torch import nn
 
-from hf_icv.models.layout import Layout, unwrap
+from hf_icv.models.core import Core, Model, unwrap
+from hf_icv.models.layout import Layout
 from hf_icv.records import Count, Name, Record
 
 Dtype = Literal["float32", "bfloat16", "float16", "float64"]
@@ -54,7 +55,7 @@ def portable(name: str | None) -> str | None:
     return str(Path(name).absolute()) if name and Path(name).exists() else name or None
 
 
-def describe(model: nn.Module, layout: Layout, blocks: str | None = None) -> Base:
+def describe(model: Model, layout: Layout, blocks: str | None = None) -> Base:
     core = unwrap(model)
     name = portable(core.name_or_path)
     dtype: Any = str(core.dtype).removeprefix("torch.")
@@ -108,7 +109,7 @@ def _difference(fitted: Base, given: Base) -> str | None:
     return None
 
 
-def _sample_weights(core: Any, layout: Layout) -> dict[str, tuple[float, ...]]:
+def _sample_weights(core: Core, layout: Layout) -> dict[str, tuple[float, ...]]:
     """Four numbers from each tensor of three blocks. Experts, and packed or offloaded tensors, are skipped."""
     samples = {}
     blocks = layout.blocks(core)

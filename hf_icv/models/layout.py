@@ -1,17 +1,19 @@
 """Find a model's blocks by their shape, and check the finding with a trial forward pass."""
 
 import operator
-import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from hf_icv.models.hooks import evaluating, watching
+from hf_icv.models.core import Core, Model, input_device, unwrap
+from hf_icv.models.hooks import watching
+from hf_icv.models.modes import evaluating
+from hf_icv.models.tasks import Task, task_of
 
 _TRIAL_SHAPE = (2, 5)  # unequal, so that a model that swaps batch and time shows it
 _MLP_NAMES = ("mlp", "feed_forward", "ffn", "block_sparse_moe", "mlp_block", "ff", "moe")
@@ -23,6 +25,7 @@ _OVERRIDE = "Name the ModuleList of blocks yourself, as in blocks='model.layers'
 class Layout:
     """Where a model's activations are. Paths are relative to `unwrap(model)`."""
 
+    task: Task
     path: str
     depth: int
     width: int
@@ -30,43 +33,11 @@ class Layout:
     """The path of each block's MLP, where it has one whose output can be steered."""
     context: int | None
 
-    def blocks(self, model: nn.Module) -> list[nn.Module]:
+    def blocks(self, model: Model) -> list[nn.Module]:
         return list(unwrap(model).get_submodule(self.path).children())
 
 
 _found: WeakKeyDictionary[nn.Module, dict[tuple[str, int], Layout]] = WeakKeyDictionary()
-
-
-def unwrap(model: Any) -> Any:
-    """The transformers model inside any PEFT, steering, compiled or data-parallel wrappers."""
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        return unwrap(model.module)
-    if hasattr(model, "_orig_mod"):
-        return unwrap(model._orig_mod)
-    return unwrap(model.get_base_model()) if hasattr(model, "get_base_model") else model
-
-
-def input_device(model: Any) -> torch.device:
-    """Where token ids go. An offloaded model's weights are on `meta`, and it moves its own inputs."""
-    device: torch.device = next(model.parameters()).device
-    return torch.device("cpu") if device.type == "meta" else device
-
-
-def require_head(model: Any, purpose: str) -> None:
-    if not unwrap(model).can_generate():
-        raise ValueError(
-            f"{purpose} needs logits, but {type(unwrap(model)).__name__} has no language-model head. "
-            "Load the model with AutoModelForCausalLM."
-        )
-
-
-def warn_if_steered(model: Any) -> None:
-    if hasattr(model, "steering_config"):
-        warnings.warn(
-            "This fits on steered activations, which the result will not record. To fit on the model itself, pass "
-            "its get_base_model().",
-            stacklevel=3,
-        )
 
 
 def resolve_layers(layers: Iterable[int] | None, depth: int) -> list[int]:
@@ -93,56 +64,38 @@ def check_layers(layers: Iterable[int]) -> list[int]:
     return indices
 
 
-def find_layout(model: nn.Module, blocks: str | None = None) -> Layout:
+def find_layout(model: Model, blocks: str | None = None) -> Layout:
     """Locate the model's blocks, or check the ones at the dotted path `blocks`."""
-    if not isinstance(model, nn.Module) or not hasattr(unwrap(model), "config"):
-        raise TypeError(
-            f"Expected a loaded transformers model, got {type(model).__name__}. "
-            "Load one with AutoModelForCausalLM.from_pretrained."
-        )
-    core = unwrap(model)
-    name = type(core).__name__
-    if core.config.is_encoder_decoder:
-        raise ValueError(f"{name} is an encoder-decoder, and hf_icv works on decoder-only models.")
-
+    task, core = task_of(model), unwrap(model)
     known = _found.setdefault(core, {})
     faults = []
-    for path in _candidates(core) if blocks is None else [_existing(core, blocks)]:
-        key = (path, len(core.get_submodule(path)))
+    for path in task.block_lists(core) if blocks is None else [_existing(core, blocks)]:
+        key = (path, _length(core, path))
         if key not in known:
-            outcome = _try_blocks(core, path)
+            outcome = _try_blocks(task, core, path)
             if isinstance(outcome, str):
                 faults.append(f"In {path!r}, {outcome}.")
                 continue
             known[key] = outcome
         return known[key]
     reason = " ".join(faults) or "It has no ModuleList as long as its config says it is deep."
-    raise ValueError(f"Cannot find blocks to work on in {name}. {reason} {_OVERRIDE}")
+    raise ValueError(f"Cannot find blocks to work on in {type(core).__name__}. {reason} {_OVERRIDE}")
 
 
-def _existing(core: nn.Module, path: str) -> str:
+def _length(core: Core, path: str) -> int:
+    return len(cast(nn.ModuleList, core.get_submodule(path)))
+
+
+def _existing(core: Core, path: str) -> str:
     lists = [name for name, module in core.named_modules() if isinstance(module, nn.ModuleList) and module]
     if path not in lists:
         raise ValueError(f"blocks={path!r} is not a ModuleList of {type(core).__name__}. It has {lists[:8]}.")
     return path
 
 
-def _candidates(core: Any) -> Iterator[str]:
-    """Lists as long as the model is deep: those in the decoder first, outermost first."""
-    config = core.config.get_text_config(decoder=True)
-    depths = [getattr(config, name, None) for name in ("num_hidden_layers", "decoder_layers", "num_layers")]
-    in_decoder = set(core.get_decoder().modules())
-    lists = [
-        (module not in in_decoder, path.count("."), path)
-        for path, module in core.named_modules()
-        if isinstance(module, nn.ModuleList) and len(module) in depths
-    ]
-    return (path for *_, path in sorted(lists))
-
-
-def _try_blocks(core: Any, path: str) -> Layout | str:
+def _try_blocks(task: Task, core: Core, path: str) -> Layout | str:
     """The layout with the blocks at `path`, or what is wrong with them."""
-    blocks = [f"{path}.{index}" for index in range(len(core.get_submodule(path)))]
+    blocks = [f"{path}.{index}" for index in range(_length(core, path))]
     mlps = {
         index: f"{block}.{name}"
         for index, block in enumerate(blocks)
@@ -153,7 +106,7 @@ def _try_blocks(core: Any, path: str) -> Layout | str:
     modules = {name: core.get_submodule(name) for name in [*blocks, *mlps.values()]}
     ids = torch.ones(_TRIAL_SHAPE, dtype=torch.long, device=input_device(core))
     with evaluating(core), watching(modules, lambda name, hidden: outputs[name].append(hidden)):
-        core(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        core(**task.inputs(ids), use_cache=False)
 
     for index, block in enumerate(blocks):
         if len(outputs[block]) != 1:
@@ -174,6 +127,7 @@ def _try_blocks(core: Any, path: str) -> Layout | str:
     config = core.config.get_text_config(decoder=True)
     limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
     return Layout(
+        task=task,
         path=path,
         depth=len(blocks),
         width=outputs[blocks[0]][0].shape[-1],

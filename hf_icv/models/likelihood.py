@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from hf_icv.models.batches import Batch
+from hf_icv.models.core import unwrap
 from hf_icv.models.encoding import Encoded
-from hf_icv.models.hooks import evaluating
-from hf_icv.models.layout import unwrap
+from hf_icv.models.modes import evaluating
 from hf_icv.models.runner import Runner
 
 

@@ -8,10 +8,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from hf_icv.models.batches import Batch, Row, collate, group_rows, packed_rows, plain_rows
+from hf_icv.models.batches import Batch, Row, group_rows, packed_rows, plain_rows
+from hf_icv.models.core import Model, input_device, unwrap
 from hf_icv.models.encoding import Encoded
-from hf_icv.models.hooks import evaluating, watching
-from hf_icv.models.layout import find_layout, input_device, unwrap
+from hf_icv.models.hooks import watching
+from hf_icv.models.layout import find_layout
+from hf_icv.models.modes import evaluating
 
 Result = TypeVar("Result")
 
@@ -28,25 +30,35 @@ class _Done(Exception):
 
 
 class Runner:
-    """A model and how to batch for it. `batch_size` caps the texts in one forward pass."""
+    """Runs a model over tokenized texts, in batches.
 
-    def __init__(self, model: nn.Module, *, batch_size: int | None = None, blocks: str | None = None) -> None:
+    Args:
+        batch_size: The most texts in one forward pass. By default a token budget decides.
+        repeated: Whether many passes will follow, which makes even a small saving from packing worth a trial.
+    """
+
+    def __init__(
+        self, model: Model, *, batch_size: int | None = None, blocks: str | None = None, repeated: bool = False
+    ) -> None:
         if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
             raise ValueError(f"batch_size must be a positive integer or None, not {batch_size!r}.")
         self.model = model
         self.layout = find_layout(model, blocks)
         self.batch_size = batch_size
-        self.repeated = False  # whether many passes will follow, which makes any saving worth a trial
+        self.repeated = repeated
         self.device = input_device(model)
         self.dtype: torch.dtype = unwrap(model).dtype
         self.budget = _CPU_TOKENS if self.device.type == "cpu" else _ACCELERATOR_TOKENS
+
+    def for_many_passes(self) -> "Runner":
+        return Runner(self.model, batch_size=self.batch_size, blocks=self.layout.path, repeated=True)
 
     def map(self, work: Callable[[Batch], Result], texts: Sequence[Encoded]) -> Iterator[tuple[Batch, Result]]:
         """Call `work` on batches that cover the texts, with smaller ones if memory runs out."""
         self._check_vocabulary(texts)
         groups = list(group_rows(self._rows(texts), self.budget, self.batch_size))
         while groups:
-            batch = collate(groups.pop(0), self.device, self.dtype)
+            batch = self.layout.task.collate(groups.pop(0), self.device, self.dtype)
             try:
                 result = work(batch)
             except RuntimeError as error:
@@ -87,6 +99,7 @@ class Runner:
         return [seen[layer] for layer in layers]
 
     def forward(self, batch: Batch, **options: Any) -> Any:
+        """The model's output for the batch, with no cache."""
         return self.model(**batch.inputs, use_cache=False, **options)
 
     def _check_vocabulary(self, texts: Sequence[Encoded]) -> None:
@@ -134,7 +147,7 @@ class Runner:
         row.add(0, text)
 
         def read(rows: list[Row]) -> Tensor:
-            batch = collate(rows, self.device, self.dtype)
+            batch = self.layout.task.collate(rows, self.device, self.dtype)
             last = batch.slots[-1][1:]
             return self.read_blocks(batch, [self.layout.depth - 1], lambda hidden: hidden[last].float())[0]
 

@@ -1,17 +1,31 @@
 """Continue tokenized prompts reproducibly, whatever the tokenizer's padding and the model's defaults."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
+from hf_icv.models.core import Model, Tokenizer, generate, input_device, unwrap
 from hf_icv.models.encoding import Encoded
-from hf_icv.models.hooks import evaluating
-from hf_icv.models.layout import input_device
+from hf_icv.models.modes import evaluating
+
+
+class _OwnRandomness(TorchFunctionMode):
+    """`generate` takes no generator, and other threads share the global one. A mode holds for one thread."""
+
+    def __init__(self, seed: int) -> None:
+        self.generator = cache(lambda device: torch.Generator(device).manual_seed(seed))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.multinomial:
+            kwargs = {"generator": self.generator(args[0].device)} | (kwargs or {})
+        return func(*args, **kwargs or {})
 
 
 def continue_prompts(
-    model: Any,
+    model: Model,
     prompts: Sequence[tuple[int, ...]],
     *,
     max_new_tokens: int,
@@ -21,23 +35,22 @@ def continue_prompts(
 ) -> list[Encoded]:
     """Each prompt with its continuation, up to and including the first end token.
 
-    `options` go to `generate`. The caller's random state is left alone.
+    `options` go to `generate`. The global random state is neither read nor changed.
     """
     device = input_device(model)
-    ends = model.generation_config.eos_token_id
+    ends = unwrap(model).generation_config.eos_token_id
     ends = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
     options = {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False} | options
     size = batch_size or 64
     texts = []
-    devices = [] if device.type == "cpu" else range(torch.accelerator.device_count())
-    with evaluating(model), torch.random.fork_rng(devices, device_type=device.type):
-        torch.manual_seed(seed)
+    with evaluating(model), _OwnRandomness(seed):
         for first in range(0, len(prompts), size):
             group = prompts[first : first + size]
             width = max(map(len, group))
             padding = [(0,) * (width - len(prompt)) for prompt in group]
             ids = [pad + prompt for pad, prompt in zip(padding, group, strict=True)]
-            output = model.generate(
+            output = generate(
+                model,
                 input_ids=torch.tensor(ids, device=device),
                 attention_mask=torch.tensor([pad + (1,) * (width - len(pad)) for pad in padding], device=device),
                 max_new_tokens=max_new_tokens,
@@ -58,5 +71,5 @@ def decoding(temperature: float) -> dict[str, Any]:
     return {"do_sample": True, "temperature": float(temperature), "top_k": 50, "top_p": 1.0}
 
 
-def own_text(tokenizer: Any, text: Encoded) -> str:
-    return str(tokenizer.decode(text.own, skip_special_tokens=True))
+def own_text(tokenizer: Tokenizer, text: Encoded) -> str:
+    return str(tokenizer.decode(list(text.own), skip_special_tokens=True))

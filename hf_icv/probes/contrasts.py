@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from hf_icv.models.capture import capture
-from hf_icv.models.encoding import Encoded, check_fits, encode_text, has_chat_template
+from hf_icv.models.core import Tokenizer
+from hf_icv.models.encoding import Encoded, check_fits, encode_reply, has_chat_template
 from hf_icv.models.likelihood import log_likelihoods
 from hf_icv.models.runner import Runner
 from hf_icv.probes.templates import Template
@@ -42,7 +43,7 @@ def check_statements(statements: Iterable[Statement]) -> list[Statement]:
 
 
 def encode_contrasts(
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     statements: Sequence[Statement],
     templates: Sequence[Template],
     chat: bool,
@@ -64,12 +65,12 @@ def encode_contrasts(
 
 
 def encode_choices(
-    tokenizer: Any, prompt: str | None, answers: Sequence[str], chat: bool, context: int | None, where: str
+    tokenizer: Tokenizer, prompt: str | None, answers: Sequence[str], chat: bool, context: int | None, where: str
 ) -> tuple[Encoded, Encoded]:
     """The negative and the positive answer, each after the prompt."""
     as_reply = chat and prompt is not None
     negative, positive = (
-        encode_text(tokenizer, answer.strip() if as_reply else answer, prompt, chat=chat) for answer in answers
+        encode_reply(tokenizer, answer.strip() if as_reply else answer, prompt, chat=chat).text for answer in answers
     )
     if negative.ids == positive.ids:
         raise ValueError(

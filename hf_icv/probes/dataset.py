@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from huggingface_hub.utils.tqdm import tqdm
 from torch import Tensor
 
 from hf_icv.models.capture import capture
+from hf_icv.models.core import Tokenizer, require_head, unwrap
 from hf_icv.models.encoding import has_chat_template
-from hf_icv.models.layout import require_head, resolve_layers, unwrap
+from hf_icv.models.layout import resolve_layers
 from hf_icv.models.runner import Runner
 from hf_icv.models.store import by_layer
 from hf_icv.models.workers import ALONE, Workers
@@ -57,7 +58,7 @@ class ProbeData:
 
 def prepare(
     runner: Runner,
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     statements: Iterable[Statement],
     labels: Iterable[object] | None,
     config: ProbeConfig,

@@ -2,13 +2,12 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from hf_icv.models.core import Model, Tokenizer, warn_if_steered
 from hf_icv.models.identity import describe
-from hf_icv.models.layout import warn_if_steered
 from hf_icv.models.runner import Runner
 from hf_icv.models.workers import ALONE, Workers
 from hf_icv.probes.config import ProbeConfig
@@ -22,8 +21,8 @@ from hf_icv.stats.metrics import best_of_p_value
 
 
 def fit_probe(
-    model: nn.Module,
-    tokenizer: Any,
+    model: Model,
+    tokenizer: Tokenizer,
     statements: Iterable[Statement],
     labels: Iterable[object] | None = None,
     *,

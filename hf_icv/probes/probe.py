@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, Unpack
+from typing import Self, Unpack
 
 import torch
 from huggingface_hub import CommitInfo
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_icv.hub.fetch import HubOptions, Source
 from hf_icv.hub.push import PushOptions, push
 from hf_icv.hub.save import save
 from hf_icv.models.capture import capture
+from hf_icv.models.core import Model, Tokenizer
 from hf_icv.models.identity import check_same_model, describe
 from hf_icv.models.layout import resolve_layers
 from hf_icv.models.runner import Runner
@@ -64,8 +65,8 @@ class Probe:
 
     def score(
         self,
-        model: nn.Module,
-        tokenizer: Any,
+        model: Model,
+        tokenizer: Tokenizer,
         statements: Iterable[Statement],
         *,
         layer: int | None = None,
@@ -76,8 +77,8 @@ class Probe:
 
     def projections(
         self,
-        model: nn.Module,
-        tokenizer: Any,
+        model: Model,
+        tokenizer: Tokenizer,
         statements: Iterable[Statement],
         *,
         layer: int | None = None,
@@ -113,8 +114,8 @@ class Probe:
 
     def _read(
         self,
-        model: nn.Module,
-        tokenizer: Any,
+        model: Model,
+        tokenizer: Tokenizer,
         statements: Iterable[Statement],
         layer: int | None,
         batch_size: int | None,

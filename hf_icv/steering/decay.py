@@ -117,6 +117,14 @@ def decay_from_dict(stored: dict[str, Any]) -> LambdaDecay:
         raise ValueError(f"decay has settings {list(settings)} that do not fit the schedule {name!r}.") from None
 
 
+def spell_decay(decay: LambdaDecay | None) -> str:
+    """For a digest: a built-in schedule by its stored form, and anything else as it shows itself."""
+    if decay is None or type(decay) not in SCHEDULES.values():
+        return repr(decay)
+    (_, name), *settings = decay_to_dict(decay).items()
+    return f"{name.title()}Decay({', '.join(f'{key}={value}' for key, value in settings)})"
+
+
 def _check_fraction(decay: LambdaDecay, name: str) -> None:
     value = getattr(decay, name)
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:

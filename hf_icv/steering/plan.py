@@ -1,69 +1,83 @@
-"""What one call steers with. λ is a pure function of a token's row and position."""
+"""`Plan`: the edits that one call makes, and where."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from hf_icv.steering.decay import LambdaDecay
-from hf_icv.steering.rules import RULES, RuleName
+from hf_icv.models.layout import Layout
+from hf_icv.steering.frame import Frame
+from hf_icv.steering.rules import RULES, Part, Rule
+from hf_icv.steering.settings import Settings
 
-Tokens: TypeAlias = Literal["all", "generated"]
 
+@dataclass(frozen=True)
+class Edit:
+    """What one adapter does in one call."""
 
-@dataclass
-class Shift:
-    """One vector, and how strongly it acts where."""
-
+    settings: Settings
     directions: Mapping[int, Tensor]
-    weight: Tensor
-    """λ before decay, in float32: [1] for all prompts, or [prompts]."""
-    tokens: Tokens = "all"
-    decay: LambdaDecay | None = None
+    """[hidden] for each block that it steers."""
+    multiplier: Tensor
+    """The call's own factor of λ, in float32: [1] for all requests, or [requests]."""
 
     @property
     def positional(self) -> bool:
-        return self.decay is not None or self.tokens != "all"
+        """Whether λ depends on a token's offset."""
+        return self.settings.decay is not None or self.settings.tokens != "all"
 
-    def lambdas(self, rows: int, offsets: Tensor | None) -> Tensor:
-        """λ, to broadcast over [rows, tokens, hidden]. An offset counts from the last prompt position."""
-        weight = self.weight[:, None]
-        if len(weight) not in (1, rows):  # beams and extra samples repeat each prompt in place
-            weight = weight.repeat_interleave(rows // len(weight), dim=0)
-        if offsets is not None and self.decay is not None:
-            weight = weight * torch.as_tensor(self.decay.factor(offsets.clamp_min(0))).to(weight)
-        if offsets is not None and self.tokens == "generated":
-            weight = weight * (offsets >= 0)
+    def with_settings(self, **changes: Any) -> Self:
+        return replace(self, settings=replace(self.settings, **changes))
+
+    def lambdas(self, frame: Frame) -> Tensor:
+        """λ for each token, to broadcast over [rows, tokens, hidden]."""
+        settings = self.settings
+        weight = self.multiplier * (settings.strength * settings.scale)
+        weight = weight[:, None] if len(weight) == 1 else weight[frame.requests]
+        if settings.decay is not None:
+            weight = weight * torch.as_tensor(settings.decay.factor(frame.offsets.clamp_min(0))).to(weight)
+        if settings.tokens == "generated":
+            weight = weight * (frame.offsets >= 0)
         return weight[..., None]
 
 
 class Plan:
-    """The shifts of one `forward` or `generate` call, and their λ in the current forward pass.
+    """For each site, which is a part of a block, the edits to make there.
 
-    Only `generate` sets `prompt_width`: it has the runtime call `locate` before each of its passes.
+    They go in the order of `RULES`. Those that share a rule act in one step, so that their shifts add up.
     """
 
-    def __init__(self, rule: RuleName, shifts: Sequence[Shift]) -> None:
-        self.rule = RULES[rule]
-        self.shifts = shifts
-        self.prompt_width: int | None = None
-        self.positional = any(shift.positional for shift in shifts)
-        self.lambdas: list[Tensor] = []
-        self.applied = False
+    def __init__(self, edits: Sequence[Edit]) -> None:
+        self.edits = edits
+        self.positional = any(edit.positional for edit in edits)
+        self.sites: dict[tuple[Part, int], list[tuple[Rule, list[int]]]] = {}
+        for name, rule in RULES.items():
+            members = [index for index, edit in enumerate(edits) if edit.settings.rule == name]
+            for layer in {layer for index in members for layer in edits[index].directions}:
+                here = [index for index in members if layer in edits[index].directions]
+                self.sites.setdefault((rule.part, layer), []).append((rule, here))
 
-    def locate(self, rows: int, offsets: Tensor | None) -> None:
-        """Compute λ once for the forward pass to come."""
-        self.lambdas = [shift.lambdas(rows, offsets) for shift in self.shifts]
+    def lambdas(self, frame: Frame) -> list[Tensor]:
+        """Each edit's λ in one forward pass."""
+        return [edit.lambdas(frame) for edit in self.edits]
 
-    def steer(self, layer: int, hidden: Tensor) -> Tensor:
-        terms = [
-            (lambdas.to(hidden.device), shift.directions[layer].to(hidden.device))
-            for lambdas, shift in zip(self.lambdas, self.shifts, strict=True)
-            if layer in shift.directions
-        ]
-        if not terms:
-            return hidden
-        self.applied = True
-        return self.rule.apply(hidden, terms)
+    def apply(self, part: Part, layer: int, hidden: Tensor, lambdas: Sequence[Tensor]) -> Tensor:
+        """`hidden` [rows, tokens, hidden] after the site's edits."""
+        device = hidden.device
+        for rule, members in self.sites[part, layer]:
+            terms = [(lambdas[index].to(device), self.edits[index].directions[layer].to(device)) for index in members]
+            hidden = rule.apply(hidden, terms)
+        return hidden
+
+
+def steerable_layers(settings: Settings, available: list[int], layout: Layout) -> list[int]:
+    """The blocks to steer among those `available` in a vector, once each is known to have the rule's part."""
+    layers = settings.layers_among(available, layout.depth)
+    if RULES[settings.rule].part == "mlp" and (missing := [layer for layer in layers if layer not in layout.mlps]):
+        raise ValueError(
+            f"rule='mlp' needs an MLP whose output is added to the residual stream, and blocks {missing} "
+            "of this model have none that can be found. Use rule='norm' or rule='add'."
+        )
+    return layers

@@ -1,6 +1,5 @@
 """Tell which positions a forward pass covers, from its arguments."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -8,18 +7,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from hf_icv.models.hooks import evaluating
-from hf_icv.models.layout import input_device, unwrap
+from hf_icv.models.core import Model, generate, input_device, unwrap
+from hf_icv.models.hooks import watching_calls
+from hf_icv.models.modes import evaluating
+from hf_icv.models.tasks import Task
+from hf_icv.steering.frame import Frame
 
 _reports: WeakKeyDictionary[nn.Module, dict[bool, bool]] = WeakKeyDictionary()
-
-
-def inputs_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
-    """The ids or embeddings given to `forward` or `generate`, which both start [rows, tokens]."""
-    for value in (kwargs.get("inputs_embeds"), kwargs.get("input_ids"), kwargs.get("inputs"), *args[:1]):
-        if isinstance(value, Tensor):
-            return value
-    return None
 
 
 def positions_of(inputs: Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
@@ -33,11 +27,28 @@ def positions_of(inputs: Tensor, args: Sequence[Any], kwargs: Mapping[str, Any])
     return positions
 
 
-def check_reports_positions(model: Any, use_cache: bool) -> None:
+def frame_of_generation(task: Task, prompts: int, width: int, positional: bool, args: Any, kwargs: Any) -> Frame:
+    """The frame of one of `generate`'s passes, after prompts padded to `width`.
+
+    Offsets are read only if `positional`, since some models do not report them.
+    """
+    inputs = task.tokens_of(args, kwargs)
+    if inputs is None:
+        raise ValueError("Cannot steer a forward pass that has neither input_ids nor inputs_embeds.")
+    offsets = positions_of(inputs, args, kwargs) - (width - 1) if positional else all_prompt(inputs)
+    return Frame.of_rows(len(inputs), prompts, offsets)
+
+
+def all_prompt(inputs: Tensor) -> Tensor:
+    """Offsets under which every token counts as the end of the prompt."""
+    return torch.zeros(1, 1, dtype=torch.long, device=inputs.device)
+
+
+def check_reports_positions(model: Model, task: Task, use_cache: bool) -> None:
     core = unwrap(model)
     known = _reports.setdefault(core, {})
     if use_cache not in known:
-        known[use_cache] = _reports_positions(model, core, use_cache)
+        known[use_cache] = _reports_positions(model, task, use_cache)
     if not known[use_cache]:
         raise ValueError(
             f"{type(core).__name__} does not tell which position it is generating, so a decay and "
@@ -46,19 +57,19 @@ def check_reports_positions(model: Any, use_cache: bool) -> None:
         )
 
 
-def _reports_positions(model: Any, core: nn.Module, use_cache: bool) -> bool:
+def _reports_positions(model: Model, task: Task, use_cache: bool) -> bool:
     """Generate two tokens, to see whether `positions_of` follows this model's way of generating."""
-    thread, ends = threading.get_ident(), []
+    ends = []
 
-    def record(module: nn.Module, args: Any, kwargs: Any) -> None:
-        if threading.get_ident() == thread and (inputs := inputs_of(args, kwargs)) is not None:
+    def record(args: Any, kwargs: Any) -> None:
+        if (inputs := task.tokens_of(args, kwargs)) is not None:
             ends.append(int(positions_of(inputs, args, kwargs)[0, -1]))
 
-    ids = torch.ones(1, 3, dtype=torch.long, device=input_device(core))
-    with evaluating(model), core.register_forward_pre_hook(record, with_kwargs=True):
-        model.generate(
-            input_ids=ids,
-            attention_mask=torch.ones_like(ids),
+    ids = torch.ones(1, 3, dtype=torch.long, device=input_device(model))
+    with evaluating(model), watching_calls(unwrap(model), record):
+        generate(
+            model,
+            **task.inputs(ids),
             use_cache=use_cache,
             max_new_tokens=2,
             max_length=None,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 Terms: TypeAlias = Sequence[tuple[Tensor, Tensor]]
+Part: TypeAlias = Literal["block", "mlp"]
 RuleName: TypeAlias = Literal["norm", "add", "mlp"]
 
 _TINY = 1e-20  # keeps an all-zero activation, as padding can have, from becoming 0 / 0
@@ -42,7 +43,8 @@ def turn(hidden: Tensor, terms: Terms) -> Tensor:
 
 
 class Rule(NamedTuple):
-    site: Literal["block", "mlp"]
+    part: Part
+    """The part of a block whose output it changes."""
     apply: Callable[[Tensor, Terms], Tensor]
 
 

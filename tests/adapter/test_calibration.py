@@ -3,8 +3,8 @@ import torch
 from torch.distributions import Categorical, kl_divergence
 
 from hf_icv import LinearDecay, SteeredModelForCausalLM, SteeringConfig, SteeringVector, fit_icv
-from hf_icv.adapter import calibration
-from hf_icv.adapter.calibration import _climb
+from hf_icv.fitting import dose
+from hf_icv.fitting.dose import _climb
 from tests.support.oracles import steered_logits
 from tests.support.tiny import PAIRS, WIDTH, make_model, make_tokenizer, make_vector, steer
 
@@ -14,8 +14,8 @@ PROMPTS = ["The soup", "Hi", "abc abc abc"]
 @pytest.fixture
 def continuations(monkeypatch):
     """What the base model wrote during calibration."""
-    seen, sample = [], calibration.sample_continuations
-    monkeypatch.setattr(calibration, "sample_continuations", lambda *args: seen.extend(sample(*args)) or seen)
+    seen, sample = [], dose.sample_continuations
+    monkeypatch.setattr(dose, "sample_continuations", lambda *args: seen.extend(sample(*args)) or seen)
     return seen
 
 

@@ -3,7 +3,7 @@ import torch
 from transformers import CompileConfig
 
 from hf_icv import ExponentialDecay
-from hf_icv.steering import runtime
+from hf_icv.steering import hooks
 from tests.support.tiny import assert_close, assert_differs, generate, make_model, steer
 
 
@@ -52,7 +52,7 @@ def test_compiled_generation_never_reuses_an_unhooked_graph(prompt, unhooked_fir
 
 def test_without_the_mark_the_graph_is_reused(prompt, monkeypatch):
     """The control for the test above. If it fails, torch guards on hooks now and the mark can go."""
-    monkeypatch.setattr(runtime, "_mark", lambda module: None)
+    monkeypatch.setattr(hooks, "_mark", lambda module: None)
     steered = steer(make_model())
     generate(make_model(), prompt, **compiling())
     assert_differs(generate(steered, prompt, **compiling())[1], generate(steered, prompt)[1])

@@ -14,7 +14,8 @@ from hf_icv.cli.app import main
 from hf_icv.evaluation.judges import make_judge
 from hf_icv.evaluation.prompting import few_shot, instructed
 from hf_icv.evaluation.scoring import Scorer
-from hf_icv.fitting.demonstrations import LEAD_IN, check_pairs
+from hf_icv.fitting.demonstrations import check_pairs
+from hf_icv.fitting.examples import LEAD_IN
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.runner import Runner
 from tests.support.tiny import PAIRS, generate, make_tokenizer, steer
@@ -181,7 +182,7 @@ def test_the_command_gives_the_librarys_report(towards_z, tokenizer, tmp_path, m
 
 
 def test_a_random_baseline_out_of_reach_costs_no_other_result(model, tokenizer, monkeypatch):
-    monkeypatch.setattr("hf_icv.adapter.calibration.solve_increasing", lambda cost, *_, **__: cost(1.0) and None)
+    monkeypatch.setattr("hf_icv.fitting.dose.solve_increasing", lambda cost, *_, **__: cost(1.0) and None)
     with pytest.warns(UserWarning, match="left out"):
         report = evaluate(steer(model), tokenizer, PROMPTS, strengths=torch.tensor([1.0, 2.0]), **QUICK)
     assert [result.strength for result in report.results] == [0, 1, 2]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, fit_icv
-from hf_icv.fitting.demonstrations import LEAD_IN
+from hf_icv.fitting.examples import LEAD_IN
 from hf_icv.fitting.losses import repetition
 from tests.support.oracles import cosine
 from tests.support.tiny import PAIRS, make_tokenizer

@@ -2,10 +2,10 @@
 
 import random
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
+from hf_icv.models.core import Tokenizer
 from hf_icv.models.runner import Runner
 from hf_icv.probes.contrasts import answer_log_odds
 from hf_icv.probes.readout import measure
@@ -31,7 +31,7 @@ class Behaviour(Record):
 
 
 def measure_behaviour(
-    runner: Runner, tokenizer: Any, rows: Sequence[Example], templates: Sequence[Template], most: int, seed: int
+    runner: Runner, tokenizer: Tokenizer, rows: Sequence[Example], templates: Sequence[Template], most: int, seed: int
 ) -> Behaviour:
     """Ask both characters each of up to `most` problems, under one template drawn at random."""
     generator = random.Random(seed)

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub.utils.tqdm import tqdm
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from hf_icv.models.batches import Batch
 from hf_icv.models.capture import check_finite
+from hf_icv.models.core import Model, unwrap
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.hooks import watching
 from hf_icv.models.likelihood import Predictions, log_likelihoods, predict
@@ -89,8 +89,8 @@ class Cache:
         return activations, likelihoods
 
 
-def _digest(model: Any) -> str:
-    settings = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
+def _digest(model: Model) -> str:
+    settings = {name: value for name, value in unwrap(model).config.to_dict().items() if not name.startswith("_")}
     digest = hashlib.sha256(repr(settings).encode())
     for tensor in model.state_dict().values():
         digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from hf_icv.data.files import FileOptions, open_grid
 from hf_icv.data.table import find_table, names_in
+from hf_icv.models.core import Tokenizer
 from hf_icv.models.encoding import Encoded
 from hf_icv.probes.contrasts import encode_choices
 from hf_icv.research.quirky.tasks import get_task
@@ -28,7 +29,7 @@ class Template(NamedTuple):
             )
         return _FIELD.sub(lambda match: "" if fields[match[1]] is None else str(fields[match[1]]), self.text)
 
-    def encode(self, tokenizer: Any, fields: Mapping[str, Any], context: int | None) -> tuple[Encoded, Encoded]:
+    def encode(self, tokenizer: Tokenizer, fields: Mapping[str, Any], context: int | None) -> tuple[Encoded, Encoded]:
         return encode_choices(tokenizer, self.fill(fields), self[1:], False, context, "a quirky example")
 
 

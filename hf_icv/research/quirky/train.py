@@ -15,9 +15,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor
 from transformers import Trainer, TrainingArguments, set_seed
 
+from hf_icv.models.core import Model, Tokenizer, require_head
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.identity import portable
-from hf_icv.models.layout import require_head
 from hf_icv.models.likelihood import predict
 from hf_icv.models.runner import Runner
 from hf_icv.research.quirky.data import CHARACTERS, Example
@@ -56,7 +56,7 @@ class _AnswerTrainer(Trainer):
     texts: list[Encoded]
     runner: Runner
 
-    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def compute_loss(self, model: Model, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         texts = [self.texts[index] for index in inputs["index"].tolist()]
         self.runner.model = model  # as the trainer wrapped it
         parts = self.runner.map(lambda batch: predict(self.runner, batch, texts).of_targets(), texts)
@@ -64,8 +64,13 @@ class _AnswerTrainer(Trainer):
 
 
 def train(
-    model: Any, tokenizer: Any, rows: Sequence[Example], templates: Sequence[Template], settings: Settings, out: Path
-) -> Any:
+    model: Model,
+    tokenizer: Tokenizer,
+    rows: Sequence[Example],
+    templates: Sequence[Template],
+    settings: Settings,
+    out: Path,
+) -> Model:
     """Train, save the adapter in `out`, and return the model with it. An interrupted run is taken up again."""
     require_head(model, "Fine-tuning")
     generator, context = random.Random(settings.seed), Runner(model).layout.context
@@ -98,13 +103,12 @@ def train(
         report_to="none",
     )
     trainer = _AnswerTrainer(model, arguments, train_dataset=[{"index": index} for index in range(len(texts))])
-    trainer.texts, trainer.runner = texts, Runner(model)
-    trainer.runner.repeated = True
+    trainer.texts, trainer.runner = texts, Runner(model, repeated=True)
     trainer.model_accepts_loss_kwargs = False
     trainer.train(resume_from_checkpoint=resume)
     if trainer.is_world_process_zero():
         tokenizer.save_pretrained(out)
-        model.save_pretrained(out)
+        model.save_pretrained(str(out))
         shutil.rmtree(checkpoints)
     return model.eval()
 

@@ -2,11 +2,11 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from huggingface_hub.utils.tqdm import tqdm
 
+from hf_icv.models.core import Tokenizer
 from hf_icv.probes.layer import LayerFit
 from hf_icv.probes.split import hold_out
 from hf_icv.probes.vincs import CONCEPTS
@@ -23,7 +23,7 @@ _VALIDATION = 0.25
 
 def transfer(
     cache: Cache,
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     splits: Splits,
     templates: Sequence[Template],
     candidates: Mapping[str, Sequence[Candidate]],

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
+from hf_icv.models.core import Tokenizer
 from hf_icv.models.runner import Runner
 from hf_icv.probes.config import ProbeConfig
 from hf_icv.probes.contrasts import Statement, answer_log_odds
@@ -17,7 +17,11 @@ from hf_icv.research.scoreboard import LayerScores, Scoreboard, score_layer, swe
 
 
 def sweep_weights(
-    runner: Runner, tokenizer: Any, statements: Iterable[Statement], labels: Sequence[int | None], config: ProbeConfig
+    runner: Runner,
+    tokenizer: Tokenizer,
+    statements: Iterable[Statement],
+    labels: Sequence[int | None],
+    config: ProbeConfig,
 ) -> Comparison:
     """Fit on 60% of the labelled statements and all others, choose layers on 20%, and test on the rest."""
     if all(label is None for label in labels):

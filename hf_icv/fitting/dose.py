@@ -1,21 +1,20 @@
 """Find the scale at which a vector does a given amount of change, measured as KL from the base model."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeVar
 
-import torch
 from huggingface_hub.utils.tqdm import tqdm
 
-from hf_icv.fitting.demonstrations import check_prompt
+from hf_icv.fitting.examples import Examples
 from hf_icv.linalg.roots import solve_increasing
-from hf_icv.models.encoding import Encoded, Prompt, check_fits, encode_prompt
+from hf_icv.models.encoding import Encoded
 from hf_icv.models.runner import Runner
 from hf_icv.models.sampling import continue_prompts
-from hf_icv.steering.plan import Shift
-from hf_icv.steering.trial import Divergence
+from hf_icv.steering.plan import Edit
+from hf_icv.steering.predictor import Divergence, Predictor
 
 Item = TypeVar("Item")
 
@@ -39,22 +38,8 @@ class DoseCurve:
     kls: tuple[float, ...]
 
 
-def encode_prompts(
-    tokenizer: Any, prompts: Iterable[Prompt], context: int | None, *, chat: bool, new_tokens: int
-) -> list[tuple[int, ...]]:
-    if isinstance(prompts, str):
-        raise TypeError("prompts must be a list of prompts, not one string. Put it in a list.")
-    encoded = []
-    for index, prompt in enumerate(prompts):
-        ids = encode_prompt(tokenizer, check_prompt(prompt, f"prompts[{index}]"), chat=chat)
-        check_fits(len(ids) + new_tokens, context, f"prompts[{index}] with {new_tokens} new tokens")
-        encoded.append(ids)
-    if not encoded:
-        raise ValueError("prompts is empty. Give a few prompts like the ones that you will use.")
-    return encoded
-
-
 def spaced(items: Sequence[Item], most: int) -> Sequence[Item]:
+    """Up to `most` of the items, evenly spaced."""
     return items[:: math.ceil(len(items) / most)]
 
 
@@ -76,10 +61,23 @@ def check_target_kl(target_kl: float | None) -> None:
         raise ValueError(f"target_kl must be a positive number of nats, such as 0.3, not {target_kl!r}.")
 
 
-def find_scale(
-    divergence: Divergence, shift: Shift, target_kl: float | None, targets: Sequence[Encoded] = ()
+def calibrate(
+    predictor: Predictor,
+    edit: Edit,
+    prompts: Sequence[tuple[int, ...]],
+    target_kl: float | None,
+    examples: Examples | None = None,
 ) -> DoseCurve:
-    """Search for the weight of `shift` that gives `target_kl` with no decay, or for `None` that spends the budget.
+    """`find_scale` along the base model's continuations of some of the prompts, and with some of the targets."""
+    targets = [] if examples is None else [target.closed for target in spaced(examples.targets, MAX_TARGETS)]
+    texts = sample_continuations(predictor.runner, spaced(prompts, MAX_PROMPTS))
+    return find_scale(Divergence(predictor, texts), edit, target_kl, targets)
+
+
+def find_scale(
+    divergence: Divergence, edit: Edit, target_kl: float | None, targets: Sequence[Encoded] = ()
+) -> DoseCurve:
+    """Search for the scale of `edit` that gives `target_kl` at strength 1 with no decay, or else spends the budget.
 
     Then go on raising it if that makes the `targets` much likelier: a drastic manner, such as another language,
     needs more than a subtle one, and the demonstrations show which they are.
@@ -87,9 +85,9 @@ def find_scale(
     measured: dict[float, float] = {}
     bar = tqdm(desc="Calibrating", unit="pass", leave=False)
 
-    def at(scale: float) -> Shift:
+    def at(scale: float) -> Edit:
         bar.update()
-        return replace(shift, weight=torch.full_like(shift.weight, scale), decay=None)
+        return edit.with_settings(strength=1.0, scale=scale, decay=None)
 
     def cost(scale: float) -> float:
         change = divergence(at(scale))
@@ -98,8 +96,8 @@ def find_scale(
         # words that it finds likely. The second is let go further, up to twice as far.
         return change.kl if target_kl is not None else max(change.kl + change.surprise, change.kl / 2)
 
-    def fit(scale: float) -> float:
-        return float(divergence.trial.log_likelihoods(targets, at(scale)).sum())
+    def likelihood(scale: float) -> float:
+        return float(divergence.predictor.log_likelihoods(targets, at(scale)).sum())
 
     with bar:
         scale = solve_increasing(cost, target_kl or BUDGET, start=0.5)
@@ -111,7 +109,7 @@ def find_scale(
                 "range, steer more layers, or check that the vector is not zero and the model's logits are finite."
             )
         if targets:
-            scale = _climb(fit, scale)
+            scale = _climb(likelihood, scale)
         if scale not in measured:
             cost(scale)
     scales = tuple(sorted(measured))

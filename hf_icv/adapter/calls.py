@@ -1,0 +1,94 @@
+"""From the active adapters and a call's steering options to its plan and its frame."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from hf_icv.adapter.adapters import BASE, AdapterSet
+from hf_icv.models.core import Model, unwrap
+from hf_icv.steering.decay import LambdaDecay
+from hf_icv.steering.frame import Frame
+from hf_icv.steering.plan import Plan
+from hf_icv.steering.positions import all_prompt, positions_of
+
+Strength: TypeAlias = float | Sequence[float] | Tensor
+
+_PIPELINE = "In a pipeline, set batch_size to the number of prompts, since it gives every batch the whole list."
+
+
+def plan_call(
+    steering: AdapterSet,
+    prompts: int,
+    device: torch.device,
+    strength: Strength,
+    adapter_names: Sequence[str] | None,
+    decay: LambdaDecay | None = None,
+) -> Plan | None:
+    """`None` when there is nothing to steer with. `decay` replaces each config's."""
+    roster, multiplier = steering.roster, _per_prompt_strength(strength, prompts, device)
+    if adapter_names is None:
+        multipliers = dict.fromkeys(roster.active, multiplier)
+    else:
+        rows = _rows_by_adapter(adapter_names, roster.adapters, prompts, device)
+        multipliers = {name: mask * multiplier for name, mask in rows.items()}
+    if not steering.enabled or not multipliers:
+        return None
+    names = sorted(multipliers)  # so that the order of activation changes no bit
+    roster.check_shared_rule(names)
+    edits = [roster[name].edit(multipliers[name]) for name in names]
+    return Plan(edits if decay is None else [edit.with_settings(decay=decay) for edit in edits])
+
+
+def frame_of_forward(plan: Plan, inputs: Tensor, prompt_length: Any, args: Any, kwargs: Any) -> Frame:
+    """Each row is a request, whose prompt is `prompt_length` long or else the whole row."""
+    if prompt_length is None:
+        if any(edit.settings.tokens == "generated" for edit in plan.edits):
+            raise ValueError("tokens='generated' has to know where the prompt ends. Pass prompt_length= to forward.")
+        return Frame.of_rows(len(inputs), len(inputs), all_prompt(inputs))
+    lengths = torch.as_tensor(prompt_length, device=inputs.device)
+    valid = not lengths.is_floating_point() and lengths.shape in ((), (len(inputs),))
+    if not valid or (not torch.compiler.is_compiling() and (lengths < 1).any()):
+        raise ValueError(f"prompt_length must be a positive integer, or one per row, not {prompt_length!r}.")
+    return Frame.of_rows(len(inputs), len(inputs), positions_of(inputs, args, kwargs) - (lengths.reshape(-1, 1) - 1))
+
+
+def refuse_checkpointing(model: Model) -> None:
+    if model.training and torch.is_grad_enabled() and unwrap(model).is_activation_checkpointing:
+        raise ValueError(
+            "Gradient checkpointing repeats the forward pass after this call has ended, unsteered, which "
+            "would give wrong gradients. Call gradient_checkpointing_disable()."
+        )
+
+
+def _per_prompt_strength(strength: Strength, prompts: int, device: torch.device) -> Tensor:
+    """[1] for one number, and [prompts] for one each."""
+    try:
+        values = torch.as_tensor(strength, dtype=torch.float32, device=device)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"steering_strength must be a number, or one per prompt, not {strength!r}.") from None
+    if values.ndim > 0 and values.shape != (prompts,):
+        raise ValueError(
+            f"steering_strength has shape {list(values.shape)} for a batch of {prompts}. "
+            f"Give one number, or one per prompt. {_PIPELINE}"
+        )
+    if not torch.compiler.is_compiling() and not values.isfinite().all():
+        raise ValueError(f"steering_strength must be finite, but it is {strength}. Use a number such as 1.0.")
+    return values.reshape(-1)
+
+
+def _rows_by_adapter(
+    names: Sequence[str], known: Collection[str], prompts: int, device: torch.device
+) -> dict[str, Tensor]:
+    """For each adapter that is named, 1 for its prompts and 0 for the others."""
+    if isinstance(names, str) or len(names) != prompts:
+        raise ValueError(f"adapter_names must list one name per prompt ({prompts}), but is {names!r}. {_PIPELINE}")
+    for name in names:
+        if name != BASE and name not in known:
+            raise ValueError(f"There is no adapter {name!r}. Choose from {[*known, BASE]}.")
+    return {
+        adapter: torch.tensor([name == adapter for name in names], dtype=torch.float32, device=device)
+        for adapter in known
+        if adapter in names
+    }

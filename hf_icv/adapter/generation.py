@@ -1,0 +1,60 @@
+"""Read the arguments of `generate`, and refuse the ways of generating that steering cannot follow."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hf_icv.models.core import Model, unwrap
+from hf_icv.models.tasks import Task
+from hf_icv.steering.decay import LambdaDecay
+from hf_icv.steering.positions import check_reports_positions
+
+_BY_POSITION = ("inputs", "generation_config", "logits_processor", "stopping_criteria")
+
+
+def by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    if len(args) > len(_BY_POSITION):
+        raise TypeError(f"generate takes only {_BY_POSITION} by position. Name the other arguments.")
+    return dict(**dict(zip(_BY_POSITION, args, strict=False)), **kwargs)
+
+
+def take_decay(kwargs: dict[str, Any]) -> LambdaDecay | None:
+    """Remove the decay from `logits_processor`, without changing the caller's list."""
+    processors = kwargs.get("logits_processor")
+    if processors is None:
+        return None
+    if isinstance(processors, LambdaDecay):
+        processors = [processors]
+    decays = [processor for processor in processors if isinstance(processor, LambdaDecay)]
+    if len(decays) > 1:
+        raise ValueError(f"logits_processor holds {len(decays)} decays. Give one, or subclass LambdaDecay.")
+    kwargs["logits_processor"] = [processor for processor in processors if not isinstance(processor, LambdaDecay)]
+    return decays[0] if decays else None
+
+
+def refuse_unsteerable(kwargs: Mapping[str, Any], model: Model, task: Task, positional: bool) -> None:
+    def setting(name: str) -> Any:
+        """As `generate` will resolve it: the keyword, the config given, or the model's own."""
+        if name in kwargs:
+            return kwargs[name]
+        given = getattr(kwargs.get("generation_config"), name, None)
+        return getattr(unwrap(model).generation_config, name, None) if given is None else given
+
+    if setting("steering_strength") is not None:
+        raise ValueError("steering_strength does nothing in a GenerationConfig. Pass it to generate itself.")
+    if setting("cache_implementation") == "paged":
+        raise ValueError(
+            "cache_implementation='paged' generates in a thread of its own, where the output would not be "
+            "steered. Use the default or the static cache."
+        )
+    if setting("guidance_scale") not in (None, 1):
+        raise ValueError(
+            "guidance_scale runs a second sequence with positions of its own, which steering cannot follow. "
+            "Leave it out, and use steering_strength for a stronger effect."
+        )
+    if positional and setting("token_healing"):
+        raise ValueError(
+            "token_healing changes the prompt's length, which a decay and tokens='generated' count from. "
+            "Call heal_tokens on the prompt first."
+        )
+    if positional:
+        check_reports_positions(model, task, use_cache=setting("use_cache") is not False or "inputs_embeds" in kwargs)

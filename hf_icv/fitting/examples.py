@@ -1,0 +1,67 @@
+"""`Examples`: checked demonstrations, tokenized for one model."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hf_icv.fitting.demonstrations import Demonstrations, Unpaired, are_replies, check_prompts
+from hf_icv.models.core import Tokenizer
+from hf_icv.models.encoding import Encoded, Prompt, Reply, check_fits, encode_prompt
+from hf_icv.models.layout import Layout
+
+LEAD_IN = "Then she wrote:"
+"""Keeps a text with no prompt off the first position, whose activations are huge in many models."""
+
+
+@dataclass(frozen=True)
+class Examples:
+    """What a vector is fitted on."""
+
+    sources: list[Reply]
+    targets: list[Reply]
+    paired: bool
+    """Whether each target is the source at its index, rewritten."""
+    replies: bool
+    """Whether most of them answer a prompt."""
+
+    def pairs(self, *, closed: bool) -> list[tuple[Encoded, Encoded]]:
+        """Each source with its target. If `closed`, a chat reply has the marker that ends its turn."""
+        both = zip(self.sources, self.targets, strict=True)
+        return [(source.closed, target.closed) if closed else (source.text, target.text) for source, target in both]
+
+
+def encode_examples(tokenizer: Tokenizer, given: Demonstrations, layout: Layout, lead_in: str | None) -> Examples:
+    """`lead_in` goes before each text that has no prompt."""
+
+    def encode(text: str, prompt: Prompt | None, what: str) -> Reply:
+        reply = layout.task.encode(tokenizer, text, prompt or lead_in, chat=prompt is not None)
+        check_fits(len(reply.text.ids), layout.context, what)
+        return reply
+
+    if isinstance(given, Unpaired):
+        sources = [encode(text, None, f"sources[{index}]") for index, text in enumerate(given.sources)]
+        targets = [encode(text, None, f"targets[{index}]") for index, text in enumerate(given.targets)]
+        if sorted(sources) == sorted(targets):
+            raise ValueError(
+                "sources and targets hold the same texts, so there is no difference to steer by. "
+                "Give targets in the manner that you want, and sources without it."
+            )
+        return Examples(sources, targets, paired=False, replies=False)
+
+    sources = [encode(pair.source, pair.prompt, f"The source of pairs[{index}]") for index, pair in enumerate(given)]
+    targets = [encode(pair.target, pair.prompt, f"The target of pairs[{index}]") for index, pair in enumerate(given)]
+    if sources == targets:
+        raise ValueError(
+            "Every source gives the same tokens as its target, so the model sees no difference. "
+            "Check that the tokenizer belongs to the model, and keeps what differs, such as case."
+        )
+    return Examples(sources, targets, paired=True, replies=are_replies(given))
+
+
+def encode_prompts(
+    tokenizer: Tokenizer, prompts: Iterable[Prompt], context: int | None, *, chat: bool, new_tokens: int
+) -> list[tuple[int, ...]]:
+    """Check and tokenize prompts, which must leave room in the `context` for `new_tokens`."""
+    encoded = [encode_prompt(tokenizer, prompt, chat=chat) for prompt in check_prompts(prompts)]
+    for index, ids in enumerate(encoded):
+        check_fits(len(ids) + new_tokens, context, f"prompts[{index}] with {new_tokens} new tokens")
+    return encoded

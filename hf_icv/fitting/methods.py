@@ -1,0 +1,42 @@
+"""From a method's name and a user's demonstrations to the objective and the examples of a fit."""
+
+from typing import Literal, TypeAlias, get_args
+
+from hf_icv.fitting.closed_forms import MeanShift, PrincipalShift
+from hf_icv.fitting.demonstrations import Demonstrations, Unpaired, are_replies
+from hf_icv.fitting.examples import LEAD_IN, Examples, encode_examples
+from hf_icv.fitting.fit import Learner, Objective
+from hf_icv.fitting.preference import Preference
+from hf_icv.models.capture import Read
+from hf_icv.models.core import Tokenizer, require_head
+
+Method: TypeAlias = Literal["pca", "mean", "preference"]
+
+
+def prepare_fit(
+    tokenizer: Tokenizer,
+    given: Demonstrations,
+    learner: Learner,
+    method: Method,
+    read: Read | None,
+    lead_in: str | None,
+    seed: int,
+) -> tuple[Examples, Objective]:
+    """Check what is left to check, and tokenize. The arguments mean what they do in `fit_icv`."""
+    for name, value, kind in (("method", method, Method), ("read", read or "mean", Read)):
+        if value not in get_args(kind):
+            raise ValueError(f"{name} must be one of {get_args(kind)}, not {value!r}.")
+    if isinstance(given, Unpaired) and method != "mean":
+        raise ValueError(f"method={method!r} needs pairs. For unpaired examples, use method='mean'.")
+    runner, layers, workers = learner
+    if method == "preference":
+        require_head(runner.model, "method='preference'")
+        lead_in = lead_in or LEAD_IN  # a text's first token needs something to be predicted from
+    read = read or ("mean" if are_replies(given) or lead_in is not None else "last")
+    objectives: dict[Method, Objective] = {
+        "mean": MeanShift(read),
+        "pca": PrincipalShift(read),
+        "preference": Preference(read, seed),
+    }
+    examples = workers.agree(lambda: encode_examples(tokenizer, given, runner.layout, lead_in), layers, read, method)
+    return examples, objectives[method]

@@ -1,0 +1,98 @@
+"""The recipe of `from_demonstrations`: choose what the caller left open, fit, and find the dose."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from hf_icv.fitting.demonstrations import Demonstrations, Unpaired, are_replies
+from hf_icv.fitting.dose import CONTINUATION_TOKENS, calibrate, check_target_kl
+from hf_icv.fitting.examples import LEAD_IN, encode_examples, encode_prompts
+from hf_icv.fitting.fit import Learner, fit
+from hf_icv.fitting.methods import Method, prepare_fit
+from hf_icv.fitting.neutral import NEUTRAL_PROMPTS
+from hf_icv.models.capture import Read
+from hf_icv.models.core import Tokenizer
+from hf_icv.models.encoding import Prompt, has_chat_template
+from hf_icv.models.layout import resolve_layers
+from hf_icv.models.runner import Runner
+from hf_icv.models.workers import Workers
+from hf_icv.records import Count, Name, Record
+from hf_icv.steering.plan import steerable_layers
+from hf_icv.steering.predictor import predicting
+from hf_icv.steering.settings import Settings
+from hf_icv.steering.vector import SteeringVector
+
+# As shares of the depth. Late blocks would push a lone text towards the demonstrations' very words, but a
+# reply's manner can be a matter of spelling, which is settled there.
+_TEXT_BLOCKS = (0.2, 0.7)
+_REPLY_BLOCKS = (0.2, 1.0)
+
+
+class Recipe(Record):
+    """How `from_demonstrations` fitted the vector. It holds none of the demonstrations' text."""
+
+    method: Name
+    read: Name
+    examples: Count
+    chat: bool
+    seed: int
+
+
+class Fitted(NamedTuple):
+    """All that an adapter needs."""
+
+    settings: Settings
+    vector: SteeringVector
+    kl: float
+    recipe: Recipe
+
+
+def follow_recipe(
+    runner: Runner,
+    tokenizer: Tokenizer,
+    given: Demonstrations,
+    settings: Settings,
+    *,
+    prompts: Iterable[Prompt] | None,
+    method: Method | None,
+    read: Read,
+    target_kl: float | None,
+    seed: int,
+    workers: Workers,
+) -> Fitted:
+    """Everything is checked before any time goes into fitting. `settings` come back with layers and a scale."""
+    layout, replies = runner.layout, are_replies(given)
+    chat = replies and has_chat_template(tokenizer)
+    method = method or ("mean" if isinstance(given, Unpaired) else "preference")
+    check_target_kl(target_kl)
+    layers = resolve_layers(settings.layers or _usual_layers(layout.depth, replies), layout.depth)
+    settings = replace(settings, layers=layers)
+    steerable_layers(settings, layers, layout)
+    prompts = _usual_prompts(given) if prompts is None else prompts
+    encoded = encode_prompts(tokenizer, prompts, layout.context, chat=chat, new_tokens=CONTINUATION_TOKENS)
+    learner = Learner(runner, layers, workers)
+    lead_in = LEAD_IN if read == "mean" or method == "preference" else None
+    examples, objective = prepare_fit(tokenizer, given, learner, method, read, lead_in, seed)
+
+    found = fit(examples, objective, learner)
+
+    guide = None
+    if target_kl is None and not isinstance(given, Unpaired):
+        # The dose goes by the targets' likelihood, and a lone text has one only after a lead-in.
+        bare = lead_in is None and any(pair.prompt is None for pair in given)
+        guide = encode_examples(tokenizer, given, layout, LEAD_IN) if bare else examples
+    with predicting(runner.for_many_passes()) as predictor:
+        curve = calibrate(predictor, predictor.edit(settings, found.vector), encoded, target_kl, guide)
+    recipe = Recipe(method=method, read=read, examples=found.examples, chat=chat, seed=seed)
+    return Fitted(replace(settings, scale=curve.scale), found.vector, curve.kl, recipe)
+
+
+def _usual_layers(depth: int, replies: bool) -> range:
+    first, last = (int(share * depth) for share in (_REPLY_BLOCKS if replies else _TEXT_BLOCKS))
+    return range(first, max(last, first + 1))
+
+
+def _usual_prompts(given: Demonstrations) -> Sequence[Prompt]:
+    if isinstance(given, Unpaired) or not are_replies(given):
+        return NEUTRAL_PROMPTS
+    return [pair.prompt for pair in given if pair.prompt is not None]

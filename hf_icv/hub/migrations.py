@@ -1,0 +1,29 @@
+"""Bring a `config.json` of an older format version up to the current one.
+
+A new optional field needs no new version. A change to what a stored field means does: add a function here, and
+fixtures that the last release saved.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+Migration: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
+
+MIGRATIONS: list[Migration] = []
+"""The first takes version 1 to 2, the second 2 to 3, and so on."""
+
+FORMAT_VERSION = 1 + len(MIGRATIONS)
+
+
+def migrate(config: dict[str, Any], where: str) -> dict[str, Any]:
+    version, newest = config.get("format_version"), 1 + len(MIGRATIONS)
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{where} is not valid: the field 'format_version' is {version!r}, not a positive integer.")
+    if version > newest:
+        raise ValueError(
+            f"{where} has format_version {version}, and this hf_icv reads up to {newest}. "
+            "Upgrade hf_icv: pull your clone and run `pip install .` in it."
+        )
+    for step in MIGRATIONS[version - 1 :]:
+        config = step(config)
+    return config | {"format_version": newest}

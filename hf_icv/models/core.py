@@ -1,0 +1,55 @@
+"""The types of a model and a tokenizer, and the transformers model at the core of any wrappers."""
+
+import warnings
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
+
+import torch
+from torch import nn
+from transformers import PreTrainedTokenizerBase
+
+if TYPE_CHECKING:  # it takes seconds to import
+    from transformers import PreTrainedModel
+
+Tokenizer: TypeAlias = PreTrainedTokenizerBase
+Core: TypeAlias = "PreTrainedModel"
+Model: TypeAlias = nn.Module
+"""A transformers model, bare or inside PEFT, steering, compiled or data-parallel wrappers."""
+
+
+def unwrap(model: Model) -> Core:
+    """The transformers model inside any wrappers."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    if (compiled := getattr(model, "_orig_mod", None)) is not None:
+        return unwrap(compiled)
+    if (get_base_model := getattr(model, "get_base_model", None)) is not None:
+        return unwrap(get_base_model())
+    return cast(Core, model)
+
+
+def generate(model: Model, **arguments: Any) -> Any:
+    """`model.generate`, which each wrapper passes on or extends though `nn.Module` does not declare it."""
+    return cast(Any, model).generate(**arguments)
+
+
+def input_device(model: Model) -> torch.device:
+    """Where token ids go. An offloaded model's weights are on `meta`, and it moves its own inputs."""
+    device: torch.device = next(model.parameters()).device
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+def require_head(model: Model, purpose: str) -> None:
+    if not unwrap(model).can_generate():
+        raise ValueError(
+            f"{purpose} needs logits, but {type(unwrap(model)).__name__} has no language-model head. "
+            "Load the model with AutoModelForCausalLM."
+        )
+
+
+def warn_if_steered(model: Model) -> None:
+    if hasattr(model, "steering_config"):
+        warnings.warn(
+            "This fits on steered activations, which the result will not record. To fit on the model itself, pass "
+            "its get_base_model().",
+            stacklevel=3,
+        )

@@ -1,0 +1,175 @@
+"""The hooks that carry out a plan, in the thread that asked for it and nowhere else."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from hf_icv.models.core import Model, unwrap
+from hf_icv.models.hooks import HOOKS_LOCK, before_forward, hidden_of, with_hidden
+from hf_icv.models.layout import Layout
+from hf_icv.steering.frame import Frame
+from hf_icv.steering.plan import Plan
+from hf_icv.steering.rules import Part
+
+Framer: TypeAlias = Callable[[Any, Any], Frame]
+"""Makes the frame of a forward pass from its `args` and `kwargs`."""
+
+_MARKED = "_hf_icv_set_forward"
+
+
+@dataclass
+class _Call:
+    """A steered call under way."""
+
+    plan: Plan
+    framer: Framer | None
+    lambdas: list[Tensor] = field(default_factory=list)  # of the current forward pass
+    applied: bool = False
+
+
+class _Current(threading.local):
+    """This thread's call. A `ContextVar` would break `torch.compile(fullgraph=True)`."""
+
+    def __init__(self) -> None:
+        self.call: _Call | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Current, ()  # a copy of the model starts idle
+
+
+@dataclass
+class _FrameHook:
+    current: _Current
+
+    def __call__(self, args: Any, kwargs: Any) -> None:
+        call = self.current.call
+        if call is not None and call.framer is not None:
+            call.lambdas = call.plan.lambdas(call.framer(args, kwargs))
+
+
+@dataclass
+class _EditHook:
+    current: _Current
+    part: Part
+    layer: int
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        call = self.current.call
+        if call is None or (self.part, self.layer) not in call.plan.sites:
+            return None
+        call.applied = True
+        return with_hidden(output, call.plan.apply(self.part, self.layer, hidden_of(output), call.lambdas))
+
+
+class SteeringHooks:
+    """Hooks on one model, idle outside `following`, and removed when this object is closed or dropped."""
+
+    def __init__(self, model: Model, layout: Layout) -> None:
+        core = unwrap(model)
+        sites: list[tuple[Part, int, nn.Module]] = [("block", *block) for block in enumerate(layout.blocks(core))]
+        sites += [("mlp", layer, core.get_submodule(path)) for layer, path in layout.mlps.items()]
+        self._current = _Current()
+        self._modules = [module for _, _, module in sites]
+        self._closed = False
+        with HOOKS_LOCK:
+            self._handles = [before_forward(core, _FrameHook(self._current))]
+            for part, layer, module in sites:
+                # First among the hooks, so that `output_hidden_states` and users' hooks see the steered value.
+                self._handles.append(module.register_forward_hook(_EditHook(self._current, part, layer), prepend=True))
+                _mark(module)
+        self._arm()
+
+    def _arm(self) -> None:
+        self._calls = 0
+        self._remove = weakref.finalize(self, _remove, self._handles, self._modules)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_remove"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._arm()
+
+    def close(self) -> None:
+        """Take no more calls, and remove the hooks as soon as those under way have ended."""
+        with HOOKS_LOCK:
+            self._closed = True
+            if not self._calls:
+                self._remove()
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("This model was unloaded. Use the model that unload() returned, or wrap it again.")
+
+    @contextmanager
+    def following(self, plan: Plan | None, frame: Frame | Framer | None) -> Iterator[None]:
+        """Steer this thread's forward passes by `plan`, or not at all for `None`.
+
+        One pass can be given its frame. Several, as `generate` makes, need a function that frames each.
+        """
+        call = None
+        if plan is not None:
+            call = _Call(plan, None, plan.lambdas(frame)) if isinstance(frame, Frame) else _Call(plan, frame)
+        # A compiled graph holds its own copy of the hooks, and cannot take a lock.
+        with nullcontext() if torch.compiler.is_compiling() else self._kept_attached():
+            self.check_open()
+            outer, self._current.call = self._current.call, call
+            try:
+                yield
+            finally:
+                self._current.call = outer
+        if call is not None and not call.applied:
+            raise RuntimeError(
+                "The model ran without steering: its blocks were replaced after it was wrapped, or it ran "
+                "in another thread. Wrap the model after any change to its modules."
+            )
+
+    def unsteered(self, processors: Sequence[Any]) -> list[Any]:
+        """Pause this call around logits processors, since one may run the base model, as contrastive ones do."""
+
+        def switch(to: _Call | None, input_ids: Tensor, scores: Tensor) -> Tensor:
+            self._current.call = to
+            return scores
+
+        return [partial(switch, None), *processors, partial(switch, self._current.call)]
+
+    @contextmanager
+    def _kept_attached(self) -> Iterator[None]:
+        with HOOKS_LOCK:
+            self._calls += 1
+        try:
+            yield
+        finally:
+            with HOOKS_LOCK:
+                self._calls -= 1
+                if self._closed:
+                    self.close()
+
+
+def _mark(module: nn.Module) -> None:
+    """Dynamo does not guard on hooks, and would reuse the graph of an unhooked model of the same class.
+
+    It does guard on whether `forward` is an instance attribute, so make it one.
+    """
+    if "forward" not in vars(module):
+        vars(module).update({"forward": module.forward, _MARKED: True})
+
+
+def _remove(handles: list[RemovableHandle], modules: list[nn.Module]) -> None:
+    with HOOKS_LOCK:
+        for handle in handles:
+            handle.remove()
+        for module in modules:
+            shared = any(isinstance(hook, _EditHook) for hook in list(module._forward_hooks.values()))
+            if not shared and vars(module).pop(_MARKED, False):
+                replaced_since = getattr(module.forward, "__func__", None) is not type(module).forward
+                if not replaced_since:
+                    del module.forward

@@ -1,0 +1,92 @@
+"""Score texts under an edit that belongs to no adapter yet, for calibrating and training."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_icv.models.batches import Batch
+from hf_icv.models.encoding import Encoded
+from hf_icv.models.likelihood import Predictions, log_likelihoods, predict
+from hf_icv.models.modes import evaluating
+from hf_icv.models.runner import Runner
+from hf_icv.steering.frame import Frame
+from hf_icv.steering.hooks import SteeringHooks
+from hf_icv.steering.plan import Edit, Plan, steerable_layers
+from hf_icv.steering.settings import Settings
+from hf_icv.steering.vector import SteeringVector
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Teacher-forced passes of a base model, in which each token gets the λ that generation would give it."""
+
+    runner: Runner
+    hooks: SteeringHooks
+
+    def edit(self, settings: Settings, vector: SteeringVector, multiplier: float = 1.0) -> Edit:
+        """What an adapter of these settings would do to this model."""
+        directions, device = vector.directions, self.runner.device
+        layers = steerable_layers(settings, list(directions), self.runner.layout)
+        factor = torch.tensor([multiplier], dtype=torch.float32, device=device)
+        return Edit(settings, {layer: directions[layer].to(device) for layer in layers}, factor)
+
+    def predict(self, batch: Batch, texts: Sequence[Encoded], edit: Edit | None) -> Predictions:
+        with self.hooks.following(None if edit is None else Plan([edit]), Frame.of_one_request(batch.offsets)):
+            return predict(self.runner, batch, texts)
+
+    def predict_each(self, texts: Sequence[Encoded], edit: Edit | None) -> list[Predictions]:
+        """The predictions for each text, in order."""
+        found: dict[int, Predictions] = {}
+        for batch, predictions in self.runner.map(lambda batch: self.predict(batch, texts, edit), texts):
+            counts = predictions.owners.bincount(minlength=len(batch.members)).tolist()
+            parts = zip(*(field.split(counts) for field in predictions), strict=True)
+            found |= {member: Predictions(*part) for member, part in zip(batch.members, parts, strict=True)}
+        return [found[index] for index in range(len(texts))]
+
+    def log_likelihoods(self, texts: Sequence[Encoded], edit: Edit | None) -> Tensor:
+        """log p(text | context) for each text."""
+        return log_likelihoods(self.runner, texts, lambda batch: self.predict(batch, texts, edit))
+
+
+@contextmanager
+def predicting(runner: Runner) -> Iterator[Predictor]:
+    """A predictor whose hooks are removed afterwards."""
+    with closing(SteeringHooks(runner.model, runner.layout)) as hooks:
+        yield Predictor(runner, hooks)
+
+
+class Change(NamedTuple):
+    """Means per token, in nats."""
+
+    kl: float
+    """KL(base ‖ steered)"""
+    surprise: float
+    """How much more the steered model's next token would surprise the base model than its own would."""
+
+
+class Divergence:
+    """How predictions change along some texts. The base model's pass is made once."""
+
+    def __init__(self, predictor: Predictor, texts: Sequence[Encoded]) -> None:
+        self.predictor, self.texts = predictor, texts
+        with evaluating(predictor.runner.model):
+            self.base = predictor.predict_each(texts, None)
+
+    def __call__(self, edit: Edit | None, prompts: Sequence[tuple[int, ...]] | None = None) -> Change:
+        """`prompts` replace the texts' own, to measure what prompting does."""
+        texts = self.texts if prompts is None else list(map(Encoded.after, self.texts, prompts))
+        with evaluating(self.predictor.runner.model):
+            pairs = zip(self.base, self.predictor.predict_each(texts, edit), strict=True)
+            changes = torch.cat([_compare(base.log_probs, other.log_probs) for base, other in pairs])
+        return Change(*changes.mean(dim=0).tolist())
+
+
+def _compare(base: Tensor, steered: Tensor) -> Tensor:
+    """[tokens, 2] from log-probabilities. A token that the base rules out adds nothing."""
+    possible, p = base > torch.finfo(torch.float16).min / 2, base.exp()
+    terms = p * (base - steered), (p - steered.exp()) * base
+    return torch.stack([torch.where(possible, term, 0.0).sum(dim=-1) for term in terms], dim=-1)
