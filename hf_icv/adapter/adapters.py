@@ -58,6 +58,7 @@ class Adapter(nn.Module):
         return SteeringVector(dict(zip(self.layers, self.directions, strict=True)))
 
     def steered_layers(self) -> list[int]:
+        """The config's layers, resolved against the vector and the model."""
         return steerable_layers(self.config.settings, self.layers, self.layout)
 
     def edit(self, multiplier: Tensor) -> Edit:
@@ -134,6 +135,7 @@ class AdapterSet(nn.Module):
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
+        """Blocks may nest, and overlap between threads."""
         self._disablers.append(token := object())
         try:
             yield

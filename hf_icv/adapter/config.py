@@ -136,6 +136,7 @@ class SteeringConfig(PreTrainedConfig):
         return Base(**{name: getattr(self, name) for name in (*_NAMES, "signature")})
 
     def to_dict(self) -> dict[str, Any]:
+        """The contents of `config.json`."""
         stored = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, "kind": "steering"}
         stored |= (
             {"weights": "steering.safetensors"}
@@ -152,6 +153,7 @@ class SteeringConfig(PreTrainedConfig):
     to_diff_dict = to_dict
 
     def to_stored(self) -> StoredSteering:
+        """`to_dict`, checked as a reader will check it."""
         return StoredSteering.parse(self.to_dict(), "The steering config")
 
     @classmethod
@@ -177,4 +179,5 @@ class SteeringConfig(PreTrainedConfig):
                 setattr(self, name, kwargs.pop(name))
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        """Refused, since a config without its vector cannot be loaded."""
         raise TypeError("A config is saved with its vector. Call save_pretrained on the steered model.")

@@ -12,6 +12,7 @@ _BY_POSITION = ("inputs", "generation_config", "logits_processor", "stopping_cri
 
 
 def by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All of `generate`'s arguments as keywords."""
     if len(args) > len(_BY_POSITION):
         raise TypeError(f"generate takes only {_BY_POSITION} by position. Name the other arguments.")
     return dict(**dict(zip(_BY_POSITION, args, strict=False)), **kwargs)
@@ -32,6 +33,8 @@ def take_decay(kwargs: dict[str, Any]) -> LambdaDecay | None:
 
 
 def refuse_unsteerable(kwargs: Mapping[str, Any], model: Model, task: Task, positional: bool) -> None:
+    """`positional` says whether λ depends on a token's position, which asks more of the model."""
+
     def setting(name: str) -> Any:
         """As `generate` will resolve it: the keyword, the config given, or the model's own."""
         if name in kwargs:

@@ -10,6 +10,7 @@ from hf_icv.models.core import Tokenizer
 def load_adapter(
     name: str, revision: str | None, model: str | None, device: str, dtype: str
 ) -> tuple[SteeredModelForCausalLM, Tokenizer]:
+    """`model` names another base than the stored one."""
     source = Source(name, revision=revision)
     config, vector = read_adapter(source)
     base, tokenizer = load_base(config.base(), source, model, device, dtype)

@@ -65,6 +65,7 @@ def to_artifact(config: SteeringConfig, vector: SteeringVector, layers: list[int
 
 
 def read_stored(source: Source) -> StoredSteering:
+    """The checked config alone, with no weights fetched."""
     return StoredSteering.parse(source.config("steering"), f"The config of {source}")
 
 

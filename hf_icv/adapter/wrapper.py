@@ -224,6 +224,7 @@ class SteeredBase(nn.Module):
 
 
 def check_wrappable(model: Model, task: Task) -> None:
+    """Refuse a model that is steered already, that shifts positions, or that is not of the task's kind."""
     if isinstance(getattr(model, "_orig_mod", model), SteeredBase):
         raise TypeError("This model is already steered. Use its add_adapter, or wrap its get_base_model().")
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):

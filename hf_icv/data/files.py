@@ -25,6 +25,7 @@ class FileOptions(TypedDict, total=False):
 
 
 def open_grid(file: str | os.PathLike[str], is_header: Callable[[Row], bool], options: FileOptions) -> Grid:
+    """The cells of a file, parsed by its suffix. `is_header` helps to tell the delimiter."""
     if unknown := options.keys() - FileOptions.__annotations__.keys():
         raise TypeError(f"Unknown option {min(unknown)!r}. The options are {list(FileOptions.__annotations__)}.")
     path = Path(file)

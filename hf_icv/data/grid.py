@@ -19,6 +19,8 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
+    """The cells of one file or sheet."""
+
     name: str
     rows: list[Row]
     """Without the blank ones."""
@@ -33,6 +35,7 @@ class Grid:
 
 
 def make_grid(name: str, rows: Iterable[tuple[str, Iterable[Any]]], columns: list[str] | None = None) -> Grid:
+    """From (place, values) rows, dropping blank rows and trailing empty cells."""
     kept = []
     for place, values in rows:
         cells = [None if _is_empty(value) else value for value in values]

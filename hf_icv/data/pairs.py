@@ -39,6 +39,7 @@ def read_pairs(
 def pairs_in(
     grid: Grid, source: str | None, target: str | None, prompt: str | None, header: bool | None = None
 ) -> list[tuple[Any, ...]]:
+    """The pairs in the columns named, or else in those of known names."""
     if grid.columns is None and grid.rows and max(len(row.cells) for row in grid.rows) == 1:
         raise ValueError(
             f"{grid.name} has one text a line, so it holds no pairs. For unpaired examples, give two such files "

@@ -46,6 +46,7 @@ def read_texts(path: str | os.PathLike[str], role: str, column: str | None, opti
 
 
 def texts_in(grid: Grid, role: str, column: str | None, header: bool | None = None) -> list[str]:
+    """The texts in `column`, or else in the one called `role`."""
     if header is None and (grid.width > 1 if column is None else not column.isdigit()):
         header = True  # the column has to be found by its name
     cure = f"call one {role!r}, or use a .txt file with one text a line"
@@ -63,6 +64,7 @@ def texts_in(grid: Grid, role: str, column: str | None, header: bool | None = No
 def statements_in(
     grid: Grid, text: str | None, label: str | None, header: bool | None = None
 ) -> tuple[list[str], list[int | None]]:
+    """The statements, and for each 1, 0 or `None`."""
     if header is None and any(name is not None and not name.isdigit() for name in (text, label)):
         header = True
     is_header = _recognizer(text, _KNOWN)

@@ -31,6 +31,8 @@ Reword = Callable[[Prompt, bool], Prompt]
 
 @dataclass(frozen=True)
 class Setup:
+    """What is the same in every condition."""
+
     prompts: Sequence[Prompt]
     chat: bool
     max_new_tokens: int
@@ -65,6 +67,7 @@ class Bench:
         self.unsteered = self._finish(self.scorer.score("no steering", 0.0, unsteered), None, None, 0.0)
 
     def steered(self, name: str, strength: float | None, config: SteeringConfig, vector: SteeringVector) -> Result:
+        """The result of an adapter at `strength`. `None` marks a baseline, which runs at 1."""
         multiplier = 1.0 if strength is None else strength
         model = SteeredModelForCausalLM(self.runner.model, config, vector)
         outputs = self.generate(model, self.scorer.prompts, steering_strength=multiplier)
@@ -72,6 +75,7 @@ class Bench:
         return self._finish(self.scorer.score(name, strength, outputs), edit, None, self.kl(edit))
 
     def prompted(self, name: str, reword: Reword) -> Result:
+        """The result of the base model on reworded prompts."""
         prompts = self.encode(reword)
         kl = self.divergence(None, dose.spaced(prompts, dose.MAX_PROMPTS)).kl
         return self._finish(self.scorer.score(name, None, self.generate(self.runner.model, prompts)), None, reword, kl)

@@ -9,6 +9,7 @@ SHOTS = 5
 
 
 def question_of(prompt: Prompt) -> str:
+    """The text of the prompt's last turn."""
     return str(as_turns(prompt)[-1]["content"])
 
 
@@ -21,6 +22,7 @@ def instructed(prompt: Prompt, instruction: str, chat: bool) -> Prompt:
 
 
 def few_shot(prompt: Prompt, demonstrations: Sequence[Demonstration], chat: bool) -> Prompt:
+    """The prompt after a few targets, as earlier turns in a chat or as earlier lines."""
     shots = demonstrations[:SHOTS]
     if isinstance(prompt, str) and not chat:
         lines = (shot.target if shot.prompt is None else f"{question_of(shot.prompt)} {shot.target}" for shot in shots)

@@ -65,6 +65,7 @@ class Scorer:
 
 
 def perplexities(runner: Runner, texts: Sequence[Encoded]) -> Tensor:
+    """[texts], of each text's own tokens."""
     return (-log_likelihoods(runner, texts).double() / torch.tensor([len(text.own) for text in texts])).exp()
 
 
@@ -73,11 +74,13 @@ def median(values: Tensor) -> float:
 
 
 def distinct_bigrams(tokens: Sequence[int]) -> float:
+    """The share of token bigrams that repeat no earlier one."""
     bigrams = list(pairwise(tokens))
     return len(set(bigrams)) / len(bigrams) if bigrams else 1.0
 
 
 def share(outcomes: Sequence[bool]) -> Estimate:
+    """The share that are true, with Wilson's interval."""
     successes = sum(map(bool, outcomes))
     low, high = share_interval(successes, len(outcomes))
     return Estimate(value=successes / len(outcomes), low=low, high=high)

@@ -29,6 +29,7 @@ Demonstrations: TypeAlias = list[Demonstration] | Unpaired
 def check_demonstrations(
     pairs: Pairs | None, sources: Iterable[str] | None, targets: Iterable[str] | None
 ) -> Demonstrations:
+    """Whichever of the two forms was given."""
     if pairs is None and sources is not None and targets is not None:
         return Unpaired(_check_texts(sources, "sources"), _check_texts(targets, "targets"))
     if pairs is None or sources is not None or targets is not None:

@@ -85,6 +85,7 @@ class _Loss:
     def with_gradient(
         self, directions: Tensor, layers: list[int], draw: list[int], sign: float
     ) -> tuple[float, Tensor]:
+        """The loss of the pairs in `draw` under `sign` × `directions` [layers, hidden], and its gradient."""
         directions = directions.clone().requires_grad_()
         total, gradient = 0.0, torch.zeros_like(directions)
         for group in self._groups(draw):

@@ -81,6 +81,7 @@ def _require_safetensors(name: str, revision: str | None, source: Source) -> Non
 
 
 def check_lora(repo: Source, cure: str) -> None:
+    """Refuse a PEFT adapter whose loading could unpickle or import something. `cure` ends the message."""
     path = repo.find("adapter_config.json", MAX_TEXT_BYTES)
     config = read_config(path) if path else {}
     # `megatron_config` makes peft import a module that the config names.

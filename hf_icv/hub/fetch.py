@@ -71,6 +71,7 @@ class Source:
         return "/".join(filter(None, (self.name, self._subfolder)))
 
     def config(self, *kinds: Kind) -> dict[str, Any]:
+        """`config.json` in the current format, if it describes one of `kinds`."""
         path = self.find(CONFIG_NAME, MAX_TEXT_BYTES)
         if path is None:
             raise FileNotFoundError(
@@ -80,6 +81,7 @@ class Source:
         return current_config(read_config(path), kinds, str(self))
 
     def tensors(self, header: Header) -> dict[str, Tensor]:
+        """The checked contents of the weights file that `header` names."""
         path = self.find(header.weights, MAX_WEIGHTS_BYTES)
         if path is None:
             raise FileNotFoundError(f"The weights file {header.weights} is missing from {self}. Save it again.")

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1 + len(MIGRATIONS)
 
 
 def migrate(config: dict[str, Any], where: str) -> dict[str, Any]:
+    """`config` in the current format. One from a newer release is refused."""
     version, newest = config.get("format_version"), 1 + len(MIGRATIONS)
     if type(version) is not int or version < 1:
         raise ValueError(f"{where} is not valid: the field 'format_version' is {version!r}, not a positive integer.")

@@ -13,6 +13,7 @@ _THIS_FOLDER = '"."'
 
 
 def save(artifact: Artifact, folder: str | os.PathLike[str]) -> None:
+    """A new folder appears whole. In an existing one, only the artifact's own files change."""
     if is_helper():
         return
     folder = Path(folder)
@@ -31,6 +32,7 @@ def save(artifact: Artifact, folder: str | os.PathLike[str]) -> None:
 
 
 def check_destination(folder: Path, kind: Kind) -> None:
+    """Refuse a folder where saving would overwrite something else, or be hidden by it."""
     if file := next((path for path in (folder, *folder.parents) if path.is_file()), None):
         raise FileExistsError(f"{file} is a file. Give a folder to save in.")
     if (folder / "adapter_config.json").exists():

@@ -41,6 +41,7 @@ class Moments:
         self._take_mean(other.mean.to(self.mean), other.weight)
 
     def fade(self, factor: float) -> None:
+        """Scale the weight of all that has been seen."""
         if factor != 1:
             self.weight *= factor
             self.scatter *= factor

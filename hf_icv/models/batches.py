@@ -43,6 +43,7 @@ class Row:
 
 
 def plain_rows(texts: Sequence[Encoded]) -> list[Row]:
+    """One text a row."""
     rows = [Row() for _ in texts]
     for index, (row, text) in enumerate(zip(rows, texts, strict=True)):
         row.add(index, text)

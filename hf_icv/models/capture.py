@@ -66,6 +66,7 @@ def _capture_chunk(runner: Runner, texts: Sequence[Encoded], layers: Sequence[in
 
 
 def check_finite(pooled: Tensor, layers: Sequence[int], dtype: torch.dtype) -> None:
+    """Name the first block at which `pooled` [texts, layers, hidden] is not finite."""
     finite = pooled.isfinite().all(dim=2).all(dim=0).tolist()
     if not all(finite):
         raise ValueError(

@@ -56,6 +56,7 @@ def portable(name: str | None) -> str | None:
 
 
 def describe(model: Model, layout: Layout, blocks: str | None = None) -> Base:
+    """Where the model loads from, and its signature."""
     core = unwrap(model)
     name = portable(core.name_or_path)
     dtype: Any = str(core.dtype).removeprefix("torch.")

@@ -22,6 +22,7 @@ class Predictions(NamedTuple):
     owners: Tensor  # [tokens], the place in `batch.members` of each token's text
 
     def of_targets(self) -> Tensor:
+        """[tokens]: the log-probability of the token that came."""
         return self.log_probs.gather(1, self.targets[:, None])[:, 0]
 
     def per_text(self, values: Tensor, count: int) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 
 
 def placement(device: str, dtype: str) -> dict[str, Any]:
+    """The `device_map` and `dtype` keywords of `from_pretrained`, with "auto" resolved."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
         chosen = (accelerator or torch.device("cpu")) if device == "auto" else torch.device(device)

@@ -51,6 +51,7 @@ class Runner:
         self.budget = _CPU_TOKENS if self.device.type == "cpu" else _ACCELERATOR_TOKENS
 
     def for_many_passes(self) -> "Runner":
+        """The same, with `repeated` set."""
         return Runner(self.model, batch_size=self.batch_size, blocks=self.layout.path, repeated=True)
 
     def map(self, work: Callable[[Batch], Result], texts: Sequence[Encoded]) -> Iterator[tuple[Batch, Result]]:

@@ -49,6 +49,7 @@ def encode_contrasts(
     chat: bool,
     context: int | None,
 ) -> Contrasts:
+    """Each statement under each template with both answers, or each cluster as it is."""
     if chat and not has_chat_template(tokenizer):
         raise ValueError("chat=True needs a chat template, and this tokenizer has none. Use a chat model.")
     contrasts = []

@@ -30,6 +30,8 @@ _FEWEST_EXAMPLES = 4
 
 @dataclass(frozen=True)
 class ProbeData:
+    """Examples with their labels [examples], NaN where unknown, and a mask of those held out."""
+
     runner: Runner
     workers: Workers
     contrasts: Contrasts
@@ -64,6 +66,7 @@ def prepare(
     config: ProbeConfig,
     workers: Workers = ALONE,
 ) -> ProbeData:
+    """Check, tokenize and split the statements. With no labels, the model's own answers stand in."""
     examples = check_statements(statements)
     known = check_labels(labels, len(examples))
     if len(examples) < _FEWEST_EXAMPLES:

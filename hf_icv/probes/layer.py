@@ -30,6 +30,7 @@ class LayerFit:
         self.fitter = VincsFitter(x.shape[-1], erase=erase).update(x.to(device), labels if supervised else None)
 
     def readout(self, method: Method, weights: Weights | None = None, seed: int = 0) -> Readout:
+        """Fit by VINC-S if there are `weights`, and otherwise by CCS or logistic regression."""
         if weights is not None:
             return self.along(self.fitter.direction(**weights._asdict()))
         eraser = self.fitter.eraser
@@ -37,5 +38,6 @@ class LayerFit:
         return self.along(fit_ccs(erased, seed) if method == "ccs" else fit_logistic(erased, self.labels))
 
     def along(self, direction: Tensor) -> Readout:
+        """Orient and calibrate a `direction` [hidden]."""
         known = ~self.labels.isnan()
         return Readout.fit(direction, self.fitter.eraser, self.x[known], self.labels[known])

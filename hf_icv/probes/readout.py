@@ -54,6 +54,7 @@ class Readout:
         return self.project(x).diff(dim=-1).mean(dim=(-2, -1))
 
     def log_odds(self, x: Tensor) -> Tensor:
+        """[examples] from `x` [examples, templates, 2, hidden]."""
         return self.slope * self.margins(x) + self.intercept
 
 
@@ -75,6 +76,7 @@ def platt(scores: Tensor, labels: Tensor) -> tuple[float, float]:
 
 
 def measure(log_odds: Tensor, labels: Tensor) -> Figures:
+    """Both tensors are [examples]."""
     area, positives = float(auroc(log_odds, labels)), int(labels.sum())
     return Figures(
         auroc=area,

@@ -32,9 +32,11 @@ class ContrastStatistics:
 
     @property
     def effective_examples(self) -> float:
+        """Kish's count: how many equally weighted examples would be worth as much."""
         return self.common.weight**2 / self.squared_weight
 
     def update(self, x: Tensor, labels: Tensor, weights: Tensor) -> None:
+        """Add `x` [examples, templates, 2, hidden], with a label and a weight for each example."""
         k = self.templates
         # Only on a CPU, where it halves the time: a GPU may be set to multiply float32 with fewer digits.
         precision = torch.float32 if x.dtype != torch.float64 and x.device.type == "cpu" else torch.float64

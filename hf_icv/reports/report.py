@@ -96,6 +96,7 @@ class Report(Record):
         draw([result.model_dump() for result in self.results], file)
 
     def table(self) -> tuple[list[str], list[list[str]]]:
+        """The columns and the rows, with only the figures that were measured."""
         shown = [name for name in _COLUMNS if all(getattr(result, name) is not None for result in self.results)]
         rows = [[result.name, *(_COLUMNS[name][1](getattr(result, name)) for name in shown)] for result in self.results]
         return ["Condition", *(_COLUMNS[name][0] for name in shown)], rows
@@ -110,6 +111,7 @@ class Report(Record):
         return [(plain.prompt, plain.text, other.text) for plain, other in both]
 
     def method(self) -> str:
+        """A few sentences on how the figures were measured."""
         decoding = (
             f"sampled at temperature {self.temperature:g} with seed {self.seed}" if self.temperature else "greedy"
         )
@@ -133,6 +135,7 @@ class Report(Record):
         return {name: share.value for name, share in shares.items() if share} | {"perplexity": result.perplexity}
 
     def for_card(self, *, samples: bool) -> Self:
+        """A copy with a few samples, or none."""
         count = _CARD_SAMPLES if samples else 0
         results = (result.model_copy(update={"samples": result.samples[:count]}) for result in self.results)
         return self.model_copy(update={"results": tuple(results)})

@@ -48,10 +48,12 @@ def methods(seed: int) -> dict[str, list[Candidate]]:
 
 
 def swept_candidates() -> dict[str, list[Candidate]]:
+    """One candidate for each setting of the weight sweep."""
     return {name: [partial(LayerFit.readout, method="vincs", weights=weights)] for weights, name in _NAMES.items()}
 
 
 def score_layer(fit: LayerFit, candidates: Mapping[str, Sequence[Candidate]], sets: Sequence[Tensor]) -> LayerScores:
+    """Fit each candidate, and score the `sets`, each [examples, templates, 2, hidden]."""
     # A readout is linear and averages over templates, so average first, once for all candidates.
     centroids = [x.double().mean(dim=1, keepdim=True) for x in sets]
     readouts = {name: [candidate(fit) for candidate in group] for name, group in candidates.items()}
@@ -63,6 +65,8 @@ def score_layer(fit: LayerFit, candidates: Mapping[str, Sequence[Candidate]], se
 
 @dataclass(frozen=True)
 class Scoreboard:
+    """Every candidate's scores at every layer, from which the figures follow."""
+
     scores: Mapping[int, LayerScores]
     validation_labels: Tensor
     test_labels: Mapping[str, Tensor]

@@ -45,6 +45,7 @@ def all_prompt(inputs: Tensor) -> Tensor:
 
 
 def check_reports_positions(model: Model, task: Task, use_cache: bool) -> None:
+    """Refuse a model whose passes in `generate` cannot be placed. It is tried once for each model."""
     core = unwrap(model)
     known = _reports.setdefault(core, {})
     if use_cache not in known:

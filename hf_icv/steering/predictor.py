@@ -35,6 +35,7 @@ class Predictor:
         return Edit(settings, {layer: directions[layer].to(device) for layer in layers}, factor)
 
     def predict(self, batch: Batch, texts: Sequence[Encoded], edit: Edit | None) -> Predictions:
+        """For one batch of the `texts`. `None` leaves the model unsteered."""
         with self.hooks.following(None if edit is None else Plan([edit]), Frame.of_one_request(batch.offsets)):
             return predict(self.runner, batch, texts)
 

@@ -48,9 +48,10 @@ class Rule(NamedTuple):
     apply: Callable[[Tensor, Terms], Tensor]
 
 
+# In the order in which they act where they meet.
 RULES: dict[RuleName, Rule] = {
-    "norm": Rule("block", keep_norm),
     "add": Rule("block", add),
+    "norm": Rule("block", keep_norm),
     "mlp": Rule("mlp", turn),
 }
 

@@ -108,6 +108,7 @@ class Settings:
         return hashlib.sha256(text.encode() + directions).hexdigest()[:16]
 
     def to_stored(self) -> dict[str, Any]:
+        """As the fields of `config.json`."""
         stored = {name: getattr(self, name) for name in _ALWAYS_STORED} | self.later_changes()
         return stored | {"decay": None if self.decay is None else decay_to_dict(self.decay)}
 

@@ -33,6 +33,7 @@ class Entry:
         return self._read(str(layer))
 
     def own_log_odds(self) -> Tensor:
+        """[examples]: the model's own answers."""
         return self._read("answers")
 
     def _read(self, name: str) -> Tensor:
@@ -47,6 +48,7 @@ class Cache:
         self._model = _digest(runner.model)
 
     def entry(self, contrasts: Contrasts) -> Entry:
+        """The activations of these texts, which are computed unless they are on disk."""
         folder = self.folder / hashlib.sha256(repr((self._model, contrasts)).encode()).hexdigest()[:32]
         if not folder.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
