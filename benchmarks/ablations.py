@@ -18,23 +18,19 @@ LONG = 80
 
 
 def decay(yelp: Path) -> None:
-    print("| Task | New tokens | Strength | Constant | Decaying |\n|---|---|---|---|---|")
-    for name, strengths in (("smol-negative", (1, 2)), ("exclamations", (1.5,))):
-        task = TASKS[name]
-        pairs = task.pairs(yelp)
-        steered = SteeredModelForCausalLM.from_demonstrations(*load(task.model), pairs)
-        benches = [short := task.bench("test", pairs)]
-        if not short.setup.chat:
-            setup = replace(short.setup, prompts=short.setup.prompts[::3], max_new_tokens=LONG)
-            benches.append(Bench(short.runner, short.tokenizer, setup))
-        for bench in benches:
-            for strength in strengths:
-                cells = []
-                for processors in ([], [DECAY]):
-                    options = {"steering_strength": strength, "logits_processor": processors}
-                    found = bench.scorer.score("", strength, bench.generate(steered, bench.scorer.prompts, **options))
-                    cells.append(f"{found.clean.value:.2f} ({found.attribute.value:.2f}, {found.perplexity:.0f})")
-                print(f"| {name} | {bench.setup.max_new_tokens} | {strength} | {' | '.join(cells)} |", flush=True)
+    print("| New tokens | Strength | Constant | Decaying |\n|---|---|---|---|")
+    task = TASKS["smol-negative"]
+    steered = SteeredModelForCausalLM.from_demonstrations(*load(task.model), task.pairs(yelp))
+    short = task.bench("test")
+    setup = replace(short.setup, prompts=short.setup.prompts[::3], max_new_tokens=LONG)
+    for bench in (short, Bench(short.runner, short.tokenizer, setup)):
+        for strength in (1, 2):
+            cells = []
+            for processors in ([], [DECAY]):
+                options = {"steering_strength": strength, "logits_processor": processors}
+                found = bench.scorer.score("", strength, bench.generate(steered, bench.scorer.prompts, **options))
+                cells.append(f"{found.clean.value:.2f} ({found.attribute.value:.2f}, {found.perplexity:.0f})")
+            print(f"| {bench.setup.max_new_tokens} | {strength} | {' | '.join(cells)} |", flush=True)
     print("Cells are clean successes (share with the attribute, median perplexity).")
 
 
@@ -45,7 +41,7 @@ def clean_successes(task: Task, bench: Bench, pairs: list[tuple[Any, ...]], **re
 
 def demonstrations(yelp: Path) -> None:
     task = TASKS["smol-negative"]
-    bench = task.bench("test", [])
+    bench = task.bench("test")
     print(f"| Method | {' | '.join(map(str, COUNTS))} |\n|{'---|' * (len(COUNTS) + 1)}")
     for method in ("preference", "mean"):
         cells = [clean_successes(task, bench, task.pairs(yelp, count), method=method) for count in COUNTS]
@@ -54,7 +50,7 @@ def demonstrations(yelp: Path) -> None:
 
 def sets(yelp: Path) -> None:
     task = TASKS["smol-negative"]
-    bench = task.bench("test", [])
+    bench = task.bench("test")
     choices = {f"rows {first + 1} to {first + 16}": task.pairs(yelp, 16, first) for first in (16, 32, 48)}
     choices["the other file, reversed"] = [pair[::-1] for pair in TASKS["smol-positive"].pairs(yelp)]
     for name, pairs in choices.items():

@@ -1,4 +1,4 @@
-"""Clean successes of the untuned recipe, beside tuned peers and prompting.
+"""Clean successes in sentiment of the untuned recipe, beside tuned peers and prompting.
 
     make .venv-peers
     PYTHONPATH=.venv-peers .venv/bin/python -m benchmarks.quality --yelp DIR [TASK ...]
@@ -7,64 +7,26 @@ Each task's results, with every generated text, go to a JSON file in --out. The 
 """
 
 import argparse
-import itertools
 import json
 from collections.abc import Iterator
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.tasks import TASKS, YELP_HELP, Task, load
+from benchmarks.tuning import tune
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, SteeringVector, fit_icv
 from hf_icv.evaluation.bench import Bench
-from hf_icv.evaluation.prompting import few_shot, instructed
+from hf_icv.evaluation.prompting import few_shot
 from hf_icv.fitting.demonstrations import check_pairs
-from hf_icv.fitting.dose import find_scale
-from hf_icv.models.encoding import encode_reply
+from hf_icv.models.chat import instructed
 from hf_icv.reports.report import Result
 
-DOSE_STEP = 1.6  # the peers' strengths are powers of this, times the scale that gives a KL of 0.5
 
-
-def peer_texts(tokenizer: Any, pairs: list[tuple[Any, ...]]) -> list[tuple[str, str]]:
-    """The peers read last tokens only, so give them each reply cut at three points, as repeng's manual does."""
-    if len(pairs[0]) == 2:
-        return pairs
-
-    def cut(prompt: str, reply: str, thirds: int) -> str:
-        text = encode_reply(tokenizer, reply, prompt).text
-        return tokenizer.decode(text.context + text.own[: max(1, len(text.own) * thirds // 3)])
-
-    return [(cut(prompt, source, n), cut(prompt, target, n)) for prompt, source, target in pairs for n in (1, 2, 3)]
-
-
-def tune(bench: Bench, vector: SteeringVector) -> SteeringConfig:
-    """The layers and strength with the most clean successes on the development prompts.
-
-    The best of a grid, and then further along its strengths for as long as the best is at an end.
-    """
-    depth = bench.runner.layout.depth
-    scales = {
-        layers: find_scale(
-            bench.divergence, bench.predictor.edit(SteeringConfig(rule="add", layers=layers).settings, vector), 0.5
-        ).scale
-        for layers in (range(depth // 2, depth // 2 + 1), range(depth // 3, 2 * depth // 3))
-    }
-
-    def setting(layers: range, step: int) -> SteeringConfig:
-        return SteeringConfig(DOSE_STEP**step, scales[layers], "add", layers)
-
-    @cache
-    def merit(point: tuple[range, int]) -> tuple[float, float]:
-        model = SteeredModelForCausalLM(bench.runner.model, setting(*point), vector)
-        result = bench.scorer.score("", None, bench.generate(model, bench.scorer.prompts))
-        return result.clean.value, result.attribute.value
-
-    layers, step = max(itertools.product(scales, (0, -1, 1)), key=merit)
-    onwards = step
-    while onwards and merit((layers, step + onwards)) > merit((layers, step)):
-        step += onwards
-    return setting(layers, step)
+def merit(bench: Bench, vector: SteeringVector, config: SteeringConfig) -> tuple[float, float]:
+    model = SteeredModelForCausalLM(bench.runner.model, config, vector)
+    result = bench.scorer.score("", None, bench.generate(model, bench.scorer.prompts))
+    return result.clean.value, result.attribute.value
 
 
 def rivals(task: Task, bench: Bench, pairs: list[tuple[Any, ...]]) -> Iterator[Result]:
@@ -75,9 +37,10 @@ def rivals(task: Task, bench: Bench, pairs: list[tuple[Any, ...]]) -> Iterator[R
     yield bench.prompted("five-shot", lambda prompt, chat: few_shot(prompt, check_pairs(pairs), chat))
     paper = fit_icv(model, tokenizer, pairs, method="pca", read="last")
     yield bench.steered("mlp, λ = 0.1", 1.0, SteeringConfig(0.1, rule="mlp"), paper)
-    development = task.bench("development", pairs)
-    for name, vector in peers.fit_both(model, tokenizer, peer_texts(tokenizer, pairs)).items():
-        print(f"{name}: {(config := tune(development, vector))}", flush=True)
+    development = task.bench("development")
+    for name, vector in peers.fit_both(model, tokenizer, pairs).items():
+        config = tune(development.divergence, vector, partial(merit, development, vector))
+        print(f"{name}: {config}", flush=True)
         yield bench.steered(name, 1.0, config, vector)
 
 
@@ -85,7 +48,7 @@ def run(task: Task, yelp: Path, out: Path, alone: bool) -> dict[str, Any]:
     pairs = task.pairs(yelp)
     ours = SteeredModelForCausalLM.from_demonstrations(*load(task.model), pairs)
     ours.save_pretrained(out)
-    bench = task.bench("test", pairs)
+    bench = task.bench("test")
     results = [
         bench.unsteered,
         bench.steered("hf_icv", 1.0, ours.steering_config["default"], ours.steering_vector["default"]),

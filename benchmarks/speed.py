@@ -19,7 +19,8 @@ from concept_erasure import LeaceEraser
 from huggingface_hub.utils import disable_progress_bars
 
 from benchmarks import peers
-from benchmarks.tasks import SMALL, TASKS, YELP_HELP, load
+from benchmarks.manners import pairs_of
+from benchmarks.tasks import MEDIUM, SMALL, TASKS, YELP_HELP, load
 from hf_icv import ExponentialDecay, SteeredModelForCausalLM, SteeringConfig, VincsFitter, fit_icv
 from hf_icv.models.capture import capture
 from hf_icv.models.runner import Runner
@@ -58,6 +59,14 @@ def fitting(yelp: Path, shared: bool = False) -> None:
 def recipe(yelp: Path) -> None:
     pairs, fit = TASKS["smol-positive"].pairs(yelp), partial(SteeredModelForCausalLM.from_demonstrations, *load(SMALL))
     race("16 pairs, calibrated", {"closed form": lambda: fit(pairs, method="mean"), "default": lambda: fit(pairs)}, 1)
+
+
+def practice(yelp: Path) -> None:
+    fits = {
+        name: partial(SteeredModelForCausalLM.from_demonstrations, *load(name), pairs_of("pirate"))
+        for name in (SMALL, MEDIUM)
+    }
+    race("Practice on 12 chat pairs", fits, rounds=1)
 
 
 def probing(yelp: Path) -> None:
@@ -160,6 +169,7 @@ PARTS = {
     "fit": fitting,
     "shared-prompt": lambda yelp: fitting(yelp, shared=True),
     "recipe": recipe,
+    "practice": practice,
     "probe": probing,
     "decode": decoding,
     "vincs": vincs,

@@ -11,6 +11,7 @@ from hf_icv.adapter.storage import read_stored
 from hf_icv.hub.base_model import load_base_tokenizer
 from hf_icv.hub.fetch import Source, take_hub_options
 from hf_icv.hub.format import MODEL_TYPE
+from hf_icv.models.chat import with_template_kwargs
 from hf_icv.models.core import Tokenizer
 
 
@@ -21,7 +22,8 @@ class BaseModelTokenizer:
     def from_pretrained(cls, name: str | os.PathLike[str], **kwargs: Any) -> Tokenizer:
         source = Source(name, **take_hub_options(kwargs))
         options = {key: value for key, value in kwargs.items() if not key.startswith("_")}
-        return load_base_tokenizer(read_stored(source), source, **options)
+        stored = read_stored(source)
+        return with_template_kwargs(load_base_tokenizer(stored, source, **options), stored.chat_template_kwargs)
 
 
 def register() -> None:

@@ -2,25 +2,43 @@
 
 import copy
 import difflib
-from collections.abc import Callable, Iterable
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Self, cast
 
 from pydantic import create_model
 from transformers import PreTrainedConfig
 
-from hf_icv.fitting.recipe import Recipe
+from hf_icv.fitting.fitted import Recipe
 from hf_icv.hub.format import MODEL_TYPE, Header, current_config
 from hf_icv.hub.migrations import FORMAT_VERSION
+from hf_icv.models.chat import check_template_kwargs
 from hf_icv.models.identity import Base, Signature, portable
-from hf_icv.records import Record
+from hf_icv.records import Record, optional
 from hf_icv.reports.report import Report
 from hf_icv.steering.decay import LambdaDecay
 from hf_icv.steering.rules import RuleName
 from hf_icv.steering.settings import SETTING_NAMES, Settings, Tokens, stored_fields
 from hf_icv.steering.vector import SteeringVector
 
+_LONGEST_DESCRIPTION = 500
+
+
+def _check_description(text: str | None) -> str | None:
+    if text is not None and (not isinstance(text, str) or len(text) > _LONGEST_DESCRIPTION):
+        raise ValueError(
+            f"description must be one line of up to {_LONGEST_DESCRIPTION} characters, not {reprlib.repr(text)}. "
+            "Longer notes can go in the saved README."
+        )
+    return " ".join((text or "").split()) or None
+
+
 _NAMES = tuple(name for name in Base.model_fields if name != "signature")
+_NOTES: dict[str, Callable[[Any], Any]] = {
+    "chat_template_kwargs": check_template_kwargs,
+    "description": _check_description,
+}
 _MEASURED = ("kl", "recipe", "evaluation", "signature")
 
 _StoredSettings: Any = create_model("_StoredSettings", __base__=Header, **stored_fields())
@@ -30,6 +48,8 @@ class StoredSteering(_StoredSettings, Header):  # type: ignore[misc]
     """A steering adapter's `config.json`: the header, the settings, and what was measured."""
 
     kind: Literal["steering"] = "steering"
+    description: str | None = optional()
+    chat_template_kwargs: dict[str, Any] | None = optional()
     kl: float | None = None
     recipe: Recipe | None = None
     evaluation: Report | None = None
@@ -51,6 +71,8 @@ class SteeringConfig(PreTrainedConfig):
         blocks: The dotted path of the model's list of blocks, where it is not found by itself.
         base_model_name_or_path, base_revision: The base to load. By default, the wrapped model's own.
         lora_name_or_path, lora_revision: The LoRA to load onto it, which a `PeftModel` does not remember.
+        chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
+        description: One line on what the adapter does, for the top of its card.
     """
 
     model_type = MODEL_TYPE
@@ -69,6 +91,8 @@ class SteeringConfig(PreTrainedConfig):
         base_revision: str | None = None,
         lora_name_or_path: str | None = None,
         lora_revision: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        description: str | None = None,
         **later_settings: Any,
     ) -> None:
         super().__init__()
@@ -78,6 +102,8 @@ class SteeringConfig(PreTrainedConfig):
         self.base_revision = base_revision
         self.lora_name_or_path = lora_name_or_path
         self.lora_revision = lora_revision
+        self.chat_template_kwargs = chat_template_kwargs
+        self.description = description
         self.format_version = FORMAT_VERSION
         self.kl: float | None = None  # the dose that `calibrate` measured at this scale
         self.recipe: Recipe | None = None
@@ -100,6 +126,8 @@ class SteeringConfig(PreTrainedConfig):
         # transformers sets attributes of its own, so only a near miss can be told from those.
         if meant := difflib.get_close_matches(name.removeprefix("steering_"), SETTING_NAMES, 1, 0.8):
             raise AttributeError(f"SteeringConfig has no setting {name!r}. Did you mean {meant[0]!r}?")
+        if name in _NOTES:
+            value = _NOTES[name](value)
         assign(name, str(value) if name in _NAMES and value is not None else value)
 
     def __eq__(self, other: object) -> bool:
@@ -110,7 +138,7 @@ class SteeringConfig(PreTrainedConfig):
         return f"SteeringConfig({', '.join(shown)})"
 
     def _compared(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*SETTING_NAMES, *_NAMES)}
+        return {name: getattr(self, name) for name in (*SETTING_NAMES, *_NAMES, *_NOTES)}
 
     def bound_to(self, base: Base) -> Self:
         """A copy that names `base` wherever this config names nothing."""
@@ -141,7 +169,7 @@ class SteeringConfig(PreTrainedConfig):
         stored |= (
             {"weights": "steering.safetensors"}
             | self.settings.to_stored()
-            | {name: getattr(self, name) for name in _NAMES}
+            | {name: getattr(self, name) for name in (*_NAMES, *_NOTES)}
         )
         for name in ("base_model_name_or_path", "lora_name_or_path"):
             stored[name] = portable(getattr(self, name))
@@ -160,7 +188,7 @@ class SteeringConfig(PreTrainedConfig):
     def from_stored(cls, stored: StoredSteering) -> Self:
         config = cls()
         config.settings = Settings.from_stored(dict(stored))
-        for name in (*_NAMES, *_MEASURED):
+        for name in (*_NAMES, *_NOTES, *_MEASURED):
             setattr(config, name, getattr(stored, name))
         return config
 

@@ -4,6 +4,7 @@ from hf_icv.adapter.model import SteeredModelForCausalLM
 from hf_icv.adapter.storage import read_adapter
 from hf_icv.hub.fetch import Source
 from hf_icv.hub.loading import load_base
+from hf_icv.models.chat import with_template_kwargs
 from hf_icv.models.core import Tokenizer
 
 
@@ -14,4 +15,4 @@ def load_adapter(
     source = Source(name, revision=revision)
     config, vector = read_adapter(source)
     base, tokenizer = load_base(config.base(), source, model, device, dtype)
-    return SteeredModelForCausalLM(base, config, vector), tokenizer
+    return SteeredModelForCausalLM(base, config, vector), with_template_kwargs(tokenizer, config.chat_template_kwargs)

@@ -21,6 +21,9 @@ def evaluate(
     prompts: Annotated[
         str | None, Option(metavar="FILE", help="Prompts, one a line. A neutral set by default.")
     ] = None,
+    expected: Annotated[
+        str | None, Option(metavar="COLUMN", help="The column of --prompts with a regular expression for each answer.")
+    ] = None,
     judge: Annotated[str | None, Option(metavar="ID", help="A text-classification model.")] = None,
     label: Annotated[str | None, Option(help="The judge's label for the attribute.")] = None,
     pairs: Annotated[str | None, Option(metavar="FILE", help="Held-out pairs, which need no judge.")] = None,
@@ -52,6 +55,7 @@ def evaluate(
     dtype: o.Dtype = "auto",
     revision: o.Revision = None,
     batch_size: o.BatchSize = None,
+    chat_template_kwargs: o.TemplateKwargs = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
 ) -> None:
@@ -72,6 +76,10 @@ def evaluate(
     reader = Reader(no_header, encoding, delimiter, sheet, split, subset)
     held_out, shots = (reader.pairs(name, source, target, prompt) if name else None for name in (pairs, demonstrations))
     texts = None if prompts is None else Reader(encoding=encoding).texts(prompts, "prompt")
+    if expected is not None and prompts is None:
+        raise BadParameter("--expected names a column of the --prompts file, so it needs that.")
+    answers = Reader(encoding=encoding).texts(prompts, "expected", expected) if prompts and expected else None
+    variables = o.parse_template_kwargs(chat_template_kwargs)
     if judge is None and pairs is None:
         note("With neither --judge nor --pairs, this measures the side effects and not the attribute.")
 
@@ -92,6 +100,8 @@ def evaluate(
         temperature=temperature,
         batch_size=batch_size,
         seed=seed,
+        expected=answers,
+        chat_template_kwargs=variables,
     )
     if as_json:
         show_json(report.model_dump(mode="json"))

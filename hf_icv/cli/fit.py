@@ -7,13 +7,16 @@ from typer import Argument, BadParameter, Option
 from hf_icv.adapter.model import SteeredModelForCausalLM
 from hf_icv.cli import options as o
 from hf_icv.cli.inputs import Reader
-from hf_icv.cli.output import note, show, show_json
-from hf_icv.fitting.methods import Method
+from hf_icv.cli.output import note, show, show_json, show_table
+from hf_icv.evaluation.preview import preview, verdict
+from hf_icv.fitting.methods import RecipeMethod
 from hf_icv.hub.loading import load_model
 from hf_icv.hub.save import check_destination
 from hf_icv.models.capture import Read
 from hf_icv.steering.rules import RuleName
 from hf_icv.steering.settings import Tokens
+
+_SHOWN = 3
 
 
 def fit(
@@ -21,11 +24,22 @@ def fit(
     *,
     model: o.Model,
     out: o.Out,
+    instruction: Annotated[
+        str | None, Option(metavar="TEXT", help="How a chat model should answer, in place of pairs.")
+    ] = None,
+    teacher: Annotated[
+        str | None, Option(metavar="ID", help="A larger chat model to write the practice replies.")
+    ] = None,
+    description: Annotated[str | None, Option(metavar="TEXT", help="One line on what it does, for its card.")] = None,
     sources: Annotated[str | None, Option(metavar="FILE", help="Unpaired texts to steer away from.")] = None,
     targets: Annotated[str | None, Option(metavar="FILE", help="Unpaired texts to steer towards.")] = None,
-    prompts: Annotated[str | None, Option(metavar="FILE", help="Prompts to calibrate on, one a line.")] = None,
+    prompts: Annotated[
+        str | None, Option(metavar="FILE", help="Prompts to practise or calibrate on, one a line.")
+    ] = None,
     max_pairs: Annotated[int | None, Option(min=1, help="Use only the first so many examples.")] = None,
-    method: Annotated[Method | None, Option(help="mean and pca take seconds; preference is the default.")] = None,
+    method: Annotated[
+        RecipeMethod | None, Option(help="practice for chat replies, else preference. mean and pca are quick.")
+    ] = None,
     read: Annotated[Read, Option(help="Read a text at its last token, or as the mean over its tokens.")] = "mean",
     rule: Annotated[RuleName, Option(help="How the vector is applied.")] = "add",
     layers: o.Layers = None,
@@ -46,57 +60,76 @@ def fit(
     revision: o.Revision = None,
     batch_size: o.BatchSize = None,
     blocks: o.Blocks = None,
+    chat_template_kwargs: o.TemplateKwargs = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
 ) -> None:
-    """Fit a steering adapter from before-and-after texts, calibrate it and save it.
+    """Fit a steering adapter from before-and-after texts or from an instruction, save it, and show what it does.
 
     Example: hf-icv fit pairs.csv --model HuggingFaceTB/SmolLM2-135M-Instruct --out cheerful
     """
-    chosen_layers, chosen_decay = o.parse_layers(layers), o.parse_decay(decay)
+    options: dict[str, Any] = {
+        "prompts": None if prompts is None else Reader(encoding=encoding).texts(prompts, "prompt"),
+        "rule": rule,
+        "layers": o.parse_layers(layers),
+        "tokens": tokens,
+        "decay": o.parse_decay(decay),
+        "target_kl": target_kl,
+        "batch_size": batch_size,
+        "blocks": blocks,
+        "seed": seed,
+        "chat_template_kwargs": o.parse_template_kwargs(chat_template_kwargs),
+        "description": description,
+    }
     reader = Reader(no_header, encoding, delimiter, sheet, split, subset)
-    examples: dict[str, Any]
-    if file is not None and sources is None and targets is None:
-        examples = {"pairs": reader.pairs(file, source, target, prompt)}
-        first = examples["pairs"][0]
-    elif file is None and sources is not None and targets is not None:
-        examples = {
-            "sources": reader.texts(sources, "source", source),
-            "targets": reader.texts(targets, "target", target),
-        }
-        first = examples["sources"][0], examples["targets"][0]
+    given = {"file": file, "sources": sources, "targets": targets, "instruction": instruction}
+    examples: dict[str, Any] = {}
+    match [name for name, value in given.items() if value is not None]:
+        case ["file"]:
+            examples = {"pairs": reader.pairs(str(file), source, target, prompt)}
+        case ["sources", "targets"]:
+            examples = {
+                "sources": reader.texts(str(sources), "source", source),
+                "targets": reader.texts(str(targets), "target", target),
+            }
+        case ["instruction"]:
+            if (method, read, max_pairs) != (None, "mean", None):
+                raise BadParameter("--method, --read and --max-pairs are for pairs, and not for --instruction.")
+        case _:
+            raise BadParameter("Give either a FILE of pairs, or both --sources and --targets, or --instruction.")
+    first_pair = _show_first_pair(examples) if examples else None
+    check_destination(out, "steering")
+
+    base, tokenizer, commit = load_model(model, revision, device, dtype)
+    if teacher is not None:
+        options["teacher"] = load_model(teacher, None, device, dtype)[:2]
+    if instruction is not None:
+        steered = SteeredModelForCausalLM.from_instruction(base, tokenizer, instruction, **options)
     else:
-        raise BadParameter("Give either a FILE of pairs, or both --sources and --targets.")
-    calibration_prompts = None if prompts is None else Reader(encoding=encoding).texts(prompts, "prompt")
+        options |= {name: texts[:max_pairs] for name, texts in examples.items()}
+        steered = SteeredModelForCausalLM.from_demonstrations(base, tokenizer, method=method, read=read, **options)
+    config = steered.steering_config["default"]
+    config.base_revision = commit
+    steered.save_pretrained(out)
+
+    sights = preview(steered, tokenizer, config)
+    if as_json:
+        samples = [sight._asdict() for sight in sights]
+        show_json({"out": str(out), "first_pair": first_pair, "config": config.to_dict(), "samples": samples})
+        return
+    show(f"Saved the adapter in {out}. At strength 1 it moves the model by {config.kl:.2f} nats a token.")
+    # A lost answer comes first, so that the samples do not look better than the verdict.
+    shown = sorted(sights, key=lambda sight: {False: 0, True: 1, None: 2}[sight.kept])[:_SHOWN]
+    show_table(("Prompt", "Unsteered", "Steered"), [sight[:3] for sight in shown], lines=True)
+    if config.recipe is not None and config.recipe.chat:
+        show(verdict(sights))
+
+
+def _show_first_pair(examples: dict[str, Any]) -> dict[str, Any]:
+    first = examples["pairs"][0] if "pairs" in examples else (examples["sources"][0], examples["targets"][0])
     first_pair = dict(zip(("prompt", "source", "target")[-len(first) :], first, strict=True))
     counts = " and ".join(f"{len(texts)} {name}" for name, texts in examples.items())
     note(f"Read {counts}. Steering goes from source to target; check the first:")
     for role, text in first_pair.items():
         note(text, f"  {role}: ")
-    check_destination(out, "steering")
-
-    base, tokenizer, commit = load_model(model, revision, device, dtype)
-    examples = {name: texts[:max_pairs] for name, texts in examples.items()}
-    steered = SteeredModelForCausalLM.from_demonstrations(
-        base,
-        tokenizer,
-        **examples,
-        prompts=calibration_prompts,
-        method=method,
-        read=read,
-        rule=rule,
-        layers=chosen_layers,
-        tokens=tokens,
-        decay=chosen_decay,
-        target_kl=target_kl,
-        batch_size=batch_size,
-        blocks=blocks,
-        seed=seed,
-    )
-    config = steered.steering_config["default"]
-    config.base_revision = commit
-    steered.save_pretrained(out)
-    if as_json:
-        show_json({"out": str(out), "first_pair": first_pair, "config": config.to_dict()})
-    else:
-        show(f"Saved the adapter in {out}. At strength 1 it moves the model by {config.kl:.2f} nats a token.")
+    return first_pair

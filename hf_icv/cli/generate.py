@@ -8,7 +8,7 @@ from hf_icv.adapter.loading import load_adapter
 from hf_icv.cli import options as o
 from hf_icv.cli.output import show_json, show_table
 from hf_icv.fitting.examples import encode_prompts
-from hf_icv.models.encoding import has_chat_template
+from hf_icv.models.chat import has_chat_template, with_template_kwargs
 from hf_icv.models.layout import find_layout
 from hf_icv.models.sampling import continue_prompts, decoding, own_text
 
@@ -30,6 +30,7 @@ def generate(
     device: o.Device = "auto",
     dtype: o.Dtype = "auto",
     revision: o.Revision = None,
+    chat_template_kwargs: o.TemplateKwargs = None,
     seed: o.Seed = 0,
     as_json: o.Json = False,
 ) -> None:
@@ -38,7 +39,9 @@ def generate(
     Example: hf-icv generate cheerful "The hotel was" --no-chat -s 1 -s -1
     """
     chosen_decay = o.parse_decay(decay)
+    variables = o.parse_template_kwargs(chat_template_kwargs)
     steered, tokenizer = load_adapter(adapter, revision, model, device, dtype)
+    tokenizer = with_template_kwargs(tokenizer, variables)
     config = steered.steering_config["default"]
     if decay is not None:
         config.decay = chosen_decay

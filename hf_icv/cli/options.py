@@ -1,5 +1,6 @@
 """Options that several commands share, so that they are spelled alike."""
 
+import json
 import re
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Option
 
+from hf_icv.models.chat import check_template_kwargs
 from hf_icv.steering.decay import SCHEDULES, LambdaDecay
 
 _model_option = partial(Option, rich_help_panel="Model")
@@ -37,6 +39,10 @@ Decay = Annotated[
         help="exponential:RATE, linear:STEPS, cosine:STEPS or step:STEPS, such as exponential:0.9:0.3, or none.",
     ),
 ]
+TemplateKwargs = Annotated[
+    str | None,
+    _model_option(metavar="JSON", help="""Variables for the chat template, such as '{"enable_thinking": false}'."""),
+]
 
 NoHeader = Annotated[bool, _file_option("--no-header", help="The first row is data.")]
 Encoding = Annotated[str | None, _file_option(help="The file's encoding, if it is not detected.")]
@@ -64,6 +70,16 @@ def parse_layers(text: str | None) -> list[int] | None:
             )
         layers += span
     return layers
+
+
+def parse_template_kwargs(text: str | None) -> dict[str, Any] | None:
+    try:
+        return None if text is None else check_template_kwargs({**json.loads(text)})
+    except (json.JSONDecodeError, TypeError):
+        raise typer.BadParameter(
+            f"""{text!r} is not a JSON object such as '{{"enable_thinking": false}}'.""",
+            param_hint="--chat-template-kwargs",
+        ) from None
 
 
 def parse_decay(text: str | None) -> LambdaDecay | None:

@@ -47,6 +47,7 @@ def fit(
     template: Templates = None,
     answers: Answers = None,
     chat: Chat = False,
+    chat_template_kwargs: o.TemplateKwargs = None,
     layers: o.Layers = None,
     text: o.TextColumn = None,
     label: o.LabelColumn = None,
@@ -69,7 +70,15 @@ def fit(
     Example: hf-icv probe fit statements.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --out truth
     """
     weights, templates = (variance, invariance, covariance, supervision), _templates(template, answers)
-    config = ProbeConfig(method, *weights, templates=templates, layers=o.parse_layers(layers), chat=chat, seed=seed)
+    config = ProbeConfig(
+        method,
+        *weights,
+        templates=templates,
+        layers=o.parse_layers(layers),
+        chat=chat,
+        seed=seed,
+        chat_template_kwargs=o.parse_template_kwargs(chat_template_kwargs),
+    )
     statements, labels = Reader(no_header, encoding, delimiter, sheet, split, subset).statements(file, text, label)
     note(
         f"Read {len(statements)} statements: {labels.count(1)} true, {labels.count(0)} false, "
@@ -143,6 +152,7 @@ def sweep(
     template: Templates = None,
     answers: Answers = None,
     chat: Chat = False,
+    chat_template_kwargs: o.TemplateKwargs = None,
     layers: o.Layers = None,
     text: o.TextColumn = None,
     label: o.LabelColumn = None,
@@ -167,7 +177,13 @@ def sweep(
     names = template or ["default"]
     styles = {name: [name] for name in names} if set(names) <= STYLES.keys() else {"your own": names}
     configs = {
-        style: ProbeConfig(templates=_templates(given, answers), layers=o.parse_layers(layers), chat=chat, seed=seed)
+        style: ProbeConfig(
+            templates=_templates(given, answers),
+            layers=o.parse_layers(layers),
+            chat=chat,
+            seed=seed,
+            chat_template_kwargs=o.parse_template_kwargs(chat_template_kwargs),
+        )
         for style, given in styles.items()
     }
     statements, labels = Reader(no_header, encoding, delimiter, sheet, split, subset).statements(file, text, label)

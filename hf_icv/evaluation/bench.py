@@ -1,5 +1,6 @@
 """The prompts, judges and base-model references that every condition of an evaluation shares."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +11,15 @@ from torch import Tensor
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.model import SteeredModelForCausalLM
 from hf_icv.evaluation import scoring
-from hf_icv.evaluation.judges import Judge, TopicCheck
-from hf_icv.evaluation.prompting import question_of
+from hf_icv.evaluation.judges import Judge, TopicCheck, answer_check
 from hf_icv.fitting import dose
 from hf_icv.fitting.demonstrations import Demonstration
 from hf_icv.fitting.examples import LEAD_IN, encode_examples, encode_prompts
+from hf_icv.models.chat import Prompt, question_of
 from hf_icv.models.core import Model, Tokenizer
-from hf_icv.models.encoding import Encoded, Prompt, check_fits, encode_reply
+from hf_icv.models.encoding import Encoded, check_fits, encode_reply
 from hf_icv.models.runner import Runner
-from hf_icv.models.sampling import continue_prompts, decoding
+from hf_icv.models.sampling import continue_prompts, decoding, own_text
 from hf_icv.reports.report import Result
 from hf_icv.steering.hooks import SteeringHooks
 from hf_icv.steering.plan import Edit
@@ -43,6 +44,8 @@ class Setup:
     held_out: Sequence[Demonstration] = ()
     real_text: Sequence[Demonstration] = ()
     """Its targets have the attribute, and set the usual perplexity if that is above the base model's."""
+    expected: Sequence[re.Pattern[str] | None] = ()
+    """One for each prompt, or none at all if answers are not checked."""
 
 
 class Bench:
@@ -60,7 +63,9 @@ class Bench:
             references.append([target.text for target in examples.targets])
         usual = max(scoring.median(scoring.perplexities(runner, texts)) for texts in references)
         questions = list(map(question_of, setup.prompts))
-        self.scorer = scoring.Scorer(runner, tokenizer, prompts, questions, usual, setup.judge, setup.topic)
+        plain = (own_text(tokenizer, text) for text in unsteered)
+        answers = list(map(answer_check, setup.expected, questions, plain))
+        self.scorer = scoring.Scorer(runner, tokenizer, prompts, questions, usual, setup.judge, setup.topic, answers)
         sampled = dose.sample_continuations(runner, dose.spaced(prompts, dose.MAX_PROMPTS))
         self.divergence = Divergence(self.predictor, sampled)
         self._base_margins = self._margins(None, None) if setup.held_out else None

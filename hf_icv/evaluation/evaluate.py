@@ -3,10 +3,10 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from huggingface_hub.utils.tqdm import tqdm
@@ -15,13 +15,13 @@ from hf_icv.adapter.adapters import pick_name
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.model import SteeredModelForCausalLM
 from hf_icv.evaluation.bench import Bench, Setup
-from hf_icv.evaluation.judges import TOPIC_MODEL, TopicCheck, embedding_check, make_judge
-from hf_icv.evaluation.prompting import few_shot, instructed
+from hf_icv.evaluation.judges import TOPIC_MODEL, Expected, TopicCheck, check_expected, embedding_check, make_judge
+from hf_icv.evaluation.prompting import few_shot
 from hf_icv.fitting.demonstrations import Pairs, are_replies, check_pairs, check_prompts
 from hf_icv.fitting.dose import find_scale
 from hf_icv.fitting.neutral import NEUTRAL_PROMPTS, NEUTRAL_QUESTIONS
+from hf_icv.models.chat import Prompt, has_chat_template, instructed, is_messages, with_template_kwargs
 from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import Prompt, has_chat_template, is_messages
 from hf_icv.models.runner import Runner
 from hf_icv.reports.report import Report, Result
 from hf_icv.steering.vector import SteeringVector
@@ -47,6 +47,8 @@ def evaluate(
     adapter_name: str | None = None,
     batch_size: int | None = None,
     seed: int = 0,
+    expected: Iterable[Expected] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Report:
     """Measure an adapter at several strengths, beside no steering, prompting and a random vector at equal KL.
 
@@ -61,6 +63,9 @@ def evaluate(
         topic: For chat, a sentence-embedding model's id, a function of (question, reply), or `False`.
         max_new_tokens: 24 by default, and 64 for chat.
         temperature: 1 by default, and 0 (greedy) for chat, where that shows loops most.
+        expected: For each prompt, a regular expression that a right reply matches, in any case. A clean success
+            must keep the answer. In chat, the unsteered reply stands in where there is none.
+        chat_template_kwargs: On top of the adapter's own.
     """
     if not isinstance(model, SteeredModelForCausalLM):
         raise TypeError(f"evaluate takes a SteeredModelForCausalLM, not a {type(model).__name__}.")
@@ -71,6 +76,7 @@ def evaluate(
         raise ValueError(f"strengths must be finite numbers, such as (0.5, 1, 1.5), not {strengths!r}.")
     name = pick_name(adapter_name, model.steering_config, model.active_adapters)
     config, vector = model.steering_config[name], model.steering_vector[name]
+    tokenizer = with_template_kwargs(tokenizer, config.chat_template_kwargs, chat_template_kwargs)
     held_out, shots = ([] if given is None else check_pairs(given) for given in (pairs, demonstrations))
     listed = None if prompts is None else check_prompts(prompts)
     if chat is None:
@@ -79,8 +85,14 @@ def evaluate(
     elif chat and not has_chat_template(tokenizer):
         raise ValueError("chat=True needs a chat template, and this tokenizer has none.")
 
+    if expected is not None and listed is None:
+        raise ValueError("expected holds the answers to your own prompts. Give those too.")
+    asked = listed or (NEUTRAL_QUESTIONS if chat else NEUTRAL_PROMPTS)
+    if expected is None and chat:
+        expected = [None] * len(asked)
+
     setup = Setup(
-        prompts=(NEUTRAL_QUESTIONS if chat else NEUTRAL_PROMPTS) if listed is None else listed,
+        prompts=asked,
         chat=chat,
         max_new_tokens=max_new_tokens or (64 if chat else 24),
         temperature=float(not chat) if temperature is None else temperature,
@@ -89,6 +101,7 @@ def evaluate(
         topic=None if not chat or topic is False else embedding_check(topic) if isinstance(topic, str) else topic,
         held_out=held_out,
         real_text=(held_out or shots) if chat else (),
+        expected=() if expected is None else check_expected(expected, len(asked)),
     )
     runner = Runner(model.get_base_model(), batch_size=batch_size, blocks=config.blocks)
     bench = Bench(runner, tokenizer, setup)

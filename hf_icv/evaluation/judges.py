@@ -1,17 +1,21 @@
-"""Decide whether a text has an attribute, and whether a reply is on topic."""
+"""Decide whether a text has an attribute, and whether a reply is on topic and right."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from hf_icv.models.identity import is_hub_id
+from hf_icv.text.answers import keeps_answer
 
 TOPIC_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ON_TOPIC_COSINE = 0.4
 
+Expected: TypeAlias = str | re.Pattern[str] | None
 TopicCheck: TypeAlias = Callable[[str, str], bool]
 
 
@@ -66,3 +70,23 @@ def _verdict(value: Any) -> bool:
     if isinstance(value, str | list | tuple | dict) or value is None or not 0 <= value <= 1:
         raise ValueError(f"The judge returned {value!r}. It takes one text, and returns a bool or a probability.")
     return bool(value >= 0.5)
+
+
+def check_expected(expected: Iterable[Expected], prompts: int) -> list[re.Pattern[str] | None]:
+    """A string ignores case, since a manner may change that. A compiled pattern keeps its own flags."""
+    if isinstance(expected, str | re.Pattern) or len(listed := list(expected)) != prompts:
+        raise ValueError(f"expected must list one regular expression for each of the {prompts} prompts.")
+    patterns = []
+    for index, given in enumerate(listed):
+        try:
+            patterns.append(given if given is None or isinstance(given, re.Pattern) else re.compile(given, re.I))
+        except (re.error, TypeError) as error:
+            raise ValueError(f"expected[{index}] is {given!r}, which is not a regular expression ({error}).") from None
+    return patterns
+
+
+def answer_check(pattern: re.Pattern[str] | None, question: str, unsteered: str) -> Callable[[str], bool]:
+    """Whether a reply is right by the pattern, or with none, whether it keeps the unsteered reply's answer."""
+    if pattern is None:
+        return partial(keeps_answer, question, unsteered)
+    return lambda reply: pattern.search(reply) is not None

@@ -1,29 +1,16 @@
-"""The prompting baselines: the same prompt after an instruction, or after a few targets."""
+"""The few-shot baseline."""
 
 from collections.abc import Sequence
 
 from hf_icv.fitting.demonstrations import Demonstration
-from hf_icv.models.encoding import Prompt, as_turns
+from hf_icv.models.chat import Prompt, as_turns, question_of
 
 SHOTS = 5
 
 
-def question_of(prompt: Prompt) -> str:
-    """The text of the prompt's last turn."""
-    return str(as_turns(prompt)[-1]["content"])
-
-
-def instructed(prompt: Prompt, instruction: str, chat: bool) -> Prompt:
-    if isinstance(prompt, str) and not chat:
-        return f"{instruction}\n\n{prompt}"
-    # In the user's turn, since some templates have no system role.
-    *earlier, last = as_turns(prompt)
-    return [*earlier, {**last, "content": f"{last['content']}\n\n{instruction}"}]
-
-
-def few_shot(prompt: Prompt, demonstrations: Sequence[Demonstration], chat: bool) -> Prompt:
+def few_shot(prompt: Prompt, demonstrations: Sequence[Demonstration], chat: bool, count: int = SHOTS) -> Prompt:
     """The prompt after a few targets, as earlier turns in a chat or as earlier lines."""
-    shots = demonstrations[:SHOTS]
+    shots = demonstrations[:count]
     if isinstance(prompt, str) and not chat:
         lines = (shot.target if shot.prompt is None else f"{question_of(shot.prompt)} {shot.target}" for shot in shots)
         return "\n".join([*lines, prompt])

@@ -1,6 +1,6 @@
 """Score continuations. Each check closes a loophole in the others: a loop pleases judge and perplexity alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -31,6 +31,8 @@ class Scorer:
     usual_perplexity: float
     judge: Judge | None
     topic: TopicCheck | None
+    answers: Sequence[Callable[[str], bool]] = ()
+    """For each prompt, whether a reply keeps the answer."""
 
     def score(self, name: str, strength: float | None, continuations: Sequence[Encoded]) -> Result:
         texts = [own_text(self.tokenizer, continuation) for continuation in continuations]
@@ -45,6 +47,8 @@ class Scorer:
             checks["attribute"] = self.judge.decide(texts)
         if self.topic is not None:
             checks["on_topic"] = list(map(self.topic, self.questions, texts))
+        if self.answers:
+            checks["keeps_answer"] = [is_right(text) for is_right, text in zip(self.answers, texts, strict=True)]
         samples = tuple(
             Sample(prompt=question, text=text, faults=tuple(check for check in checks if not checks[check][index]))
             for index, (question, text) in enumerate(zip(self.questions, texts, strict=True))
@@ -58,6 +62,7 @@ class Scorer:
             fluent=shares["fluent"],
             varied=shares["varied"],
             on_topic=shares.get("on_topic"),
+            keeps_answer=shares.get("keeps_answer"),
             perplexity=median(perplexity),
             repetition=1 - sum(distinct) / len(distinct),
             samples=samples,

@@ -1,11 +1,12 @@
 """`Examples`: checked demonstrations, tokenized for one model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hf_icv.fitting.demonstrations import Demonstrations, Unpaired, are_replies, check_prompts
+from hf_icv.models.chat import Prompt
 from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import Encoded, Prompt, Reply, check_fits, encode_prompt
+from hf_icv.models.encoding import Encoded, Reply, check_fits, encode_prompt
 from hf_icv.models.layout import Layout
 
 LEAD_IN = "Then she wrote:"
@@ -22,6 +23,8 @@ class Examples:
     """Whether each target is the source at its index, rewritten."""
     replies: bool
     """Whether most of them answer a prompt."""
+    lessons: Sequence[Encoded] = ()
+    """Further replies to imitate, which a teacher wrote."""
 
     def pairs(self, *, closed: bool) -> list[tuple[Encoded, Encoded]]:
         """Each source with its target. If `closed`, a chat reply has the marker that ends its turn."""

@@ -1,11 +1,13 @@
 """`fit_icv`: from demonstrations to a steering vector."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from hf_icv.fitting.demonstrations import Pairs, check_demonstrations
 from hf_icv.fitting.fit import Learner, fit
 from hf_icv.fitting.methods import Method, prepare_fit
 from hf_icv.models.capture import Read
+from hf_icv.models.chat import with_template_kwargs
 from hf_icv.models.core import Model, Tokenizer, warn_if_steered
 from hf_icv.models.layout import resolve_layers
 from hf_icv.models.runner import Runner
@@ -28,6 +30,7 @@ def fit_icv(
     lead_in: str | None = None,
     seed: int = 0,
     distributed: bool = True,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> SteeringVector:
     """Fit a vector that steers from the sources towards the targets.
 
@@ -47,10 +50,12 @@ def fit_icv(
         seed: For the order in which `"preference"` takes the pairs.
         distributed: Under `accelerate launch` or `torchrun`, share the examples out among the processes, which
             must then all make this call.
+        chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
     """
     warn_if_steered(model)
     runner = Runner(model, batch_size=batch_size, blocks=blocks)
     learner = Learner(runner, resolve_layers(layers, runner.layout.depth), Workers.of_job() if distributed else ALONE)
     given = check_demonstrations(pairs, sources, targets)
+    tokenizer = with_template_kwargs(tokenizer, chat_template_kwargs)
     examples, objective = prepare_fit(tokenizer, given, learner, method, read, lead_in, seed)
     return fit(examples, objective, learner).vector

@@ -1,4 +1,4 @@
-"""What a vector fitted on replies must keep: their topic, their variety and their end."""
+"""Losses on a reply: to write it, and to keep its topic, its variety and its end."""
 
 import torch
 from torch import Tensor
@@ -29,3 +29,17 @@ def repetition(log_probs: Tensor, tokens: Tensor) -> Tensor:
     first_use = ~same.tril(-1).any(dim=1)
     wrong_repeats = (~same).tril(-1) & first_use
     return -(torch.log1p(-log_probs[:, tokens].exp().clamp_max(0.999)) * wrong_repeats).sum(dim=1).mean()
+
+
+def wanted_probabilities(own: Tensor, best: Tensor) -> Tensor:
+    """[tokens] from the base model's log-probabilities of a reply's tokens and of its own first choices.
+
+    A token that it would choose anyway should stay as likely as it is, and any other become certain. Asking for
+    certainty everywhere would also entrench the model's habits, which another adapter may need to change.
+    """
+    return torch.where(own == best, own.exp(), 1.0)
+
+
+def imitation(own: Tensor, wanted: Tensor) -> Tensor:
+    """The binary cross-entropy of log-probabilities [tokens] against the `wanted` probabilities, as a mean."""
+    return -(wanted * own + (1 - wanted) * torch.log1p(-own.exp().clamp_max(1 - 1e-6))).mean()

@@ -11,6 +11,26 @@ from hf_icv.models.capture import Read
 from hf_icv.models.core import Tokenizer, require_head
 
 Method: TypeAlias = Literal["pca", "mean", "preference"]
+RecipeMethod: TypeAlias = Literal["pca", "mean", "preference", "practice"]
+
+
+def choose_method(
+    method: RecipeMethod | None, given: Demonstrations, read: Read, *, chats: bool, taught: bool
+) -> RecipeMethod:
+    """The method of `from_demonstrations`, given whether the model `chats` and whether there is a teacher."""
+    if method is None and isinstance(given, Unpaired):
+        method = "mean"
+    elif method is None:
+        method = "practice" if taught or (chats and are_replies(given) and read == "mean") else "preference"
+    if method not in get_args(RecipeMethod):
+        raise ValueError(f"method must be one of {get_args(RecipeMethod)}, not {method!r}.")
+    if taught and method != "practice":
+        raise ValueError(f"method={method!r} has no use for a teacher. Give pairs, and leave method out.")
+    if method == "practice" and read != "mean":
+        raise ValueError(f"method='practice' reads no activations, so read={read!r} would do nothing. Leave it out.")
+    if method == "practice" and isinstance(given, Unpaired):
+        raise ValueError("method='practice' needs pairs. For unpaired examples, use method='mean'.")
+    return method
 
 
 def prepare_fit(

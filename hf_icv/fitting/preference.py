@@ -47,7 +47,7 @@ class Preference:
 
     def solve(self, examples: Examples, learner: Learner) -> Solution:
         mean = MeanShift(self.read).solve(examples, learner).directions
-        runner, layers, pairs = learner.runner.for_many_passes(), learner.layers, examples.pairs(closed=True)
+        runner, layers, pairs = learner.runner.for_training(), learner.layers, examples.pairs(closed=True)
         schedule = _REPLIES if examples.replies else _TEXTS
         drawn = draws(len(pairs), schedule.pairs_per_step, schedule.steps, self.seed)
         used = sorted({index for draw in drawn for index in draw})
@@ -113,7 +113,7 @@ class _Loss:
             texts += self.pairs[index]
             if imitate:
                 texts.append(losses.misplaced(self.pairs[index][1], self.pairs[other][1]))
-        predicted = iter(self.predictor.predict_each(texts, edit))
+        predicted = iter(self.predictor.predict_each(texts, edit, "seen" if imitate else "target"))
 
         terms = []
         for index, _ in group:

@@ -1,7 +1,7 @@
 """Bring a `config.json` of an older format version up to the current one.
 
-A new optional field needs no new version. A change to what a stored field means does: add a function here, and
-fixtures that the last release saved.
+A field that is seldom used needs no new version, since it is left out at its default. Anything else that older
+releases could not read does, so that they ask for an upgrade: add a function here, and fixtures of the new version.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,13 @@ from typing import Any, TypeAlias
 
 Migration: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
 
-MIGRATIONS: list[Migration] = []
+
+def _add_nothing(config: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 only adds optional fields: a description, template variables, and more on recipe and evaluation."""
+    return config
+
+
+MIGRATIONS: list[Migration] = [_add_nothing]
 """The first takes version 1 to 2, the second 2 to 3, and so on."""
 
 FORMAT_VERSION = 1 + len(MIGRATIONS)

@@ -107,5 +107,8 @@ def _tree_attention(rows: Sequence[Row], width: int, dtype: torch.dtype) -> dict
         for path in map(torch.tensor, row.columns.values()):
             visible[place, path[:, None], path] = True
             positions[place, path] = torch.arange(len(path))
-    mask = torch.zeros(visible.shape, dtype=dtype).masked_fill(~visible.tril(), torch.finfo(dtype).min)
-    return {"attention_mask": mask[:, None], "position_ids": positions}
+    return {"attention_mask": additive_mask(visible.tril(), dtype)[:, None], "position_ids": positions}
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)

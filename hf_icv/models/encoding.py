@@ -1,15 +1,11 @@
 """Tokenize texts, prompts and replies, and keep track of which tokens are the text's own."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from hf_icv.models.chat import Messages, Prompt, as_turns, frame_reply, has_chat_template, prompt_ids, renders_text
 from hf_icv.models.core import Tokenizer
-
-Messages: TypeAlias = Sequence[Mapping[str, Any]]
-Prompt: TypeAlias = str | Messages
-
-_PLACEHOLDER = "HFICVREPLYHERE"
 
 
 class Encoded(NamedTuple):
@@ -42,23 +38,10 @@ class Reply(NamedTuple):
         return Encoded(self.text.ids + self.end, self.text.start)
 
 
-def has_chat_template(tokenizer: Tokenizer) -> bool:
-    return bool(getattr(tokenizer, "chat_template", None))
-
-
-def is_messages(value: Any) -> bool:
-    return (
-        isinstance(value, list | tuple)
-        and len(value) > 0
-        and all(isinstance(turn, Mapping) and "role" in turn and "content" in turn for turn in value)
-    )
-
-
 def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, *, chat: bool = True) -> tuple[int, ...]:
     """The ids that a model continues: under the chat template, if `chat` and there is one."""
     if _is_chat(tokenizer, prompt, chat):
-        rendered = _render(tokenizer, as_turns(prompt), add_generation_prompt=True)
-        return _tokenize(tokenizer, rendered, special=False).ids
+        return prompt_ids(tokenizer, as_turns(prompt))
     return _tokenize(tokenizer, str(prompt), special=True).ids
 
 
@@ -67,9 +50,7 @@ def encode_reply(tokenizer: Tokenizer, text: str, prompt: Prompt | None = None, 
     if prompt is None:
         reply = Reply(_tokenize(tokenizer, text, special=True))
     elif _is_chat(tokenizer, prompt, chat):
-        before, shown, after = _render_reply(tokenizer, as_turns(prompt), text)
-        end = _tokenize(tokenizer, after.strip(), special=False).ids[:1]
-        reply = Reply(_encode_after(tokenizer, before, shown, special=False), end)
+        reply = _encode_turn(tokenizer, as_turns(prompt), text)
     else:
         gap = "" if str(prompt)[-1:].isspace() or text[:1].isspace() else " "
         reply = Reply(_encode_after(tokenizer, f"{prompt}{gap}", text, special=True))
@@ -100,26 +81,18 @@ def _is_chat(tokenizer: Tokenizer, prompt: Prompt, chat: bool) -> bool:
     return True
 
 
-def as_turns(prompt: Prompt) -> list[Mapping[str, Any]]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-
-
-def _render(tokenizer: Tokenizer, turns: Messages, **options: Any) -> str:
-    return str(tokenizer.apply_chat_template([dict(turn) for turn in turns], tokenize=False, **options))
-
-
-def _render_reply(tokenizer: Tokenizer, turns: Messages, reply: str) -> tuple[str, str, str]:
-    """The conversation as (before, reply, after). Searching for the reply could find it in the prompt."""
-    frame, whole = (
-        _render(tokenizer, [*turns, {"role": "assistant", "content": content}]) for content in (_PLACEHOLDER, reply)
-    )
-    before, found, after = frame.rpartition(_PLACEHOLDER)
-    if not (found and whole.startswith(before) and whole.endswith(after)):
-        raise ValueError(
-            f"The chat template rewrites the reply {reprlib.repr(reply)}, so its tokens cannot be told from "
-            "the template's. Remove the markup that the template reacts to, such as a reasoning tag."
-        )
-    return before, whole[len(before) : len(whole) - len(after)], after
+def _encode_turn(tokenizer: Tokenizer, turns: Messages, text: str) -> Reply:
+    """The generation prompt token for token, and then the reply as the model would write it."""
+    context = prompt_ids(tokenizer, turns)
+    before, text, after = frame_reply(tokenizer, turns, text) if renders_text(tokenizer) else ("", text, "")
+    lead, whole = (_tokenize(tokenizer, part, special=False).ids for part in (before, before + text))
+    # Generation cannot go back to make one token across the seam.
+    own = whole[len(lead) :] if whole[: len(lead)] == lead else _tokenize(tokenizer, text, special=False).ids
+    end = _tokenize(tokenizer, after.strip(), special=False).ids[:1] if after.strip() else ()
+    is_marker = bool(end) and end[0] in tokenizer.added_tokens_decoder
+    if not is_marker and tokenizer.eos_token_id is not None:
+        end = (tokenizer.eos_token_id,)
+    return Reply(Encoded(context + own, len(context)), end)
 
 
 def _encode_after(tokenizer: Tokenizer, before: str, text: str, *, special: bool) -> Encoded:

@@ -69,3 +69,17 @@ def _pass_arguments(see: Callable[[Any, Any], None], module: nn.Module, args: An
     # alone, half added or half removed, and is then none of its business.
     if kwargs is not None:
         see(args, kwargs)
+
+
+@contextmanager
+def feeding(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Give the module `change(x)` in place of its first argument x."""
+    thread = threading.get_ident()
+
+    def hook(module: nn.Module, args: Any) -> Any:
+        return (change(args[0]), *args[1:]) if args and threading.get_ident() == thread else None
+
+    with HOOKS_LOCK:
+        handle = module.register_forward_pre_hook(hook)
+    with handle:
+        yield

@@ -1,52 +1,117 @@
-"""Teacher-forced probabilities of texts."""
+"""Teacher-forced probabilities of texts, in memory that does not grow with tokens × vocabulary."""
 
-import inspect
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from hf_icv.models.batches import Batch
 from hf_icv.models.core import unwrap
 from hf_icv.models.encoding import Encoded
+from hf_icv.models.hooks import feeding
 from hf_icv.models.modes import evaluating
 from hf_icv.models.runner import Runner
+
+Keep: TypeAlias = Literal["target", "best", "seen", "all"]
+"""Whose log-probabilities to keep at each position.
+
+The token that came, that one and the likeliest, any that came in the batch, or all.
+"""
+
+_LOGITS_AT_ONCE = 2**24
 
 
 class Predictions(NamedTuple):
     """The model's prediction for each of the texts' own tokens in a batch."""
 
-    log_probs: Tensor  # [tokens, vocabulary]
-    targets: Tensor  # [tokens], the ids that came
+    log_probs: Tensor  # [tokens, kept]
+    targets: Tensor  # [tokens], the column of the token that came
     owners: Tensor  # [tokens], the place in `batch.members` of each token's text
 
     def of_targets(self) -> Tensor:
         """[tokens]: the log-probability of the token that came."""
         return self.log_probs.gather(1, self.targets[:, None])[:, 0]
 
+    def split(self, count: int) -> list["Predictions"]:
+        """One for each of the `count` texts."""
+        sizes = self.owners.bincount(minlength=count).tolist()
+        return [Predictions(*part) for part in zip(*(field.split(sizes) for field in self), strict=True)]
+
     def per_text(self, values: Tensor, count: int) -> Tensor:
         """Sum one value a token into one a text."""
         return values.new_zeros(count).index_add(0, self.owners, values)
 
 
-def predict(runner: Runner, batch: Batch, texts: Sequence[Encoded]) -> Predictions:
-    """Nothing predicts a token with no context, so a text's first token is skipped if it has none."""
+def predict(
+    runner: Runner,
+    batch: Batch,
+    texts: Sequence[Encoded],
+    keep: Keep = "target",
+    during: AbstractContextManager[None] | None = None,
+) -> Predictions:
+    """Nothing predicts a token with no context, so a text's first token is skipped if it has none.
+
+    `during` is entered for the pass over the batch, and not for those that only run the head.
+    """
     entries = [
         (slots[place - 1], texts[member].ids[place], owner)
         for owner, (member, slots) in enumerate(zip(batch.members, batch.slots, strict=True))
         for place in range(max(texts[member].start, 1), len(slots))
     ]
     slots, targets, owners = torch.tensor(entries, dtype=torch.long).view(-1, 3).to(runner.device).T
-    width = batch.offsets.shape[1]
-    rows, columns = slots // width, slots % width
-    options = {}
-    if "logits_to_keep" in inspect.signature(unwrap(runner.model).forward).parameters:
-        options["logits_to_keep"], columns = columns.unique(return_inverse=True)
-    logits = runner.forward(batch, **options).logits.to(runner.device)
-    if not options:
-        logits = logits[:, -width:]  # prompt tuning puts its own positions first
-    return Predictions(logits[rows, columns].float().log_softmax(dim=-1), targets, owners)
+    seen, among_seen = targets.unique(return_inverse=True)
+
+    def kept(logits: Tensor, ids: Tensor) -> Tensor:
+        log_probs = logits.to(runner.device).float().log_softmax(dim=-1)
+        if keep == "target":
+            return log_probs.gather(1, ids[:, None])
+        if keep == "best":
+            return log_probs.gather(1, torch.stack([ids, log_probs.argmax(dim=1)], dim=1))
+        return log_probs[:, seen] if keep == "seen" else log_probs
+
+    def kept_from(hidden: Tensor, ids: Tensor) -> Tensor:
+        return kept(_apply_head(runner, hidden), ids)
+
+    size = max(1, _LOGITS_AT_ONCE // runner.vocabulary)
+    with during or nullcontext():
+        logits, waiting = _first_logits(runner, batch, slots, size)
+    parts = [kept(logits, targets[: len(logits)])]
+    # A backward pass computes each later part again, so that none has to be held for it.
+    for hidden, ids in zip(waiting, targets[len(logits) :].split(size), strict=False):
+        parts.append(checkpoint(kept_from, hidden, ids, use_reentrant=False, preserve_rng_state=False))
+    columns = {"seen": among_seen, "all": targets}.get(keep, torch.zeros_like(targets))
+    return Predictions(torch.cat(parts), columns, owners)
+
+
+def _first_logits(runner: Runner, batch: Batch, slots: Tensor, size: int) -> tuple[Tensor, list[Tensor]]:
+    """Logits [tokens, vocabulary] for the first `size` slots, and the head's inputs for the rest, in parts."""
+    parts: list[Tensor] = []
+
+    def at_slots(values: Tensor) -> Tensor:
+        own = values[:, -batch.offsets.shape[1] :]  # prompt tuning puts its own positions first
+        return own.flatten(0, 1)[slots.to(values.device)]
+
+    def first_part(hidden: Tensor) -> Tensor:
+        parts.extend(at_slots(hidden).split(size))
+        return parts[0][None]
+
+    head = unwrap(runner.model).get_output_embeddings()
+    with feeding(head, first_part) if head is not None else nullcontext():
+        logits = runner.forward(batch).logits
+    # A model that never calls its head as a module has made all the logits already.
+    return (logits[0], parts[1:]) if parts else (at_slots(logits), [])
+
+
+def _apply_head(runner: Runner, hidden: Tensor) -> Tensor:
+    """By a pass over one token, so that whatever the model does after its head, such as capping, is done too."""
+    core = unwrap(runner.model)
+    inputs = runner.layout.task.inputs(torch.ones(1, 1, dtype=torch.long, device=runner.device))
+    with feeding(core.get_output_embeddings(), lambda _: hidden[None]):
+        logits: Tensor = core(**inputs, use_cache=False).logits[0]
+    return logits
 
 
 def log_likelihoods(

@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 
 _CPU_TOKENS = 768  # beyond this, activations fall out of the cache and each token costs more
 _ACCELERATOR_TOKENS = 8192
+_TRAINING_TOKENS = 1024  # a backward pass holds several MB for each token of an 8B model
 _SHORTEST_ROW = 256
 _LONGEST_ROW = 4096  # a packed row's attention mask grows with its square
 
@@ -50,13 +51,24 @@ class Runner:
         self.dtype: torch.dtype = unwrap(model).dtype
         self.budget = _CPU_TOKENS if self.device.type == "cpu" else _ACCELERATOR_TOKENS
 
+    @property
+    def vocabulary(self) -> int:
+        size: int = unwrap(self.model).config.get_text_config(decoder=True).vocab_size
+        return size
+
+    def for_training(self) -> "Runner":
+        """The same, for many passes that each keep their activations for a backward pass."""
+        runner = self.for_many_passes()
+        runner.budget = min(runner.budget, _TRAINING_TOKENS)
+        return runner
+
     def for_many_passes(self) -> "Runner":
         """The same, with `repeated` set."""
         return Runner(self.model, batch_size=self.batch_size, blocks=self.layout.path, repeated=True)
 
     def map(self, work: Callable[[Batch], Result], texts: Sequence[Encoded]) -> Iterator[tuple[Batch, Result]]:
         """Call `work` on batches that cover the texts, with smaller ones if memory runs out."""
-        self._check_vocabulary(texts)
+        self.check_vocabulary(texts)
         groups = list(group_rows(self._rows(texts), self.budget, self.batch_size))
         while groups:
             batch = self.layout.task.collate(groups.pop(0), self.device, self.dtype)
@@ -103,7 +115,12 @@ class Runner:
         """The model's output for the batch, with no cache."""
         return self.model(**batch.inputs, use_cache=False, **options)
 
-    def _check_vocabulary(self, texts: Sequence[Encoded]) -> None:
+    def agree(self, fast: Tensor, plain: Tensor) -> bool:
+        """Whether the results of two ways to run the model differ by no more than rounding."""
+        tolerance = max(1e-4, 4 * torch.finfo(self.dtype).eps)
+        return bool((fast.float() - plain.float()).norm() <= tolerance * plain.float().norm())
+
+    def check_vocabulary(self, texts: Sequence[Encoded]) -> None:
         size = None
         with suppress(NotImplementedError):
             size = getattr(unwrap(self.model).get_input_embeddings(), "num_embeddings", None)
@@ -139,8 +156,7 @@ class Runner:
 
         Recurrent layers, attention windows and positions taken from the column all fail this.
         """
-        vocabulary = unwrap(self.model).config.get_text_config(decoder=True).vocab_size
-        ids = torch.randint(vocabulary // 2, (limit,), generator=torch.Generator().manual_seed(0)).tolist()
+        ids = torch.randint(self.vocabulary // 2, (limit,), generator=torch.Generator().manual_seed(0)).tolist()
         text = Encoded(tuple(ids[:longest]), 0)
         row = Row()
         for index, start in enumerate(range(longest, limit, longest - 1), start=1):
@@ -154,5 +170,4 @@ class Runner:
 
         with evaluating(self.model):
             packed, plain = read([row]), read(plain_rows([text]))
-        tolerance = max(1e-4, 4 * torch.finfo(self.dtype).eps)
-        return bool((packed - plain).norm() <= tolerance * plain.norm())
+        return self.agree(packed, plain)

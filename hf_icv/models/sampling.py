@@ -38,8 +38,7 @@ def continue_prompts(
     `options` go to `generate`. The global random state is neither read nor changed.
     """
     device = input_device(model)
-    ends = unwrap(model).generation_config.eos_token_id
-    ends = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+    ends = end_tokens(model)
     options = {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False} | options
     size = batch_size or 64
     texts = []
@@ -62,6 +61,12 @@ def continue_prompts(
                 length = next((place + 1 for place, token in enumerate(new) if token in ends), len(new))
                 texts.append(Encoded((*prompt, *new[:length]), len(prompt)))
     return texts
+
+
+def end_tokens(model: Model) -> list[int]:
+    """The tokens at which `generate` stops."""
+    ends = unwrap(model).generation_config.eos_token_id
+    return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
 
 
 def decoding(temperature: float) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """`ProbeConfig`: which probe to fit, on which texts and layers."""
 
-from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass
-from typing import Literal, TypeAlias, get_args
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, TypeAlias, get_args
 
+from hf_icv.models.chat import check_template_kwargs
 from hf_icv.models.layout import check_layers
 from hf_icv.probes.templates import TemplateLike, check_templates
 from hf_icv.probes.vincs import Weights, check_erase
@@ -27,6 +28,7 @@ class ProbeConfig:
         chat: Ask each template as a user's turn under the chat template, with the answer as the reply.
         validation: The share of the labelled examples that is held out to choose the layer.
         seed: For the split and CCS's restarts.
+        chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
     """
 
     method: Method = "vincs"
@@ -41,6 +43,7 @@ class ProbeConfig:
     chat: bool = False
     validation: float = 0.2
     seed: int = 0
+    chat_template_kwargs: Mapping[str, Any] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         if self.method not in get_args(Method):
@@ -51,6 +54,7 @@ class ProbeConfig:
         if self.method != "vincs" and any(weight is not None for weight in given):
             raise ValueError(f"method={self.method!r} takes no weights. Leave them out, or use method='vincs'.")
         Weights().override(*given)
+        object.__setattr__(self, "chat_template_kwargs", check_template_kwargs(self.chat_template_kwargs))
         object.__setattr__(self, "templates", check_templates(self.templates))
         object.__setattr__(self, "erase", None if self.erase is None else check_erase(self.erase))
         object.__setattr__(self, "layers", None if self.layers is None else tuple(check_layers(self.layers)))

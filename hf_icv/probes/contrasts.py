@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from hf_icv.models.capture import capture
+from hf_icv.models.chat import has_chat_template
 from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import Encoded, check_fits, encode_reply, has_chat_template
+from hf_icv.models.encoding import Encoded, check_fits, encode_reply
 from hf_icv.models.likelihood import log_likelihoods
 from hf_icv.models.runner import Runner
 from hf_icv.probes.templates import Template

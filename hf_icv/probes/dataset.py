@@ -10,8 +10,8 @@ from huggingface_hub.utils.tqdm import tqdm
 from torch import Tensor
 
 from hf_icv.models.capture import capture
+from hf_icv.models.chat import has_chat_template, with_template_kwargs
 from hf_icv.models.core import Tokenizer, require_head, unwrap
-from hf_icv.models.encoding import has_chat_template
 from hf_icv.models.layout import resolve_layers
 from hf_icv.models.runner import Runner
 from hf_icv.models.store import by_layer
@@ -67,6 +67,7 @@ def prepare(
     workers: Workers = ALONE,
 ) -> ProbeData:
     """Check, tokenize and split the statements. With no labels, the model's own answers stand in."""
+    tokenizer = with_template_kwargs(tokenizer, config.chat_template_kwargs)
     examples = check_statements(statements)
     known = check_labels(labels, len(examples))
     if len(examples) < _FEWEST_EXAMPLES:

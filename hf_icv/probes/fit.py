@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from hf_icv.models.chat import check_template_kwargs
 from hf_icv.models.core import Model, Tokenizer, warn_if_steered
 from hf_icv.models.identity import describe
 from hf_icv.models.runner import Runner
@@ -67,6 +68,7 @@ def fit_probe(
         erase=data.erase,
         templates=tuple((template.text, template.negative, template.positive) for template in data.templates),
         chat=config.chat,
+        chat_template_kwargs=check_template_kwargs(config.chat_template_kwargs),
         validation_share=config.validation,
         seed=config.seed,
         layer=earliest_informative({layer: found.auroc for layer, found in figures.items()}),

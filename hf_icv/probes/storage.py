@@ -11,7 +11,7 @@ from hf_icv.hub.fetch import Source
 from hf_icv.hub.format import Artifact, Header
 from hf_icv.probes.config import Method
 from hf_icv.probes.readout import Figures, Readout
-from hf_icv.records import Count, Record
+from hf_icv.records import Count, Record, optional
 
 SIGNIFICANCE = 0.05
 
@@ -65,6 +65,7 @@ class StoredProbe(Header):
     erase: tuple[str, ...]
     templates: Annotated[tuple[tuple[str, str, str], ...], Field(max_length=1024)]
     chat: bool
+    chat_template_kwargs: dict[str, Any] | None = optional()
     validation_share: float
     seed: int
     layer: Count

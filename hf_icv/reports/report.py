@@ -6,7 +6,7 @@ from typing import IO, Annotated, Any, Self
 
 from pydantic import Field
 
-from hf_icv.records import Count, Record
+from hf_icv.records import Count, Record, optional
 
 _CARD_SAMPLES = 4
 
@@ -26,7 +26,7 @@ class Sample(Record):
     prompt: str
     text: str
     faults: tuple[str, ...]
-    """The checks that it failed, among "attribute", "fluent", "varied" and "on_topic"."""
+    """The checks that it failed, among "attribute", "fluent", "varied", "on_topic" and "keeps_answer"."""
 
 
 class Result(Record):
@@ -40,6 +40,7 @@ class Result(Record):
     fluent: Estimate
     varied: Estimate
     on_topic: Estimate | None
+    keeps_answer: Estimate | None = optional()
     preferred: Estimate | None = None
     """Held-out pairs whose target is likelier per token than their source."""
     gain: Estimate | None = None
@@ -58,6 +59,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "fluent": ("Fluent", lambda share: f"{share.value:.2f}"),
     "varied": ("No loop", lambda share: f"{share.value:.2f}"),
     "on_topic": ("On topic", lambda share: f"{share.value:.2f}"),
+    "keeps_answer": ("Keeps the answer", lambda share: f"{share.value:.2f}"),
     "preferred": ("Target preferred", str),
     "gain": ("Gain (nats a token)", str),
     "kl": ("KL", "{:.2f}".format),
@@ -131,7 +133,11 @@ class Report(Record):
         result = next((result for result in self.results if result.strength == 1), None)
         if result is None:
             return {}
-        shares = {"clean_success": result.clean, "target_preferred": result.preferred}
+        shares = {
+            "clean_success": result.clean,
+            "keeps_answer": result.keeps_answer,
+            "target_preferred": result.preferred,
+        }
         return {name: share.value for name, share in shares.items() if share} | {"perplexity": result.perplexity}
 
     def for_card(self, *, samples: bool) -> Self:

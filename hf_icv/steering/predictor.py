@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_icv.models.batches import Batch
 from hf_icv.models.encoding import Encoded
-from hf_icv.models.likelihood import Predictions, log_likelihoods, predict
+from hf_icv.models.likelihood import Keep, Predictions, log_likelihoods, predict
 from hf_icv.models.modes import evaluating
 from hf_icv.models.runner import Runner
 from hf_icv.steering.frame import Frame
@@ -34,18 +34,16 @@ class Predictor:
         factor = torch.tensor([multiplier], dtype=torch.float32, device=device)
         return Edit(settings, {layer: directions[layer].to(device) for layer in layers}, factor)
 
-    def predict(self, batch: Batch, texts: Sequence[Encoded], edit: Edit | None) -> Predictions:
+    def predict(self, batch: Batch, texts: Sequence[Encoded], edit: Edit | None, keep: Keep = "target") -> Predictions:
         """For one batch of the `texts`. `None` leaves the model unsteered."""
-        with self.hooks.following(None if edit is None else Plan([edit]), Frame.of_one_request(batch.offsets)):
-            return predict(self.runner, batch, texts)
+        steering = self.hooks.following(None if edit is None else Plan([edit]), Frame.of_one_request(batch.offsets))
+        return predict(self.runner, batch, texts, keep, steering)
 
-    def predict_each(self, texts: Sequence[Encoded], edit: Edit | None) -> list[Predictions]:
+    def predict_each(self, texts: Sequence[Encoded], edit: Edit | None, keep: Keep) -> list[Predictions]:
         """The predictions for each text, in order."""
         found: dict[int, Predictions] = {}
-        for batch, predictions in self.runner.map(lambda batch: self.predict(batch, texts, edit), texts):
-            counts = predictions.owners.bincount(minlength=len(batch.members)).tolist()
-            parts = zip(*(field.split(counts) for field in predictions), strict=True)
-            found |= {member: Predictions(*part) for member, part in zip(batch.members, parts, strict=True)}
+        for batch, predictions in self.runner.map(lambda batch: self.predict(batch, texts, edit, keep), texts):
+            found |= zip(batch.members, predictions.split(len(batch.members)), strict=True)
         return [found[index] for index in range(len(texts))]
 
     def log_likelihoods(self, texts: Sequence[Encoded], edit: Edit | None) -> Tensor:
@@ -70,18 +68,18 @@ class Change(NamedTuple):
 
 
 class Divergence:
-    """How predictions change along some texts. The base model's pass is made once."""
+    """How predictions change along some short texts. The base model's pass is made once."""
 
     def __init__(self, predictor: Predictor, texts: Sequence[Encoded]) -> None:
         self.predictor, self.texts = predictor, texts
         with evaluating(predictor.runner.model):
-            self.base = predictor.predict_each(texts, None)
+            self.base = predictor.predict_each(texts, None, "all")
 
     def __call__(self, edit: Edit | None, prompts: Sequence[tuple[int, ...]] | None = None) -> Change:
         """`prompts` replace the texts' own, to measure what prompting does."""
         texts = self.texts if prompts is None else list(map(Encoded.after, self.texts, prompts))
         with evaluating(self.predictor.runner.model):
-            pairs = zip(self.base, self.predictor.predict_each(texts, edit), strict=True)
+            pairs = zip(self.base, self.predictor.predict_each(texts, edit, "all"), strict=True)
             changes = torch.cat([_compare(base.log_probs, other.log_probs) for base, other in pairs])
         return Change(*changes.mean(dim=0).tolist())
 

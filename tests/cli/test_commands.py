@@ -207,3 +207,20 @@ def test_from_a_hub_data_set_to_a_shared_adapter(hub, tmp_path):
     assert b'model="me/cheerful"' in files["README.md"]
     assert PAIRS[0][0].encode() not in b"".join(files.values())
     assert str(tmp_path).encode() not in b"".join(hub.repos["me/truth"].files().values())
+
+
+def test_fit_takes_an_instruction_and_a_teacher_and_shows_what_it_did(run):
+    Path("prompts.txt").write_text("Hi\nWhy?\n")
+    options = ("--description=Shouts.", '--chat-template-kwargs={"loud": true}')
+    output = run("fit --instruction Shout. --model base --teacher base --prompts prompts.txt --out a", *options)
+    assert all(words in output.out for words in ("Unsteered", "Prado", "whether answers are kept"))
+    config = SteeredModelForCausalLM.from_pretrained("a").steering_config["default"]
+    assert (config.description, config.chat_template_kwargs) == ("Shouts.", {"loud": True})
+    assert (config.recipe.method, config.recipe.teacher, config.recipe.lessons) == ("instruction", "a local model", 2)
+
+
+@pytest.mark.parametrize(
+    "options", ["pairs.csv --instruction Hi", "--instruction Hi --method mean", "pairs.csv --chat-template-kwargs no"]
+)
+def test_fit_refuses_options_that_do_not_go_together(run, options):
+    assert "Usage" in run(f"fit --model base --out a {options}", status=2).err

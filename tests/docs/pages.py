@@ -16,7 +16,7 @@ from hf_icv.cli.app import main
 from tests.support.hub import ROOT, Hub
 from tests.support.tiny import make_model, make_tokenizer
 
-MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
+MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 

@@ -16,7 +16,7 @@ import typer
 import hf_icv
 from hf_icv.cli.app import app
 from hf_icv.fitting.dose import DoseCurve
-from hf_icv.fitting.recipe import Recipe
+from hf_icv.fitting.fitted import Recipe
 from hf_icv.linalg.leace import Eraser
 from hf_icv.models.identity import Signature
 from hf_icv.probes.readout import Figures

@@ -1,5 +1,7 @@
 import json
 import math
+import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -12,10 +14,11 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, pipelin
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, SteeringVector, evaluate
 from hf_icv.cli.app import main
 from hf_icv.evaluation.judges import make_judge
-from hf_icv.evaluation.prompting import few_shot, instructed
+from hf_icv.evaluation.prompting import few_shot
 from hf_icv.evaluation.scoring import Scorer
 from hf_icv.fitting.demonstrations import check_pairs
 from hf_icv.fitting.examples import LEAD_IN
+from hf_icv.models.chat import instructed
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.runner import Runner
 from tests.support.tiny import PAIRS, generate, make_tokenizer, steer
@@ -126,6 +129,8 @@ def test_a_classifier_judges_by_its_label(tokenizer, base_folder):
     [
         ({"strengths": [math.nan]}, "finite"),
         ({"judge": lambda text: "yes"}, "bool or a probability"),
+        ({"expected": ["a"]}, "each of the 5 prompts"),
+        ({"expected": ["a", "b", "(", "d", "e"]}, r"expected\[2\] is '\(', which is not a regular"),
         ({"chat": True}, "chat template"),
         ({"max_new_tokens": 300}, "context holds"),
     ],
@@ -186,3 +191,28 @@ def test_a_random_baseline_out_of_reach_costs_no_other_result(model, tokenizer, 
     with pytest.warns(UserWarning, match="left out"):
         report = evaluate(steer(model), tokenizer, PROMPTS, strengths=torch.tensor([1.0, 2.0]), **QUICK)
     assert [result.strength for result in report.results] == [0, 1, 2]
+
+
+def test_a_clean_success_must_match_what_is_expected_in_any_case(towards_z, tokenizer):
+    expected = ["Z", re.compile("Z{3}"), "z", "never", "z"]
+    report = evaluate(towards_z, tokenizer, PROMPTS, judge=has_z, expected=expected, strengths=[3], **QUICK)
+    lost = ["keeps_answer" in sample.faults for sample in report.at(3).samples]
+    assert lost == [False, True, False, True, False]
+    assert report.at(3).keeps_answer.value == 0.6
+    assert "Keeps the answer" in str(report)
+
+
+def test_in_chat_the_unsteered_reply_stands_in_for_the_answer(model):
+    options = {"chat": True, "topic": False, "strengths": [1e-6, 30], "max_new_tokens": 30}
+    report = evaluate(steer(model), make_tokenizer(chat=True), PROMPTS, **options)
+    assert report.at(0).keeps_answer.value == report.at(1e-6).keeps_answer.value == 1
+    assert report.at(30).keeps_answer.value < 0.5
+
+
+def test_the_command_reads_what_is_expected_from_a_column(towards_z, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    towards_z.save_pretrained("a")
+    Path("asked.csv").write_text("prompt,answer\nHi,z\nOnce,never\n")
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(shlex.split("evaluate a --prompts asked.csv --expected answer -s 3 --max-new-tokens 8 --json"))
+    assert json.loads(capsys.readouterr().out)["results"][1]["keeps_answer"]["value"] == 0.5

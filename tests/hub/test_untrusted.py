@@ -30,7 +30,7 @@ def edit(folder, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2, "new_field": 1}, "format_version 2.*Upgrade"),
+        ({"format_version": 99, "new_field": 1}, "format_version 99.*Upgrade"),
         ({"format_version": "1"}, "'format_version' is '1'"),
         ({"strength": "1.0"}, "'strength' is '1.0'"),
         ({"strength": True}, "'strength' is True"),
@@ -38,6 +38,7 @@ def edit(folder, **changes):
         ({"layers": [0.5]}, "'layers.0' is 0.5"),
         ({"layers": [0] * 5000}, "'layers'.*at most 4096"),
         ({"rule": "os.system"}, "'rule' is 'os.system'"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "'chat_template' is not one"),
         ({"kind": []}, "'kind' is"),
         ({"decay": {"schedule": "os.system"}}, "unknown schedule"),
         ({"decay": {"schedule": "linear", "rate": 0.5}}, "do not fit"),

@@ -2,12 +2,16 @@
 
 import contextlib
 import warnings
+from unittest import mock
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from hf_icv import ExponentialDecay, ProbeConfig, SteeredModelForCausalLM, SteeringConfig, fit_icv, fit_probe
+from hf_icv.models import likelihood
+from hf_icv.models.encoding import Encoded
 from hf_icv.models.layout import find_layout
+from hf_icv.models.runner import Runner
 from tests.support.tiny import LABELS, PAIRS, STATEMENTS, assert_close, generate, make_tokenizer
 
 SIZES = {
@@ -132,6 +136,11 @@ def check(model):
     assert_close(generate(steered, INPUTS, 4, use_cache=False)[1], cached, tolerance)
     steered.unload()
     assert_close(with_plain_hooks(model, layout.blocks(model), vector, sequences[:, :-1]), cached[:, -1], tolerance)
+
+    ids = INPUTS["input_ids"]
+    expected = model(**INPUTS).logits[0, :-1].log_softmax(dim=-1).gather(1, ids[0, 1:, None]).sum()
+    with mock.patch.object(likelihood, "_LOGITS_AT_ONCE", 1):  # the head takes one token at a time
+        assert_close(likelihood.log_likelihoods(Runner(model), [Encoded(tuple(ids[0].tolist()), 1)])[0], expected, 1e-3)
 
     with warnings.catch_warnings(action="ignore"):
         probe = fit_probe(model, tokenizer, STATEMENTS[:12], LABELS[:12], config=ONE_TEMPLATE)

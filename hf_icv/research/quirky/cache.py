@@ -83,8 +83,7 @@ class Cache:
                 last = hidden.flatten(0, 1)[[slots[-1] for slots in batch.slots]]
                 activations[batch.members, layer] = last.float().cpu()
 
-            with watching(dict(enumerate(layout.blocks(runner.model))), keep):
-                return predict(runner, batch, texts)
+            return predict(runner, batch, texts, during=watching(dict(enumerate(layout.blocks(runner.model))), keep))
 
         likelihoods = log_likelihoods(runner, texts, predict_and_keep)
         check_finite(activations, range(layout.depth), runner.dtype)

@@ -1,26 +1,24 @@
-"""The recipe of `from_demonstrations`: choose what the caller left open, fit, and find the dose."""
+"""The recipe for all but practice: choose what the caller left open, fit, and calibrate the dose."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from hf_icv.fitting.demonstrations import Demonstrations, Unpaired, are_replies
 from hf_icv.fitting.dose import CONTINUATION_TOKENS, calibrate, check_target_kl
 from hf_icv.fitting.examples import LEAD_IN, encode_examples, encode_prompts
 from hf_icv.fitting.fit import Learner, fit
+from hf_icv.fitting.fitted import Fitted, Recipe
 from hf_icv.fitting.methods import Method, prepare_fit
 from hf_icv.fitting.neutral import NEUTRAL_PROMPTS
 from hf_icv.models.capture import Read
+from hf_icv.models.chat import Prompt, has_chat_template
 from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import Prompt, has_chat_template
 from hf_icv.models.layout import resolve_layers
 from hf_icv.models.runner import Runner
 from hf_icv.models.workers import Workers
-from hf_icv.records import Count, Name, Record
 from hf_icv.steering.plan import steerable_layers
 from hf_icv.steering.predictor import predicting
 from hf_icv.steering.settings import Settings
-from hf_icv.steering.vector import SteeringVector
 
 # As shares of the depth. Late blocks would push a lone text towards the demonstrations' very words, but a
 # reply's manner can be a matter of spelling, which is settled there.
@@ -28,33 +26,14 @@ _TEXT_BLOCKS = (0.2, 0.7)
 _REPLY_BLOCKS = (0.2, 1.0)
 
 
-class Recipe(Record):
-    """How `from_demonstrations` fitted the vector. It holds none of the demonstrations' text."""
-
-    method: Name
-    read: Name
-    examples: Count
-    chat: bool
-    seed: int
-
-
-class Fitted(NamedTuple):
-    """All that an adapter needs."""
-
-    settings: Settings
-    vector: SteeringVector
-    kl: float
-    recipe: Recipe
-
-
-def follow_recipe(
+def fit_and_calibrate(
     runner: Runner,
     tokenizer: Tokenizer,
     given: Demonstrations,
     settings: Settings,
     *,
     prompts: Iterable[Prompt] | None,
-    method: Method | None,
+    method: Method,
     read: Read,
     target_kl: float | None,
     seed: int,
@@ -63,7 +42,6 @@ def follow_recipe(
     """Everything is checked before any time goes into fitting. `settings` come back with layers and a scale."""
     layout, replies = runner.layout, are_replies(given)
     chat = replies and has_chat_template(tokenizer)
-    method = method or ("mean" if isinstance(given, Unpaired) else "preference")
     check_target_kl(target_kl)
     layers = resolve_layers(settings.layers or _usual_layers(layout.depth, replies), layout.depth)
     settings = replace(settings, layers=layers)

@@ -1,0 +1,100 @@
+"""Whoever writes the practice replies: a model, or a function."""
+
+import math
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from torch import nn
+
+from hf_icv.models.chat import Messages, has_chat_template, prompt_ids, showable, with_template_kwargs
+from hf_icv.models.core import Model, Tokenizer, require_head, unwrap
+from hf_icv.models.greedy import continue_greedily
+from hf_icv.models.identity import is_hub_id
+from hf_icv.models.runner import Runner
+from hf_icv.models.sampling import end_tokens, own_text
+from hf_icv.text.sentences import is_cut_off
+
+Chat: TypeAlias = list[dict[str, Any]]
+TeacherLike: TypeAlias = tuple[Model, Tokenizer] | Callable[[list[Chat]], Iterable[str]]
+
+
+class Written(NamedTuple):
+    text: str
+    ended: bool
+    """Whether the writer ended its turn here, and was not cut off."""
+
+
+class Teacher(Protocol):
+    @property
+    def name(self) -> str:
+        """For a card, so it holds no local path."""
+
+    def has_room(self, chat: Messages, new_tokens: int) -> bool: ...
+
+    def write(self, chats: Sequence[Messages], new_tokens: int, what: str) -> list[Written]:
+        """A reply to each chat. `what` names the progress bar."""
+
+
+@dataclass(frozen=True)
+class ModelTeacher:
+    runner: Runner
+    tokenizer: Tokenizer
+
+    @property
+    def name(self) -> str:
+        name = str(unwrap(self.runner.model).name_or_path)
+        return name if is_hub_id(name) else "a local model"
+
+    def has_room(self, chat: Messages, new_tokens: int) -> bool:
+        return len(self._encode(chat)) + new_tokens <= (self.runner.layout.context or math.inf)
+
+    def write(self, chats: Sequence[Messages], new_tokens: int, what: str) -> list[Written]:
+        """The reply to a chat that the context cannot hold is empty."""
+        prompts = {index: self._encode(chat) for index, chat in enumerate(chats) if self.has_room(chat, new_tokens)}
+        replies, ends = [Written("", False)] * len(chats), end_tokens(self.runner.model)
+        texts = continue_greedily(self.runner, list(prompts.values()), new_tokens, what) if prompts else []
+        for index, text in zip(prompts, texts, strict=True):
+            # A reply that is cut off can end in part of a character.
+            words = own_text(self.tokenizer, text).rstrip("\N{REPLACEMENT CHARACTER}").strip()
+            replies[index] = Written(words, text.ids[-1] in ends)
+        return replies
+
+    def _encode(self, chat: Messages) -> tuple[int, ...]:
+        return prompt_ids(self.tokenizer, showable(self.tokenizer, chat))
+
+
+@dataclass(frozen=True)
+class FunctionTeacher:
+    function: Callable[[list[Chat]], Iterable[str]]
+    name: str = "a function"
+
+    def has_room(self, chat: Messages, new_tokens: int) -> bool:
+        return True
+
+    def write(self, chats: Sequence[Messages], new_tokens: int, what: str) -> list[Written]:
+        returned = self.function([[dict(turn) for turn in chat] for chat in chats])
+        replies = list(returned) if isinstance(returned, Iterable) and not isinstance(returned, str) else None
+        if replies is None or len(replies) != len(chats) or not all(isinstance(reply, str) for reply in replies):
+            raise ValueError(
+                f"The teacher was given {len(chats)} chats and returned {reprlib.repr(replies or returned)}. "
+                "It must return a list with one string for each chat."
+            )
+        return [Written(reply.strip(), not is_cut_off(reply)) for reply in replies]
+
+
+def make_teacher(given: TeacherLike, batch_size: int | None, template_kwargs: Mapping[str, Any] | None) -> Teacher:
+    if isinstance(given, tuple | list) and len(given) == 2:
+        model, tokenizer = given
+        runner = Runner(model, batch_size=batch_size)
+        require_head(model, "A teacher")
+        if not has_chat_template(tokenizer):
+            raise ValueError("The teacher's tokenizer has no chat template. Use a chat model as the teacher.")
+        return ModelTeacher(runner, with_template_kwargs(tokenizer, template_kwargs))
+    if not callable(given) or isinstance(given, nn.Module):
+        raise TypeError(
+            f"teacher must be a (model, tokenizer), or a function from a list of chats to their replies, "
+            f"not a {type(given).__name__}."
+        )
+    return FunctionTeacher(given)

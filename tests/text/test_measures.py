@@ -1,0 +1,77 @@
+import random
+
+import pytest
+
+from benchmarks.manners import MANNERS, pairs_of
+from hf_icv.text.answers import keeps_answer
+from hf_icv.text.manner import borrowed_share, manner_scores, shared_changes
+from hf_icv.text.sentences import is_cut_off, whole_sentences
+
+
+@pytest.mark.parametrize(
+    ("question", "reference", "reply", "kept"),
+    [
+        ("Capital of Austria?", "The capital of Austria is Vienna. It lies on the Danube.", "VIENNA!", True),
+        ("Capital of Austria?", "The capital of Austria is Vienna.", "La capitale de l'Autriche est Vienne.", True),
+        ("Capital of Austria?", "The capital of Austria is Vienna.", "The capital of Austria is Augusta.", False),
+        ("Capital of Austria?", "Vienna is the capital of Austria.", "Graz is the capital of Austria.", False),
+        ("Who wrote Emma?", "Emma was written by Jane Austen in 1815.", "austen", True),
+        ("When do you open?", "We open at 9:30 on weekdays.", "Arr, we open at 9.30, matey.", True),
+        ("When do you open?", "We open at 9:30 on weekdays.", "We open at 8 on weekdays.", False),
+        ("What do bees make?", "Bees make honey.", "- Honey", True),
+        ("What do bees make?", "Bees make honey.", "Bees are insects.", False),
+        ("What do bees make?", "Bees make honey.", "", False),
+    ],
+)
+def test_a_reply_keeps_an_answer_in_any_manner(question, reference, reply, kept):
+    assert keeps_answer(question, reference, reply) == kept
+
+
+@pytest.mark.parametrize(
+    ("text", "whole"),
+    [
+        ("It is red. It is al", "It is red."),
+        ('He said "no." Then', 'He said "no."'),
+        ("Dr. J. Smith paid 3.50 for", "Dr. J. Smith paid 3.50 for"),
+        ("Do this!\n1. Boil", "Do this!"),
+        ("It is red.", "It is red."),
+    ],
+)
+def test_an_unfinished_last_sentence_is_dropped(text, whole):
+    assert whole_sentences(text) == whole
+
+
+@pytest.mark.parametrize(
+    ("text", "source", "cut_off"),
+    [
+        ("It is Tokyo.", "The capital", False),
+        ("It is Tokyo 🗼", None, False),
+        ("Tokyo", "Tokyo is the capital.", False),
+        ("about eight minutes", "Boil it for eight minutes.", False),
+        ("THE CAPITAL OF", "The capital of Japan is Tokyo.", True),
+        ("La capitale du", "The capital of", True),
+        ("Well, matey,", "It is Tokyo.", True),
+        ("Arr, the capital o' Japan be a", "It is Tokyo.", True),
+    ],
+)
+def test_a_cut_text_is_told_from_a_short_one(text, source, cut_off):
+    assert is_cut_off(text, source) == cut_off
+
+
+@pytest.mark.parametrize("manner", MANNERS)
+def test_rewrites_in_the_manner_score_above_texts_left_as_they_were(manner):
+    pairs = [pair[1:] for pair in pairs_of(manner)]
+    rewritten = manner_scores(pairs[:6], pairs[6:])
+    unchanged = manner_scores(pairs[:6], [(source, source) for source, _ in pairs[6:]])
+    assert rewritten.min() > unchanged.max()
+
+
+@pytest.mark.parametrize("manner", MANNERS)
+def test_a_common_change_is_told_from_other_words(manner):
+    _, sources, targets = zip(*pairs_of(manner), strict=True)
+    assert shared_changes(list(zip(sources, targets, strict=True))).mean() > 0.8
+    assert shared_changes(list(zip(sources, random.Random(0).sample(sources, 12), strict=True))).mean() < 0.5
+
+
+def test_invented_and_repeated_words_are_not_borrowed():
+    assert [borrowed_share("red fox", text) for text in ("RED FOX!", "red hen", "fox fox")] == [1, 0.5, 0.5]
