@@ -23,9 +23,9 @@ from hf_icv.evaluation.prompting import few_shot
 from hf_icv.evaluation.scoring import DISTINCT_BIGRAMS, distinct_bigrams
 from hf_icv.fitting.demonstrations import check_pairs
 from hf_icv.fitting.dose import sample_continuations, spaced
-from hf_icv.models.chat import instructed
 from hf_icv.models.encoding import encode_prompt, encode_reply
 from hf_icv.models.greedy import continue_greedily
+from hf_icv.models.prompts import instructed
 from hf_icv.models.runner import Runner
 from hf_icv.models.sampling import own_text
 from hf_icv.steering.predictor import Divergence, predicting

@@ -19,7 +19,7 @@ from hf_icv import SteeredModelForCausalLM, SteeringConfig, SteeringVector, fit_
 from hf_icv.evaluation.bench import Bench
 from hf_icv.evaluation.prompting import few_shot
 from hf_icv.fitting.demonstrations import check_pairs
-from hf_icv.models.chat import instructed
+from hf_icv.models.prompts import instructed
 from hf_icv.reports.report import Result
 
 

@@ -20,8 +20,9 @@ from hf_icv.fitting.methods import RecipeMethod, choose_method
 from hf_icv.fitting.practice import Practice
 from hf_icv.fitting.teachers import TeacherLike, make_teacher
 from hf_icv.models.capture import Read
-from hf_icv.models.chat import Prompt, has_chat_template, with_template_kwargs
+from hf_icv.models.chat import has_chat_template, with_template_kwargs
 from hf_icv.models.core import Model, Tokenizer, generate, input_device
+from hf_icv.models.prompts import Prompt
 from hf_icv.models.runner import Runner
 from hf_icv.models.tasks import CAUSAL_LM
 from hf_icv.models.workers import ALONE, Workers

@@ -15,9 +15,9 @@ from hf_icv.evaluation.judges import Judge, TopicCheck, answer_check
 from hf_icv.fitting import dose
 from hf_icv.fitting.demonstrations import Demonstration
 from hf_icv.fitting.examples import LEAD_IN, encode_examples, encode_prompts
-from hf_icv.models.chat import Prompt, question_of
 from hf_icv.models.core import Model, Tokenizer
 from hf_icv.models.encoding import Encoded, check_fits, encode_reply
+from hf_icv.models.prompts import Prompt, question_of
 from hf_icv.models.runner import Runner
 from hf_icv.models.sampling import continue_prompts, decoding, own_text
 from hf_icv.reports.report import Result

@@ -20,8 +20,9 @@ from hf_icv.evaluation.prompting import few_shot
 from hf_icv.fitting.demonstrations import Pairs, are_replies, check_pairs, check_prompts
 from hf_icv.fitting.dose import find_scale
 from hf_icv.fitting.neutral import NEUTRAL_PROMPTS, NEUTRAL_QUESTIONS
-from hf_icv.models.chat import Prompt, has_chat_template, instructed, is_messages, with_template_kwargs
+from hf_icv.models.chat import has_chat_template, with_template_kwargs
 from hf_icv.models.core import Tokenizer
+from hf_icv.models.prompts import Prompt, instructed, is_messages
 from hf_icv.models.runner import Runner
 from hf_icv.reports.report import Report, Result
 from hf_icv.steering.vector import SteeringVector

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.model import SteeredModelForCausalLM
 from hf_icv.fitting.neutral import NEUTRAL_PROMPTS
-from hf_icv.models.chat import Messages, Prompt, as_turns, showable, with_template_kwargs
+from hf_icv.models.chat import showable, with_template_kwargs
 from hf_icv.models.core import Tokenizer
 from hf_icv.models.encoding import encode_prompt
 from hf_icv.models.layout import find_layout
+from hf_icv.models.prompts import Messages, Prompt, as_turns
 from hf_icv.models.sampling import continue_prompts, decoding, own_text
 
 _NEW_TOKENS = 40

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hf_icv.fitting.demonstrations import Demonstration
-from hf_icv.models.chat import Prompt, as_turns, question_of
+from hf_icv.models.prompts import Prompt, as_turns, question_of
 
 SHOTS = 5
 

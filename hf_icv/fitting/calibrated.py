@@ -11,9 +11,10 @@ from hf_icv.fitting.fitted import Fitted, Recipe
 from hf_icv.fitting.methods import Method, prepare_fit
 from hf_icv.fitting.neutral import NEUTRAL_PROMPTS
 from hf_icv.models.capture import Read
-from hf_icv.models.chat import Prompt, has_chat_template
+from hf_icv.models.chat import has_chat_template
 from hf_icv.models.core import Tokenizer
 from hf_icv.models.layout import resolve_layers
+from hf_icv.models.prompts import Prompt
 from hf_icv.models.runner import Runner
 from hf_icv.models.workers import Workers
 from hf_icv.steering.plan import steerable_layers

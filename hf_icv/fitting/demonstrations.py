@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from hf_icv.models.chat import Prompt, is_messages
+from hf_icv.models.prompts import Prompt, is_messages
 
 Pairs: TypeAlias = Iterable[Sequence[Any] | Mapping[str, Any]]
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hf_icv.fitting.demonstrations import Demonstrations, Unpaired, are_replies, check_prompts
-from hf_icv.models.chat import Prompt
 from hf_icv.models.core import Tokenizer
 from hf_icv.models.encoding import Encoded, Reply, check_fits, encode_prompt
 from hf_icv.models.layout import Layout
+from hf_icv.models.prompts import Prompt
 
 LEAD_IN = "Then she wrote:"
 """Keeps a text with no prompt off the first position, whose activations are huge in many models."""
@@ -32,12 +32,14 @@ class Examples:
         return [(source.closed, target.closed) if closed else (source.text, target.text) for source, target in both]
 
 
-def encode_examples(tokenizer: Tokenizer, given: Demonstrations, layout: Layout, lead_in: str | None) -> Examples:
-    """`lead_in` goes before each text that has no prompt."""
+def encode_examples(
+    tokenizer: Tokenizer, given: Demonstrations, layout: Layout, lead_in: str | None, *, closed: bool = True
+) -> Examples:
+    """`lead_in` goes before each text that has no prompt. If `closed`, the end of a turn must fit the context too."""
 
     def encode(text: str, prompt: Prompt | None, what: str) -> Reply:
         reply = layout.task.encode(tokenizer, text, prompt or lead_in, chat=prompt is not None)
-        check_fits(len(reply.text.ids), layout.context, what)
+        check_fits(len((reply.closed if closed else reply.text).ids), layout.context, what)
         return reply
 
     if isinstance(given, Unpaired):

@@ -17,6 +17,8 @@ class Recipe(Record):
     seed: int
     lessons: Count | None = optional()
     """How many practice replies it learnt from."""
+    losses: tuple[float, ...] | None = optional()
+    """At each step of the practice."""
     teacher: Name | None = optional()
     """Who wrote them, unless the model itself did."""
     constants: dict[str, int | float] | None = optional()

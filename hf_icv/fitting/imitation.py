@@ -44,7 +44,7 @@ class Imitation:
         drawn = self._draw(examples)
         texts = list(dict.fromkeys(text for kinds in drawn for kind in kinds for text in kind))
         with training(runner) as predictor:
-            unit = spreads(runner, drawn[0][0], layers) / len(layers)
+            unit = spreads(runner, _with_enough_tokens(drawn[0][0]), layers) / len(layers)
             base = zip(texts, predictor.predict_each(texts, None, "best"), strict=True)
             wanted = {text: losses.wanted_probabilities(*predictions.log_probs.T) for text, predictions in base}
 
@@ -95,3 +95,8 @@ class Imitation:
 
         values, gradients = zip(*(found for _, found in predictor.runner.map(of_batch, texts)), strict=True)
         return sum(values), torch.stack(gradients).sum(dim=0)
+
+
+def _with_enough_tokens(texts: list[Encoded]) -> list[Encoded]:
+    """A few tokens have no spread to speak of, so then their prompts count too."""
+    return texts if sum(len(text.own) for text in texts) >= 8 else [Encoded(text.ids, 1) for text in texts]

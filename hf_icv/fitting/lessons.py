@@ -9,7 +9,7 @@ import numpy as np
 from hf_icv.fitting.demonstrations import Demonstration
 from hf_icv.fitting.dose import spaced
 from hf_icv.fitting.teachers import Teacher, Written
-from hf_icv.models.chat import Messages, as_turns, instructed, question_of
+from hf_icv.models.prompts import Messages, as_turns, instructed, question_of
 from hf_icv.text.answers import keeps_answer
 from hf_icv.text.manner import borrowed_share, manner_scores, shared_changes
 from hf_icv.text.sentences import opening, whole_sentences
@@ -17,6 +17,7 @@ from hf_icv.text.sentences import opening, whole_sentences
 ANSWER_TOKENS = 32
 REPLY_TOKENS = 48
 SHOTS = 6
+THOUGHTS = ("<think>", "[THINK]")
 
 _ANSWER_CHARACTERS = 200  # a teacher that is a function has no limit of tokens
 _SHOT_CHARACTERS = 400
@@ -25,7 +26,6 @@ _LEAST_BORROWED = 0.7  # times the least that a user's own target borrows from i
 _TRUSTED = 0.8  # a check on rewrites counts if this share of the user's own pairs pass it
 _SHORTER = 0.7  # targets under this share of their sources' length show that ending early is the manner
 _COMPARED = 24
-_THOUGHTS = ("<think>", "[THINK]")
 
 
 class Lesson(NamedTuple):
@@ -38,7 +38,7 @@ class Lesson(NamedTuple):
 def rewritten_lessons(teacher: Teacher, prompts: Sequence[Messages], pairs: Sequence[Demonstration]) -> list[Lesson]:
     """The opening of the teacher's own reply to each prompt, as it rewrites that after some of the pairs."""
     answers = teacher.write(prompts, ANSWER_TOKENS, "Answering practice prompts")
-    _warn_of_thoughts(answers)
+    _check_for_thoughts(answers)
     drafts = [_draft(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True) if answer.text]
     shots = _shots(teacher, pairs, max((draft.reply for draft in drafts), key=len, default=""))
     rewrites: list[Written] = []
@@ -54,7 +54,7 @@ def rewritten_lessons(teacher: Teacher, prompts: Sequence[Messages], pairs: Sequ
         for (draft, rewrite), good in zip(both, _like_the_pairs(candidates, pairs), strict=True)
         if good
     ]
-    if len(lessons) < len(prompts) / 5 or not lessons:
+    if len(lessons) < len(prompts) / 5:
         sample = "".join(f" It rewrote {pair.source!r} as {pair.target!r}." for pair in candidates[:1])
         warnings.warn(
             f"Only {len(lessons)} of {len(prompts)} practice replies were rewritten in the manner of the pairs, so "
@@ -68,7 +68,7 @@ def instructed_lessons(teacher: Teacher, prompts: Sequence[Messages], instructio
     """The teacher's reply to each prompt when it is given the instruction too."""
     chats = [as_turns(instructed(prompt, instruction, chat=True)) for prompt in prompts]
     replies = teacher.write(chats, REPLY_TOKENS, "Answering with the instruction")
-    _warn_of_thoughts(replies)
+    _check_for_thoughts(replies)
     lessons = [Lesson(prompt, *reply) for prompt, reply in zip(prompts, replies, strict=True) if reply.text]
     if not lessons:
         raise ValueError(
@@ -90,13 +90,17 @@ def instructed_lessons(teacher: Teacher, prompts: Sequence[Messages], instructio
     return lessons
 
 
-def _warn_of_thoughts(replies: list[Written]) -> None:
-    if sum(reply.text.startswith(_THOUGHTS) for reply in replies) > len(replies) / 2:
-        warnings.warn(
-            "The teacher thinks before it answers, so the adapter practises on its thoughts. Switch that off, as "
-            "with chat_template_kwargs={'enable_thinking': False}.",
-            stacklevel=2,
-        )
+def warn_of_thoughts() -> None:
+    warnings.warn(
+        "The model or its teacher thinks before it answers, so the practice takes place among thoughts and not "
+        "replies. Switch that off, as with chat_template_kwargs={'enable_thinking': False}.",
+        stacklevel=2,
+    )
+
+
+def _check_for_thoughts(replies: list[Written]) -> None:
+    if sum(reply.text.startswith(THOUGHTS) for reply in replies) > len(replies) / 2:
+        warn_of_thoughts()
 
 
 def _draft(prompt: Messages, answer: Written) -> Lesson:

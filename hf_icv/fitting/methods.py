@@ -1,5 +1,6 @@
 """From a method's name and a user's demonstrations to the objective and the examples of a fit."""
 
+from functools import partial
 from typing import Literal, TypeAlias, get_args
 
 from hf_icv.fitting.closed_forms import MeanShift, PrincipalShift
@@ -58,5 +59,6 @@ def prepare_fit(
         "pca": PrincipalShift(read),
         "preference": Preference(read, seed),
     }
-    examples = workers.agree(lambda: encode_examples(tokenizer, given, runner.layout, lead_in), layers, read, method)
+    encode = partial(encode_examples, tokenizer, given, runner.layout, lead_in, closed=method == "preference")
+    examples = workers.agree(encode, layers, read, method)
     return examples, objectives[method]

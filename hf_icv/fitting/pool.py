@@ -1,13 +1,16 @@
 """The prompts that a chat model practises on. Those in `pool.jsonl` are model-written."""
 
 import json
+import math
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib.resources import files
 
 from hf_icv.fitting.demonstrations import check_prompts
 from hf_icv.fitting.examples import encode_prompts
-from hf_icv.models.chat import Messages, Prompt, as_turns, prompt_ids, showable
+from hf_icv.models.chat import TemplateRefusal, prompt_ids, showable
 from hf_icv.models.core import Tokenizer
+from hf_icv.models.prompts import Messages, Prompt, as_turns
 
 
 def practice_prompts(
@@ -19,5 +22,10 @@ def practice_prompts(
         encode_prompts(tokenizer, checked, context, chat=True, new_tokens=new_tokens)
         return list(map(as_turns, checked))
     lines = files("hf_icv.fitting").joinpath("pool.jsonl").read_text("utf-8").splitlines()
-    pool = [showable(tokenizer, json.loads(line)["messages"]) for line in lines]
-    return [turns for turns in pool if context is None or len(prompt_ids(tokenizer, turns)) + new_tokens <= context]
+    suitable = []
+    for line in lines:
+        with suppress(TemplateRefusal):  # as of later turns, by a template for one exchange
+            turns = showable(tokenizer, json.loads(line)["messages"])
+            if len(prompt_ids(tokenizer, turns)) + new_tokens <= (context or math.inf):
+                suitable.append(turns)
+    return suitable

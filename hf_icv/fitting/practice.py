@@ -1,7 +1,9 @@
 """The recipe for chat: the model practises on replies that have the manner, and keeps the length that it learns."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from hf_icv.fitting import lessons as writing
 from hf_icv.fitting.demonstrations import Demonstration
@@ -10,13 +12,14 @@ from hf_icv.fitting.examples import LEAD_IN, Examples, encode_examples
 from hf_icv.fitting.fit import Learner, fit
 from hf_icv.fitting.fitted import Fitted, Recipe
 from hf_icv.fitting.imitation import Imitation
-from hf_icv.fitting.lessons import Lesson, instructed_lessons, rewritten_lessons
+from hf_icv.fitting.lessons import THOUGHTS, Lesson, instructed_lessons, rewritten_lessons, warn_of_thoughts
 from hf_icv.fitting.pool import practice_prompts
 from hf_icv.fitting.teachers import ModelTeacher, Teacher
-from hf_icv.models.chat import Messages, Prompt, has_chat_template
+from hf_icv.models.chat import has_chat_template, prompt_ids
 from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import Encoded, Reply
+from hf_icv.models.encoding import Encoded, Reply, check_fits
 from hf_icv.models.layout import resolve_layers
+from hf_icv.models.prompts import Messages, Prompt
 from hf_icv.models.runner import Runner
 from hf_icv.models.workers import Workers
 from hf_icv.steering.plan import steerable_layers
@@ -27,6 +30,7 @@ from hf_icv.text.sentences import is_cut_off
 _TURNING_SCALE = 0.1  # the "mlp" rule ignores a vector's length, so it is trained at the λ of the paper's code
 _LESSON_TOKENS = 64  # a teacher that is a function may write any amount
 _MEASURED_PROMPTS = 12
+_FEWEST_PROMPTS = 20
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,10 @@ class Practice:
             for pair, target in zip(pairs, examples.targets, strict=True)
             if pair.prompt is not None
         ]
-        lessons = rewritten_lessons(self._writer(), prompts, pairs)
+        for index, target in enumerate(examples.targets):
+            what = f"The prompt of pairs[{index}] with {CONTINUATION_TOKENS} new tokens"
+            check_fits(target.text.start + CONTINUATION_TOKENS, self.runner.layout.context, what)
+        lessons = self.workers.once(partial(rewritten_lessons, self._writer(), prompts, pairs))
         constants = {"shots": writing.SHOTS, "answer_tokens": writing.ANSWER_TOKENS}
         return self._learn("practice", settings, targets, lessons, len(pairs), constants)
 
@@ -60,7 +67,9 @@ class Practice:
         if not isinstance(instruction, str) or not instruction.strip():
             raise ValueError(f"instruction must be a sentence such as 'Talk like a pirate.', not {instruction!r}.")
         settings, prompts = self._checked()
-        lessons = instructed_lessons(self._writer(), prompts, self.workers.agree(instruction.strip))
+        lessons = self.workers.once(
+            partial(instructed_lessons, self._writer(), prompts, self.workers.agree(instruction.strip))
+        )
         return self._learn("instruction", settings, [], lessons, 0, {})
 
     def _writer(self) -> Teacher:
@@ -79,7 +88,20 @@ class Practice:
         settings = replace(self.settings, layers=layers, scale=_TURNING_SCALE if self.settings.rule == "mlp" else 1.0)
         steerable_layers(settings, layers, layout)
         room = writing.REPLY_TOKENS if self.prompts is None else CONTINUATION_TOKENS
-        return settings, practice_prompts(self.tokenizer, self.prompts, layout.context, room)
+        prompts = self.workers.agree(
+            partial(practice_prompts, self.tokenizer, self.prompts, layout.context, room), settings, self.seed
+        )
+        if len(prompts) < _FEWEST_PROMPTS:
+            cause = "fit this model's context and template" if self.prompts is None else "were given"
+            warnings.warn(
+                f"Only {len(prompts)} practice prompts {cause}, which the adapter may learn by heart. Give about "
+                "a hundred short ones as prompts, or use method='preference'.",
+                stacklevel=4,
+            )
+        shown = self.tokenizer.decode(list(prompt_ids(self.tokenizer, prompts[0]))) if prompts else ""
+        if str(shown).rstrip().endswith(THOUGHTS):
+            warn_of_thoughts()
+        return settings, prompts
 
     def _learn(
         self,
@@ -95,11 +117,11 @@ class Practice:
             raise ValueError("There is nothing to practise on. Give the pairs prompts, or a larger model as teacher.")
         # A decay is there to weaken the vector, which must not learn to make up for it.
         objective = Imitation(replace(settings, decay=None), self.seed)
-        vector = fit(examples, objective, Learner(self.runner, settings.layers or [], self.workers)).vector
+        found = fit(examples, objective, Learner(self.runner, settings.layers or [], self.workers))
 
         contexts = [text.context for text in examples.lessons or [target.text for target in targets]]
         with predicting(self.runner.for_many_passes()) as predictor:
-            edit, contexts = predictor.edit(settings, vector), list(spaced(contexts, _MEASURED_PROMPTS))
+            edit, contexts = predictor.edit(settings, found.vector), list(spaced(contexts, _MEASURED_PROMPTS))
             if self.target_kl is None:
                 divergence = Divergence(predictor, sample_continuations(self.runner, contexts))
                 kl = divergence(edit.with_settings(decay=None)).kl
@@ -113,10 +135,11 @@ class Practice:
             chat=True,
             seed=self.seed,
             lessons=len(lessons),
+            losses=tuple(round(loss, 3) for loss in found.losses),
             teacher=None if self.teacher is None else self.teacher.name,
             constants=objective.constants() | constants | {"reply_tokens": writing.REPLY_TOKENS},
         )
-        return Fitted(settings, vector, kl, recipe)
+        return Fitted(settings, found.vector, kl, recipe)
 
     def _encode(self, lesson: Lesson) -> Encoded:
         layout = self.runner.layout

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from torch import nn
 
-from hf_icv.models.chat import Messages, has_chat_template, prompt_ids, showable, with_template_kwargs
+from hf_icv.models.chat import has_chat_template, prompt_ids, showable, with_template_kwargs
 from hf_icv.models.core import Model, Tokenizer, require_head, unwrap
 from hf_icv.models.greedy import continue_greedily
 from hf_icv.models.identity import is_hub_id
+from hf_icv.models.prompts import Messages
 from hf_icv.models.runner import Runner
 from hf_icv.models.sampling import end_tokens, own_text
-from hf_icv.text.sentences import is_cut_off
+from hf_icv.text.sentences import is_cut_off, whole_sentences
 
 Chat: TypeAlias = list[dict[str, Any]]
 TeacherLike: TypeAlias = tuple[Model, Tokenizer] | Callable[[list[Chat]], Iterable[str]]
@@ -75,13 +76,17 @@ class FunctionTeacher:
 
     def write(self, chats: Sequence[Messages], new_tokens: int, what: str) -> list[Written]:
         returned = self.function([[dict(turn) for turn in chat] for chat in chats])
-        replies = list(returned) if isinstance(returned, Iterable) and not isinstance(returned, str) else None
+        replies = (
+            list(returned) if isinstance(returned, Iterable) and not isinstance(returned, str | Mapping | set) else None
+        )
         if replies is None or len(replies) != len(chats) or not all(isinstance(reply, str) for reply in replies):
             raise ValueError(
                 f"The teacher was given {len(chats)} chats and returned {reprlib.repr(replies or returned)}. "
                 "It must return a list with one string for each chat."
             )
-        return [Written(reply.strip(), not is_cut_off(reply)) for reply in replies]
+        # Where most replies have no stop at all, that is their manner.
+        stopless = sum(is_cut_off(whole_sentences(reply)) for reply in replies) > len(replies) / 2
+        return [Written(reply.strip(), stopless or not is_cut_off(reply)) for reply in replies]
 
 
 def make_teacher(given: TeacherLike, batch_size: int | None, template_kwargs: Mapping[str, Any] | None) -> Teacher:

@@ -3,32 +3,19 @@
 import copy
 import inspect
 import json
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
 from hf_icv.models.core import Tokenizer
-
-Messages: TypeAlias = Sequence[Mapping[str, Any]]
-Prompt: TypeAlias = str | Messages
+from hf_icv.models.prompts import Messages, extended, question_of
 
 _MARK = "HFICVMARK"
 _HELLO = [{"role": "user", "content": "Hello"}]
-
-
-def is_messages(value: Any) -> bool:
-    return (
-        isinstance(value, list | tuple)
-        and len(value) > 0
-        and all(isinstance(turn, Mapping) and "role" in turn and "content" in turn for turn in value)
-    )
-
-
-def as_turns(prompt: Prompt) -> list[Mapping[str, Any]]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
 
 
 class TemplateRefusal(ValueError):
@@ -39,11 +26,8 @@ class Framing(NamedTuple):
     """What a template puts around a reply."""
 
     before: str
-    """The generation prompt."""
     reply: str
-    """As the model would write it after that."""
     after: str
-    """What the template writes next, up to the following turn's text."""
 
 
 def has_chat_template(tokenizer: Tokenizer) -> bool:
@@ -82,7 +66,8 @@ def with_template_kwargs(tokenizer: Tokenizer, *layers: Mapping[str, Any] | None
     if not options:
         return tokenizer
     bound = copy.copy(tokenizer)
-    vars(bound)["apply_chat_template"] = partial(tokenizer.apply_chat_template, **options)
+    options = getattr(tokenizer.apply_chat_template, "keywords", {}) | options
+    vars(bound)["apply_chat_template"] = partial(type(bound).apply_chat_template, bound, **options)
     return bound
 
 
@@ -94,14 +79,8 @@ def prompt_ids(tokenizer: Tokenizer, turns: Messages) -> tuple[int, ...]:
 
 def frame_reply(tokenizer: Tokenizer, turns: Messages, reply: str) -> Framing:
     """A finished chat may render the reply in another way than it was generated, so it is only consulted."""
-    shown = _as_shown(tokenizer, turns)
-    shape = _in_parts if _has_parts(shown) else list
-
-    def finished(*texts: str) -> str:
-        roles = zip(("assistant", "user"), texts, strict=False)
-        return _render(tokenizer, [*shown, *shape([{"role": role, "content": text} for role, text in roles])])
-
-    before = _render(tokenizer, shown, add_generation_prompt=True)
+    finished = partial(_render_finished, tokenizer, turns)
+    before = _render(tokenizer, _as_shown(tokenizer, turns), add_generation_prompt=True)
     opening, _, closing = finished(_MARK).rpartition(_MARK)
     if reply != reply.strip() and finished(reply) == finished(reply.strip()):  # the template trims
         reply = reply.strip()
@@ -110,6 +89,26 @@ def frame_reply(tokenizer: Tokenizer, turns: Messages, reply: str) -> Framing:
     if not closing.strip():  # then the turn ends where the next one begins
         closing = finished(_MARK, _MARK).partition(_MARK)[2].partition(_MARK)[0]
     return Framing(before, reply, closing)
+
+
+def frame_finished_reply(tokenizer: Tokenizer, turns: Messages, reply: str) -> Framing:
+    """As a chat shows the reply once it is over. Searching for the reply could find it in the prompt."""
+    marked, whole = (_render_finished(tokenizer, turns, text) for text in (_MARK, reply))
+    before, found, after = marked.rpartition(_MARK)
+    if not (found and whole.startswith(before) and whole.endswith(after)):
+        raise ValueError(
+            f"The chat template rewrites the reply {reprlib.repr(reply)}, so its tokens cannot be told from "
+            "the template's. Remove the markup that the template reacts to, such as a reasoning tag."
+        )
+    return Framing(before, whole[len(before) : len(whole) - len(after)], after)
+
+
+def _render_finished(tokenizer: Tokenizer, turns: Messages, *texts: str) -> str:
+    """The turns, a reply, and perhaps the user's answer to that."""
+    shown = _as_shown(tokenizer, turns)
+    added = [{"role": role, "content": text} for role, text in zip(("assistant", "user"), texts, strict=False)]
+    in_parts = all(isinstance(turn["content"], list) for turn in shown)
+    return _render(tokenizer, [*shown, *(_in_parts(added) if in_parts else added)])
 
 
 def _as_shown(tokenizer: Tokenizer, turns: Messages) -> Messages:
@@ -142,10 +141,6 @@ def _in_parts(turns: Messages) -> list[Mapping[str, Any]]:
     ]
 
 
-def _has_parts(turns: Messages) -> bool:
-    return all(isinstance(turn["content"], list) for turn in turns)
-
-
 def _render(tokenizer: Tokenizer, turns: Messages, **options: Any) -> str:
     return str(_apply(tokenizer, turns, tokenize=False, **options))
 
@@ -160,20 +155,6 @@ def _apply(tokenizer: Tokenizer, turns: Messages, **options: Any) -> Any:
         ) from error
 
 
-def question_of(prompt: Prompt) -> str:
-    """The text of the prompt's last turn."""
-    return str(as_turns(prompt)[-1]["content"])
-
-
-def instructed(prompt: Prompt, instruction: str, chat: bool) -> Prompt:
-    """The prompt with an instruction: before a plain text, and after a chat's last turn."""
-    if isinstance(prompt, str) and not chat:
-        return f"{instruction}\n\n{prompt}"
-    # In the user's turn, since some templates have no system role.
-    *earlier, last = as_turns(prompt)
-    return [*earlier, {**last, "content": f"{last['content']}\n\n{instruction}"}]
-
-
 def showable(tokenizer: Tokenizer, turns: Messages) -> Messages:
     """The turns, with a system prompt put into the first user's turn if the template has no place for it."""
     if turns[0]["role"] != "system" or len(turns) == 1:
@@ -182,5 +163,5 @@ def showable(tokenizer: Tokenizer, turns: Messages) -> Messages:
         prompt_ids(tokenizer, turns)
     except TemplateRefusal:
         system, first, *rest = turns
-        return [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        return [extended(first, before=f"{question_of([system])}\n\n"), *rest]
     return turns

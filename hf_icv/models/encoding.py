@@ -4,8 +4,9 @@ import reprlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hf_icv.models.chat import Messages, Prompt, as_turns, frame_reply, has_chat_template, prompt_ids, renders_text
+from hf_icv.models.chat import frame_finished_reply, frame_reply, has_chat_template, prompt_ids, renders_text
 from hf_icv.models.core import Tokenizer
+from hf_icv.models.prompts import Messages, Prompt, as_turns
 
 
 class Encoded(NamedTuple):
@@ -54,12 +55,24 @@ def encode_reply(tokenizer: Tokenizer, text: str, prompt: Prompt | None = None, 
     else:
         gap = "" if str(prompt)[-1:].isspace() or text[:1].isspace() else " "
         reply = Reply(_encode_after(tokenizer, f"{prompt}{gap}", text, special=True))
-    if not reply.text.own:
+    return Reply(_not_empty(reply.text, text), reply.end)
+
+
+def encode_finished_reply(tokenizer: Tokenizer, text: str, prompt: Prompt | None, *, chat: bool) -> Encoded:
+    """For reading a reply that was given, where `encode_reply` is for one that the model is to write."""
+    if prompt is None or not _is_chat(tokenizer, prompt, chat) or not renders_text(tokenizer):
+        return encode_reply(tokenizer, text, prompt, chat=chat).text
+    before, shown, _ = frame_finished_reply(tokenizer, as_turns(prompt), text)
+    return _not_empty(_encode_after(tokenizer, before, shown, special=False), text)
+
+
+def _not_empty(encoded: Encoded, text: str) -> Encoded:
+    if not encoded.own:
         raise ValueError(
             f"The text {reprlib.repr(text)} gives no tokens. Remove it, or check that the tokenizer "
             "belongs to the model."
         )
-    return reply
+    return encoded
 
 
 def check_fits(length: int, context: int | None, what: str) -> None:

@@ -24,10 +24,12 @@ def continue_greedily(runner: Runner, prompts: Sequence[tuple[int, ...]], new_to
     runner.check_vocabulary(texts)
     longest = max(map(len, prompts))
     rows = packed_rows(texts, longest + _ROW_TOKENS, min(runner.batch_size or _ROW_TEXTS, _ROW_TEXTS))
-    packs, tried = longest <= _LONGEST_PACKED, False
+    # Only `generate` tells a steered model where the prompt ends, which a decay needs.
+    decays = any(config.decay for config in getattr(runner.model, "steering_config", {}).values())
+    packs, tried = longest <= _LONGEST_PACKED and not decays, False
     with evaluating(runner.model), tqdm(total=len(texts), desc=what, unit="reply", leave=False) as bar:
-        # The fullest row goes first, as the trial for the others.
-        for row in sorted(rows, key=lambda row: -len(row.tokens)):
+        # The row with the longest prompt goes first, as the trial for the others.
+        for row in sorted(rows, key=lambda row: -max(map(len, row.columns.values()))):
             members = [texts[index] for index in row.columns]
             done = _try_packed(runner, row, members, new_tokens, check=not tried) if packs else None
             packs, tried = done is not None, True
@@ -50,8 +52,10 @@ def _try_packed(
 ) -> list[Encoded] | None:
     """`None` if the model refuses a tree, or under `check` if its last logits are not those of a plain pass."""
     try:
-        done, last, logits = _packed(runner, row, texts, new_tokens)
-        return done if not check or _is_plain(runner, last, logits) else None
+        done, logits = _packed(runner, row, texts, new_tokens)
+        # The longest outruns a window over its own tokens, and the latest to end one over the row's.
+        worst = {max(range(len(done)), key=key) for key in (lambda i: len(done[i].ids), lambda i: len(done[i].own))}
+        return done if not check or all(_is_plain(runner, done[place], logits[place]) for place in worst) else None
     except Exception:  # a model refuses a tree-shaped mask in whatever way it likes
         return None
 
@@ -61,8 +65,8 @@ def _is_plain(runner: Runner, text: Encoded, logits: Tensor) -> bool:
     return runner.agree(logits, runner.model(**inputs, use_cache=False, logits_to_keep=1).logits[0, -1])
 
 
-def _packed(runner: Runner, row: Row, texts: list[Encoded], new_tokens: int) -> tuple[list[Encoded], Encoded, Tensor]:
-    """The continued texts, the one that was extended last, and the logits [vocabulary] that extended it.
+def _packed(runner: Runner, row: Row, texts: list[Encoded], new_tokens: int) -> tuple[list[Encoded], Tensor]:
+    """The continued texts, and the logits [texts, vocabulary] that gave each its last token.
 
     The cache is one row. Each step appends a token for every unfinished text, which sees its own path alone.
     """
@@ -76,14 +80,15 @@ def _packed(runner: Runner, row: Row, texts: list[Encoded], new_tokens: int) -> 
         visible[place, slots] = True
     last_slots = torch.tensor([slots[-1] for slots in batch.slots], device=device)
     logits = run(**batch.inputs, logits_to_keep=last_slots).logits[0]
-    unfinished = list(range(len(texts)))
+    unfinished, latest = list(range(len(texts))), torch.empty_like(logits)
     while True:
+        latest[unfinished] = logits
         tokens = logits.argmax(dim=-1).to(device)
         for place, token in zip(unfinished, tokens.tolist(), strict=True):
             texts[place] = Encoded((*texts[place].ids, token), texts[place].start)
         going = [index for index, place in enumerate(unfinished) if texts[place].ids[-1] not in ends]
         if not going or len(texts[unfinished[0]].own) == new_tokens:
-            return texts, texts[unfinished[-1]], logits[-1]
+            return texts, latest
         unfinished, visible = [unfinished[index] for index in going], visible[going]
         positions = visible.sum(dim=1)
         visible = torch.cat([visible, torch.eye(len(going), dtype=torch.bool, device=device)], dim=1)

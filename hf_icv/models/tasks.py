@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForCausalLM
 
 from hf_icv.models.batches import Batch, Row, collate
-from hf_icv.models.chat import Prompt
 from hf_icv.models.core import Core, Model, Tokenizer, require_head, unwrap
 from hf_icv.models.encoding import Reply, encode_reply
+from hf_icv.models.prompts import Prompt
 
 
 class Task:

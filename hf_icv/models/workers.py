@@ -55,6 +55,10 @@ class Workers:
                 raise RuntimeError(f"Process {rank} of {self.count} failed with {failure}")
         return [result for result, _ in outcomes]
 
+    def once(self, work: Callable[[], Item]) -> Item:
+        """The main process's result of `work`, which the others do not run."""
+        return self.gather(lambda: [work()] if self.rank == 0 else [])[0][0]
+
     def agree(self, prepare: Callable[[], Item], *settings: object) -> Item:
         """The result of `prepare`, after checking that it and the `settings` are the same in every process."""
         if self.count == 1:

@@ -10,7 +10,7 @@ from torch import Tensor
 from hf_icv.models.capture import capture
 from hf_icv.models.chat import has_chat_template
 from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import Encoded, check_fits, encode_reply
+from hf_icv.models.encoding import Encoded, check_fits, encode_finished_reply
 from hf_icv.models.likelihood import log_likelihoods
 from hf_icv.models.runner import Runner
 from hf_icv.probes.templates import Template
@@ -72,7 +72,8 @@ def encode_choices(
     """The negative and the positive answer, each after the prompt."""
     as_reply = chat and prompt is not None
     negative, positive = (
-        encode_reply(tokenizer, answer.strip() if as_reply else answer, prompt, chat=chat).text for answer in answers
+        encode_finished_reply(tokenizer, answer.strip() if as_reply else answer, prompt, chat=chat)
+        for answer in answers
     )
     if negative.ids == positive.ids:
         raise ValueError(

@@ -66,6 +66,13 @@ def fit_and_save(rank):
     assert sum(read) == (4, 6)[rank]
     SteeredModelForCausalLM(model, SteeringConfig(), vector).save_pretrained(f"adapter-{rank}")
 
+    def teacher(chats):
+        assert rank == 0
+        return ["Yes."] * len(chats)
+
+    taught = SteeredModelForCausalLM.from_instruction(model, make_tokenizer(chat=True), "Agree.", teacher=teacher)
+    assert taught.steering_config["default"].recipe.lessons > 20
+
     with pytest.raises(ValueError, match="different examples"):
         fit_icv(model, tokenizer, PAIRS[rank:])
     if rank == 0:

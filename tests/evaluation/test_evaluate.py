@@ -18,8 +18,8 @@ from hf_icv.evaluation.prompting import few_shot
 from hf_icv.evaluation.scoring import Scorer
 from hf_icv.fitting.demonstrations import check_pairs
 from hf_icv.fitting.examples import LEAD_IN
-from hf_icv.models.chat import instructed
 from hf_icv.models.encoding import Encoded
+from hf_icv.models.prompts import instructed
 from hf_icv.models.runner import Runner
 from tests.support.tiny import PAIRS, generate, make_tokenizer, steer
 

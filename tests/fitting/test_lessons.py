@@ -7,7 +7,7 @@ from hf_icv.fitting.demonstrations import check_pairs
 from hf_icv.fitting.lessons import instructed_lessons, rewritten_lessons
 from hf_icv.fitting.pool import practice_prompts
 from hf_icv.fitting.teachers import FunctionTeacher
-from hf_icv.models.chat import as_turns, question_of
+from hf_icv.models.prompts import as_turns, question_of
 from tests.support.tiny import CHAT_TEMPLATE, make_tokenizer
 
 ANSWERS = {prompt: source for prompt, source, _ in pairs_of("capitals")}
@@ -76,3 +76,14 @@ def test_the_pool_suits_a_short_context_and_a_template_with_no_system_role():
     pool = practice_prompts(tokenizer, None, 200, 48)
     assert any("\n\n" in turns[0]["content"] for turns in pool)
     assert max(len(tokenizer.apply_chat_template(turns, return_dict=False)) for turns in pool) <= 200 - 48
+
+
+def test_the_pool_suits_a_template_for_one_exchange():
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = "{{ raise_exception('No') if messages | length > 2 }}" + CHAT_TEMPLATE
+    assert {len(turns) for turns in practice_prompts(tokenizer, None, None, 48)} == {1, 2}
+
+
+@pytest.mark.parametrize(("replies", "ended"), [(["Paris", "Rome"], [True, True]), (["A.", "It is"], [True, False])])
+def test_a_functions_reply_is_cut_off_only_if_most_end_in_a_stop(replies, ended):
+    assert [reply.ended for reply in FunctionTeacher(lambda _: replies).write(PROMPTS[:2], 0, "")] == ended

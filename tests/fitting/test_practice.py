@@ -7,7 +7,7 @@ from hf_icv import SteeredModelForCausalLM
 from hf_icv.fitting import losses, practice
 from tests.support.tiny import PAIRS, make_model, make_tokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore:Only .* practice replies", "ignore:The teacher does not seem")
+pytestmark = pytest.mark.filterwarnings("ignore:Only .* practice", "ignore:The teacher does not seem")
 
 from_demonstrations, from_instruction = (
     SteeredModelForCausalLM.from_demonstrations,
@@ -128,6 +128,9 @@ def test_it_is_repeatable_and_leaves_the_model_and_the_random_state_alone(model,
         (lambda m, t: from_instruction(m, t, "Hi.", teacher=m), r"must be a \(model, tokenizer\)"),
         (lambda m, t: from_instruction(m, t, "Hi.", teacher=(m, make_tokenizer())), "teacher's tokenizer"),
         (lambda m, t: from_instruction(m, t, "Hi.", teacher=lambda chats: ["a"]), "one string for each chat"),
+        (lambda m, t: from_instruction(m, t, "Hi.", prompts=["A"], teacher=lambda _: {"A": "B"}), "one string for"),
+        (lambda m, t: from_demonstrations(m, t, [("Q" * 245, "No.", "Nay!")]), "with 12 new tokens is 262"),
+        (lambda m, t: from_demonstrations(m, t, [("Q", "No.", "N" * 250)]), "257 tokens long"),
         (lambda m, t: from_instruction(m, t, "Hi.", description="a" * 501), "up to 500"),
         (lambda m, t: from_demonstrations(m, t, REPLIES, method="mean", teacher=sleepy), "no use for a teacher"),
         (lambda m, t: from_demonstrations(m, t, REPLIES, method="practice", read="last"), "would do nothing"),
@@ -143,3 +146,14 @@ def test_only_tokens_that_the_model_would_not_choose_are_pushed():
     own, best = torch.tensor([0.6, 0.1]).log().requires_grad_(), torch.tensor([0.6, 0.7]).log()
     losses.imitation(own, losses.wanted_probabilities(own.detach(), best)).backward()
     assert own.grad.tolist() == pytest.approx([0, -0.5], abs=1e-6)
+
+
+def test_one_short_lesson_is_learnt_with_a_warning(model, tokenizer):
+    with pytest.warns(UserWarning, match="Only 1 practice prompts were given"):
+        from_instruction(model, tokenizer, "Hi.", prompts=["Hi"], teacher=lambda chats: ["A"])
+
+
+def test_a_template_that_opens_a_thought_is_reported(model, tokenizer):
+    tokenizer.chat_template += "{{ '<think>\\n' if add_generation_prompt }}"
+    with pytest.warns(UserWarning, match="enable_thinking"):
+        from_instruction(model, tokenizer, "Sleep.", prompts=PROMPTS, teacher=sleepy)

@@ -6,7 +6,10 @@ import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from hf_icv import Probe, ProbeConfig, SteeredModelForCausalLM, fit_icv, fit_probe
+from hf_icv.models.chat import with_template_kwargs
 from hf_icv.models.encoding import encode_reply
+from hf_icv.models.prompts import instructed, question_of
+from hf_icv.probes.contrasts import encode_choices
 from tests.support.tiny import LABELS, PAIRS, STATEMENTS, make_tokenizer
 
 ASK = "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -102,3 +105,20 @@ def test_a_probe_scores_under_the_variables_that_it_was_fitted_with(model, tmp_p
 def test_only_variables_that_can_be_saved_are_taken(model, options):
     with pytest.raises((TypeError, ValueError), match="chat_template_kwargs"):
         fit_icv(model, make_tokenizer(chat=True), REPLIES, chat_template_kwargs=options)
+
+
+def test_a_probe_reads_a_reply_as_a_finished_chat_shows_it():
+    tokenizer = with_template(turns("<{{ m.role }}>{{ '[]' if m.role == 'assistant' }}{{ m.content }}</s>"))
+    _, positive = encode_choices(tokenizer, "So?", [" no", " yes"], True, None, "")
+    assert (tokenizer.decode(positive.context), tokenizer.decode(positive.own)) == ("<user>So?</s><assistant>[]", "yes")
+
+
+def test_a_tokenizer_with_variables_follows_later_changes_to_it():
+    tokenizer = with_template_kwargs(with_template_kwargs(with_template("old"), {"a": 1, "b": 2}), {"b": 3})
+    tokenizer.chat_template = "{{ a }}{{ b }}"
+    assert tokenizer.apply_chat_template([{"role": "user", "content": ""}], tokenize=False) == "13"
+
+
+def test_an_instruction_joins_content_that_is_in_parts():
+    prompt = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    assert question_of(instructed(prompt, "Be brief.", chat=True)) == "Hi\n\nBe brief."

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from hf_icv import ExponentialDecay
 from hf_icv.models.greedy import continue_greedily
 from hf_icv.models.runner import Runner
 from tests.support import zoo
@@ -30,3 +31,12 @@ def test_each_prompt_gets_what_generate_gives_it_alone_and_shared_tokens_run_onc
     model.get_input_embeddings().register_forward_pre_hook(lambda _, args: counts.append(args[0].numel()))
     assert [list(text.ids) for text in continue_greedily(runner, prompts, 8, "")] == expected
     assert (sum(counts) < sum(map(len, prompts))) == packs
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: make_model("mistral", sliding_window=16), lambda: steer(make_model(), decay=ExponentialDecay(0.5))]
+)
+def test_neither_a_window_that_one_prompt_outruns_nor_a_decay_is_lost(make):
+    model, prompts = make(), [tuple(range(10, 70)), (90, 91, 92)]
+    expected = [model.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)[0].tolist() for ids in prompts]
+    assert [list(text.ids) for text in continue_greedily(Runner(model), prompts, 8, "")] == expected

@@ -42,7 +42,7 @@ def test_logits_in_parts_give_the_likelihood_and_the_gradient_of_a_plain_pass(ma
     assert_close(slope, torch.autograd.grad(expected, v)[0])
 
 
-@pytest.mark.filterwarnings("ignore:Only .* practice replies")
+@pytest.mark.filterwarnings("ignore:Only .* practice")
 @pytest.mark.parametrize("method", ["practice", "preference"])
 def test_a_fit_neither_makes_nor_keeps_the_logits_of_a_whole_reply(monkeypatch, method):
     vocabulary, made, kept = 3001, [], []
