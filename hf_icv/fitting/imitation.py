@@ -29,10 +29,10 @@ class Imitation:
     settings: Settings
     """How the vector will be applied, and so how it is trained."""
     seed: int
-    steps: int = 36
+    steps: int = 30
     lessons_per_step: int = 7
     targets_per_step: int = 2
-    rate: float = 0.11
+    rate: float = 0.18
     repetition_weight: float = 1.5
 
     def constants(self) -> dict[str, int | float]:
@@ -40,7 +40,7 @@ class Imitation:
         return {name: value for name, value in vars(self).items() if name not in ("settings", "seed")}
 
     def solve(self, examples: Examples, learner: Learner) -> Solution:
-        runner, layers = learner.runner.for_training(), learner.layers
+        runner, layers = learner.runner.for_training(uneven=True), learner.layers
         drawn = self._draw(examples)
         texts = list(dict.fromkeys(text for kinds in drawn for kind in kinds for text in kind))
         with training(runner) as predictor:

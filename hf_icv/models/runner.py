@@ -47,6 +47,7 @@ class Runner:
         self.layout = find_layout(model, blocks)
         self.batch_size = batch_size
         self.repeated = repeated
+        self.always_packs = False
         self.device = input_device(model)
         self.dtype: torch.dtype = unwrap(model).dtype
         self.budget = _CPU_TOKENS if self.device.type == "cpu" else _ACCELERATOR_TOKENS
@@ -56,9 +57,13 @@ class Runner:
         size: int = unwrap(self.model).config.get_text_config(decoder=True).vocab_size
         return size
 
-    def for_training(self) -> "Runner":
-        """The same, for many passes that each keep their activations for a backward pass."""
+    def for_training(self, *, uneven: bool = False) -> "Runner":
+        """The same, for many passes that each keep their activations for a backward pass.
+
+        Texts of `uneven` lengths are packed even if they share little, since that saves their padding.
+        """
         runner = self.for_many_passes()
+        runner.always_packs = uneven
         runner.budget = min(runner.budget, _TRAINING_TOKENS)
         return runner
 
@@ -138,7 +143,7 @@ class Runner:
             return plain
         packed = packed_rows(texts, limit, self.batch_size)
         saved = sum(len(row.tokens) for row in plain) - sum(len(row.tokens) for row in packed)
-        worth_a_trial = saved > (longest if self.repeated else limit + longest)
+        worth_a_trial = self.always_packs or saved > (longest if self.repeated else limit + longest)
         return packed if worth_a_trial and self._can_pack(limit, longest) else plain
 
     def _can_pack(self, limit: int, longest: int) -> bool:
