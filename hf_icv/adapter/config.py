@@ -166,11 +166,8 @@ class SteeringConfig(PreTrainedConfig):
     def to_dict(self) -> dict[str, Any]:
         """The contents of `config.json`."""
         stored = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, "kind": "steering"}
-        stored |= (
-            {"weights": "steering.safetensors"}
-            | self.settings.to_stored()
-            | {name: getattr(self, name) for name in (*_NAMES, *_NOTES)}
-        )
+        stored |= {"weights": "steering.safetensors", **self.settings.to_stored()}
+        stored |= {name: getattr(self, name) for name in (*_NAMES, *_NOTES)}
         for name in ("base_model_name_or_path", "lora_name_or_path"):
             stored[name] = portable(getattr(self, name))
         for name in _MEASURED:

@@ -5,7 +5,6 @@ import itertools
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -52,9 +51,8 @@ def to_artifact(config: SteeringConfig, vector: SteeringVector, layers: list[int
             stacklevel=4,
         )
     files = {}
-    if header.evaluation is not None and header.evaluation.adapter != replace(
-        config.settings, layers=header.layers
-    ).digest(vector):
+    depth = header.signature.depth
+    if header.evaluation is not None and header.evaluation.adapter != config.settings.digest(vector, depth):
         warnings.warn("The adapter has changed since it was evaluated, so its card leaves that out.", stacklevel=4)
         header = header.model_copy(update={"evaluation": None})
     if header.evaluation is not None and find_spec("matplotlib"):

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, Self, Unpack
@@ -153,7 +152,7 @@ class SteeredBase(nn.Module):
         They are saved and pushed with the adapter for as long as its vector and settings stay the same.
         """
         adapter = self.steering.roster.pick(adapter_name)
-        if report.adapter != replace(adapter.config.settings, layers=adapter.steered_layers()).digest(adapter.vector):
+        if report.adapter != adapter.config.settings.digest(adapter.vector, adapter.layout.depth):
             raise ValueError("The report is of another adapter, or of other settings. Evaluate this one again.")
         adapter.config.evaluation = report.for_card(samples=samples)
 

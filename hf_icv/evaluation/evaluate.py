@@ -4,7 +4,6 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -119,9 +118,8 @@ def evaluate(
         )
     conditions.append(partial(_random_baseline, bench, config, vector, seed))
     results = [measure() for measure in tqdm(conditions, desc="Evaluating", unit="condition", leave=False)]
-    layers = config.layers_among(list(vector.directions), runner.layout.depth)
     return Report(
-        adapter=replace(config.settings, layers=layers).digest(vector),
+        adapter=config.settings.digest(vector, runner.layout.depth),
         judge=None if setup.judge is None else setup.judge.description,
         prompts=len(setup.prompts),
         pairs=len(held_out),

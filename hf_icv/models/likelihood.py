@@ -86,23 +86,25 @@ def predict(
     return Predictions(torch.cat(parts), columns, owners)
 
 
-def _first_logits(runner: Runner, batch: Batch, slots: Tensor, size: int) -> tuple[Tensor, list[Tensor]]:
+def _first_logits(runner: Runner, batch: Batch, slots: Tensor, size: int) -> tuple[Tensor, Sequence[Tensor]]:
     """Logits [tokens, vocabulary] for the first `size` slots, and the head's inputs for the rest, in parts."""
-    parts: list[Tensor] = []
+    distinct, places = slots[:size].unique(return_inverse=True)  # texts that share a prefix share its slots
+    rest: list[Tensor] = []
 
-    def at_slots(values: Tensor) -> Tensor:
+    def at(values: Tensor, slots: Tensor) -> Tensor:
         own = values[:, -batch.offsets.shape[1] :]  # prompt tuning puts its own positions first
         return own.flatten(0, 1)[slots.to(values.device)]
 
     def first_part(hidden: Tensor) -> Tensor:
-        parts.extend(at_slots(hidden).split(size))
-        return parts[0][None]
+        rest.append(at(hidden, slots[size:]))
+        return at(hidden, distinct)[None]
 
     head = unwrap(runner.model).get_output_embeddings()
     with feeding(head, first_part) if head is not None else nullcontext():
         logits = runner.forward(batch).logits
-    # A model that never calls its head as a module has made all the logits already.
-    return (logits[0], parts[1:]) if parts else (at_slots(logits), [])
+    if not rest:  # the model never calls its head as a module, and has made all the logits already
+        return at(logits, slots), ()
+    return logits[0, places.to(logits.device)], rest[0].split(size) if len(rest[0]) else ()
 
 
 def _apply_head(runner: Runner, hidden: Tensor) -> Tensor:

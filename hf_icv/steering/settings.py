@@ -97,10 +97,11 @@ class Settings:
         later = (setting for setting in fields(self) if setting.name not in _ALWAYS_STORED)
         return {each.name: getattr(self, each.name) for each in later if getattr(self, each.name) != each.default}
 
-    def digest(self, vector: SteeringVector) -> str:
+    def digest(self, vector: SteeringVector, depth: int) -> str:
         """Changes with anything that changes what the adapter does. Saved evaluations name it, so it is fixed."""
+        layers = self.layers_among(list(vector.directions), depth)
         text = "({strength}, {scale}, '{rule}', {layers}, '{tokens}', {decay})".format_map(
-            vars(self) | {"decay": spell_decay(self.decay)}
+            vars(self) | {"layers": layers, "decay": spell_decay(self.decay)}
         )
         if later := self.later_changes():
             text += json.dumps(later, sort_keys=True)

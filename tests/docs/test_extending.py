@@ -72,7 +72,7 @@ def use_them(folder):
     offset = reloaded(steer(base, rule="add", offset=2))
     assert_close(offset(IDS).logits, with_hooks(make_model(), lambda h, v: h + 3 * v))
     settings = [model.steering_config["default"].settings for model in (offset, reloaded(steer(base, rule="add")))]
-    assert len({each.digest(make_vector()) for each in settings}) == 2
+    assert len({each.digest(make_vector(), 3) for each in settings}) == 2
     assert "offset" not in (ROOT / folder / "saved/config.json").read_text()
     with pytest.raises(ValueError, match=r"offset=2\.0"):
         offset.merge_and_unload()
