@@ -22,7 +22,8 @@ def request(text: str) -> list[dict[str, str]]:
 
 # With the request as the prompt, the vector learns to keep the content and change only the style.
 pairs = [(request(before), before, after) for before, after in read_pairs(arguments.pairs)]
-steered = SteeredModelForCausalLM.from_demonstrations(model, tokenizer, pairs)
+# It is for this one request, so it needs no practice on other prompts.
+steered = SteeredModelForCausalLM.from_demonstrations(model, tokenizer, pairs, method="preference")
 
 generate = pipeline("text-generation", model=steered, tokenizer=tokenizer, max_new_tokens=32, do_sample=False)
 for text in ("Turn off that damn music, you idiot.", "This stupid train is late again.", "Your essay is utter crap."):
