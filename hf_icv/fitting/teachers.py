@@ -49,11 +49,11 @@ class ModelTeacher:
         return name if is_hub_id(name) else "a local model"
 
     def has_room(self, chat: Messages, new_tokens: int) -> bool:
-        return len(self._encode(chat)) + new_tokens <= (self.runner.layout.context or math.inf)
+        return self._fits(self._encode(chat), new_tokens)
 
     def write(self, chats: Sequence[Messages], new_tokens: int, what: str) -> list[Written]:
         """The reply to a chat that the context cannot hold is empty."""
-        prompts = {index: self._encode(chat) for index, chat in enumerate(chats) if self.has_room(chat, new_tokens)}
+        prompts = {index: ids for index, ids in enumerate(map(self._encode, chats)) if self._fits(ids, new_tokens)}
         replies, ends = [Written("", False)] * len(chats), end_tokens(self.runner.model)
         texts = continue_greedily(self.runner, list(prompts.values()), new_tokens, what) if prompts else []
         for index, text in zip(prompts, texts, strict=True):
@@ -61,6 +61,9 @@ class ModelTeacher:
             words = own_text(self.tokenizer, text).rstrip("\N{REPLACEMENT CHARACTER}").strip()
             replies[index] = Written(words, text.ids[-1] in ends)
         return replies
+
+    def _fits(self, ids: tuple[int, ...], new_tokens: int) -> bool:
+        return len(ids) + new_tokens <= (self.runner.layout.context or math.inf)
 
     def _encode(self, chat: Messages) -> tuple[int, ...]:
         return prompt_ids(self.tokenizer, showable(self.tokenizer, chat))
