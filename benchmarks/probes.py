@@ -36,10 +36,12 @@ class Statements:
     def __init__(self, runner: Runner, tokenizer, path: Path, count: int) -> None:
         rows = random.Random(0).sample(sorted(set(zip(*read_statements(path), strict=True))), count)
         self.texts, self.labels = [text for text, _ in rows], torch.tensor([label for _, label in rows]).double()
-        contrasts = encode_contrasts(tokenizer, self.texts, STYLES["default"], False, None)
+        contrasts = encode_contrasts(tokenizer, self.texts, STYLES["default"], False, runner.layout)
         x = torch.cat(list(capture(runner, contrasts, range(runner.layout.depth), "last")))
         self.x = x.unflatten(1, (-1, 2)).movedim(3, 0)  # [layers, examples, templates, 2, hidden]
-        self.own = answer_log_odds(runner, encode_contrasts(tokenizer, self.texts, [CHAT_QUESTION], True, None))
+        self.own = answer_log_odds(
+            runner, encode_contrasts(tokenizer, self.texts, [CHAT_QUESTION], True, runner.layout)
+        )
 
 
 def fit_methods(data: Statements, rows: torch.Tensor, labelled: bool) -> dict:

@@ -78,8 +78,9 @@ def probing(yelp: Path) -> None:
     texts.sort(key=lambda text: len(tokenizer(text).input_ids))
 
     def ours() -> None:
-        contrasts = encode_contrasts(tokenizer, statements, STYLES["default"], False, None)
-        list(capture(Runner(model), contrasts, range(model.config.num_hidden_layers), "last"))
+        runner = Runner(model)
+        contrasts = encode_contrasts(tokenizer, statements, STYLES["default"], False, runner.layout)
+        list(capture(runner, contrasts, range(model.config.num_hidden_layers), "last"))
 
     @torch.no_grad()
     def plain() -> None:

@@ -5,7 +5,13 @@ Importing this package registers its adapters with transformers' Auto classes an
 
 from hf_icv.adapter import auto as _auto
 from hf_icv.adapter.config import SteeringConfig
-from hf_icv.adapter.model import SteeredModelForCausalLM
+from hf_icv.adapter.model import (
+    SteeredModel,
+    SteeredModelForCausalLM,
+    SteeredModelForImageTextToText,
+    SteeredModelForSeq2SeqLM,
+    get_steered_model,
+)
 from hf_icv.data.pairs import read_pairs
 from hf_icv.data.statements import read_statements
 from hf_icv.evaluation.evaluate import evaluate
@@ -26,7 +32,10 @@ __all__ = [
     "LinearDecay",
     "Probe",
     "ProbeConfig",
+    "SteeredModel",
     "SteeredModelForCausalLM",
+    "SteeredModelForImageTextToText",
+    "SteeredModelForSeq2SeqLM",
     "SteeringConfig",
     "SteeringVector",
     "StepDecay",
@@ -35,6 +44,7 @@ __all__ = [
     "export_adapter",
     "fit_icv",
     "fit_probe",
+    "get_steered_model",
     "read_control_vector",
     "read_pairs",
     "read_statements",

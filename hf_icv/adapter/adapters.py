@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from hf_icv.adapter.config import SteeringConfig
-from hf_icv.models.core import Model, input_device
+from hf_icv.models.core import Model, input_device, unwrap
 from hf_icv.models.identity import check_same_model, describe
 from hf_icv.models.layout import Layout, resolve_layers
+from hf_icv.models.weights import Fingerprint, fingerprint
 from hf_icv.steering.plan import Edit, steerable_layers
 from hf_icv.steering.vector import SteeringVector
 
@@ -28,7 +29,7 @@ class Adapter(nn.Module):
 
     directions: Tensor  # [layers, hidden]
 
-    def __init__(self, config: SteeringConfig, vector: SteeringVector, layout: Layout) -> None:
+    def __init__(self, config: SteeringConfig, vector: SteeringVector, layout: Layout, base: Fingerprint) -> None:
         super().__init__()
         if not isinstance(vector, SteeringVector):
             raise TypeError(f"vector must be a SteeringVector, such as fit_icv returns, not {type(vector).__name__}.")
@@ -40,6 +41,7 @@ class Adapter(nn.Module):
         directions = vector.directions
         self.config = config
         self.layout = layout
+        self.base_when_added = base
         self.layers = resolve_layers(directions, layout.depth)
         with torch.inference_mode(False):
             self.register_buffer("directions", torch.stack(list(directions.values())))
@@ -47,8 +49,13 @@ class Adapter(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow a move to another device, but stay in float32."""
-        self.directions = self.directions.to(fn(self.directions).device)
-        return self
+        return super()._apply(lambda tensor: tensor.to(fn(tensor).device))  # type: ignore[no-any-return,no-untyped-call]
+
+    def set_requires_grad(self, required: bool) -> None:
+        """The directions are a buffer until they are first trained."""
+        if required and not isinstance(self.directions, nn.Parameter):
+            self.directions = nn.Parameter(self.directions)
+        self.directions.requires_grad_(required)
 
     def extra_repr(self) -> str:
         return f"rule={self.config.rule!r}, layers={self.config.layers or self.layers}"
@@ -83,11 +90,6 @@ class Roster:
         """The adapter of that name, or for `None` the only active one."""
         return self.adapters[pick_name(name, self.adapters, self.active)]
 
-    def check_shared_rule(self, names: Sequence[str]) -> None:
-        rules = {name: self[name].config.settings.rule for name in names}
-        if len(set(rules.values())) > 1:
-            raise ValueError(f"Adapters that act together must share a rule, but they have {rules}.")
-
 
 class AdapterSet(nn.Module):
     """Owns the roster, and whether steering is switched off."""
@@ -98,10 +100,11 @@ class AdapterSet(nn.Module):
         self.roster = Roster({}, ())
         self._blocks = blocks
         self._disablers: list[object] = []
+        self.switched_on = True
 
     @property
     def enabled(self) -> bool:
-        return not self._disablers
+        return self.switched_on and not self._disablers
 
     def add(self, name: str, config: SteeringConfig, vector: SteeringVector, model: Model) -> None:
         """Add an adapter with a copy of `config` that is bound to `model`."""
@@ -115,7 +118,7 @@ class AdapterSet(nn.Module):
         config = config.bound_to(base)
         config.blocks = self._blocks
         config.belong_to(vector)
-        adapter = Adapter(config, vector, self.layout).to(input_device(model))
+        adapter = Adapter(config, vector, self.layout, fingerprint(unwrap(model))).to(input_device(model))
         with _changing:
             if name in self.roster.adapters:
                 raise ValueError(f"There is already an adapter {name!r}. Choose another name, or delete it first.")
@@ -123,15 +126,16 @@ class AdapterSet(nn.Module):
 
     def activate(self, names: Sequence[str]) -> None:
         with _changing:
-            self.roster.check_shared_rule(names)
+            for name in names:
+                pick_name(name, self.roster.adapters, active=())
             self._replace(self.roster.adapters, list(dict.fromkeys(names)))
 
-    def delete(self, name: str) -> None:
-        """As in PEFT, another adapter becomes active if this was the only active one."""
+    def delete(self, names: Sequence[str]) -> None:
+        """As in PEFT, another adapter becomes active if these were the only active ones."""
         with _changing:
-            gone, active = self.roster[name], self.roster.active
-            left = {other: adapter for other, adapter in self.roster.adapters.items() if adapter is not gone}
-            self._replace(left, [other for other in active if other in left] or list(left)[: len(active)])
+            gone, active = [self.roster[name] for name in names], self.roster.active
+            left = {name: adapter for name, adapter in self.roster.adapters.items() if adapter not in gone}
+            self._replace(left, [name for name in active if name in left] or list(left)[: bool(active)])
 
     @contextmanager
     def disabled(self) -> Iterator[None]:

@@ -1,9 +1,10 @@
 """Teach transformers' Auto classes, and so `pipeline`, to load an adapter."""
 
 import os
+from functools import partial
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.model import KINDS
@@ -12,22 +13,29 @@ from hf_icv.hub.base_model import load_base_tokenizer
 from hf_icv.hub.fetch import Source, take_hub_options
 from hf_icv.hub.format import MODEL_TYPE
 from hf_icv.models.chat import with_template_kwargs
-from hf_icv.models.core import Tokenizer
-
-
-class BaseModelTokenizer:
-    """Stands in for an adapter's tokenizer class and hands out the base model's, so adapters stay small."""
-
-    @classmethod
-    def from_pretrained(cls, name: str | os.PathLike[str], **kwargs: Any) -> Tokenizer:
-        source = Source(name, **take_hub_options(kwargs))
-        options = {key: value for key, value in kwargs.items() if not key.startswith("_")}
-        stored = read_stored(source)
-        return with_template_kwargs(load_base_tokenizer(stored, source, **options), stored.chat_template_kwargs)
 
 
 def register() -> None:
     AutoConfig.register(MODEL_TYPE, SteeringConfig, exist_ok=True)
     for kind in KINDS:
-        kind.task.auto_class.register(SteeringConfig, kind, exist_ok=True)
-    AutoTokenizer.register(SteeringConfig, BaseModelTokenizer, exist_ok=True)
+        for head in kind.heads:
+            loader = _stand_in(kind.__name__, partial(kind.from_pretrained, _head=head))
+            head.auto_class.register(SteeringConfig, loader, exist_ok=True)
+    for auto_class in (AutoTokenizer, AutoProcessor):
+        loader = _stand_in(f"Base{auto_class.__name__}", partial(_load_from_base, auto_class))
+        auto_class.register(SteeringConfig, loader, exist_ok=True)
+
+
+def _stand_in(name: str, from_pretrained: Any) -> Any:
+    """An Auto class wants a class to load with, and does not tell it who is asking. Pipelines go by its name."""
+    return type(name, (), {"from_pretrained": staticmethod(from_pretrained)})
+
+
+def _load_from_base(auto_class: Any, name: str | os.PathLike[str], **kwargs: Any) -> Any:
+    """The base model's tokenizer or processor, so that adapters stay small."""
+    source = Source(name, **take_hub_options(kwargs))
+    config = SteeringConfig.from_stored(read_stored(source))
+    config.take_overrides(kwargs)
+    options = {key: value for key, value in kwargs.items() if not key.startswith("_") and key != "is_trainable"}
+    loaded = load_base_tokenizer(config.base(), source, auto_class, **options)
+    return with_template_kwargs(loaded, config.chat_template_kwargs)

@@ -1,19 +1,25 @@
 """From the active adapters and a call's steering options to its plan and its frame."""
 
-from collections.abc import Collection, Sequence
+import difflib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from hf_icv.adapter.adapters import BASE, AdapterSet
-from hf_icv.models.core import Model, unwrap
+from hf_icv.adapter.adapters import BASE, AdapterSet, pick_name
 from hf_icv.steering.decay import LambdaDecay
 from hf_icv.steering.frame import Frame
 from hf_icv.steering.plan import Plan
 from hf_icv.steering.positions import all_prompt, positions_of
+from hf_icv.steering.settings import SETTING_NAMES
 
-Strength: TypeAlias = float | Sequence[float] | Tensor
+Multiplier: TypeAlias = float | Sequence[float] | Tensor
+Strength: TypeAlias = Multiplier | Mapping[str, Multiplier]
+
+_OPTIONS = ("steering_strength", "adapter_names", "prompt_length")
+_NEAR = 0.85  # of two names' letters in common
 
 _PIPELINE = "In a pipeline, set batch_size to the number of prompts, since it gives every batch the whole list."
 
@@ -27,16 +33,23 @@ def plan_call(
     decay: LambdaDecay | None = None,
 ) -> Plan | None:
     """`None` when there is nothing to steer with. `decay` replaces each config's."""
-    roster, multiplier = steering.roster, _per_prompt_strength(strength, prompts, device)
-    if adapter_names is None:
-        multipliers = dict.fromkeys(roster.active, multiplier)
+    roster = steering.roster
+    if isinstance(strength, Mapping):
+        if adapter_names is not None:
+            raise ValueError("A steering_strength that names adapters chooses them, so leave adapter_names out.")
+        multipliers = {
+            pick_name(name, roster.adapters, active=()): _per_prompt_strength(value, prompts, device)
+            for name, value in strength.items()
+        }
+    elif adapter_names is None:
+        multipliers = dict.fromkeys(roster.active, _per_prompt_strength(strength, prompts, device))
     else:
+        multiplier = _per_prompt_strength(strength, prompts, device)
         rows = _rows_by_adapter(adapter_names, roster.adapters, prompts, device)
         multipliers = {name: mask * multiplier for name, mask in rows.items()}
     if not steering.enabled or not multipliers:
         return None
     names = sorted(multipliers)  # so that the order of activation changes no bit
-    roster.check_shared_rule(names)
     edits = [roster[name].edit(multipliers[name]) for name in names]
     return Plan(edits if decay is None else [edit.with_settings(decay=decay) for edit in edits])
 
@@ -54,20 +67,34 @@ def frame_of_forward(plan: Plan, inputs: Tensor, prompt_length: Any, args: Any, 
     return Frame.of_rows(len(inputs), len(inputs), positions_of(inputs, args, kwargs) - (lengths.reshape(-1, 1) - 1))
 
 
-def refuse_checkpointing(model: Model) -> None:
-    if model.training and torch.is_grad_enabled() and unwrap(model).is_activation_checkpointing:
-        raise ValueError(
-            "Gradient checkpointing repeats the forward pass after this call has ended, unsteered, which "
-            "would give wrong gradients. Call gradient_checkpointing_disable()."
-        )
+def refuse_misspelt(keywords: Iterable[str], method: str) -> None:
+    """Refuse what was meant for steering. A base model takes any keyword, and ignores those that it does not know."""
+    if torch.compiler.is_compiling():
+        keywords = [name for name in keywords if name.startswith(("steer", "stren")) or name in SETTING_NAMES]
+    for name in keywords:
+        if name in SETTING_NAMES:
+            raise TypeError(f"{method} takes no {name}. Pass steering_strength, or set {name} in steering_config.")
+        if meant := _meant_by(name):
+            raise TypeError(f"{method} takes no {name}. Did you mean {meant}?")
 
 
-def _per_prompt_strength(strength: Strength, prompts: int, device: torch.device) -> Tensor:
+@cache
+def _meant_by(name: str) -> str | None:
+    if name in _OPTIONS:
+        return None
+    if name.startswith("steer") or difflib.get_close_matches(name, ["strength"], 1, _NEAR):
+        return "steering_strength"
+    return next(iter(difflib.get_close_matches(name, _OPTIONS, 1, _NEAR)), None)
+
+
+def _per_prompt_strength(strength: Multiplier, prompts: int, device: torch.device) -> Tensor:
     """[1] for one number, and [prompts] for one each."""
     try:
         values = torch.as_tensor(strength, dtype=torch.float32, device=device)
     except (TypeError, ValueError, RuntimeError):
-        raise TypeError(f"steering_strength must be a number, or one per prompt, not {strength!r}.") from None
+        raise TypeError(
+            f"steering_strength must be a number, one per prompt, or a mapping of those by adapter, not {strength!r}."
+        ) from None
     if values.ndim > 0 and values.shape != (prompts,):
         raise ValueError(
             f"steering_strength has shape {list(values.shape)} for a batch of {prompts}. "

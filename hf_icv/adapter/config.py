@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import itertools
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -34,12 +35,13 @@ def _check_description(text: str | None) -> str | None:
     return " ".join((text or "").split()) or None
 
 
-_NAMES = tuple(name for name in Base.model_fields if name != "signature")
+_NAMES = tuple(name for name in Base.model_fields if name not in ("architecture", "signature"))
 _NOTES: dict[str, Callable[[Any], Any]] = {
     "chat_template_kwargs": check_template_kwargs,
     "description": _check_description,
 }
-_MEASURED = ("kl", "recipe", "evaluation", "signature")
+_MEASURED = ("kl", "recipe", "evaluation", "architecture", "signature")
+_REPOS = (("base_model_name_or_path", "base_revision"), ("lora_name_or_path", "lora_revision"))
 
 _StoredSettings: Any = create_model("_StoredSettings", __base__=Header, **stored_fields())
 
@@ -104,12 +106,14 @@ class SteeringConfig(PreTrainedConfig):
         self.lora_revision = lora_revision
         self.chat_template_kwargs = chat_template_kwargs
         self.description = description
+        self.architecture: str | None = None
         self.format_version = FORMAT_VERSION
         self.kl: float | None = None  # the dose that `calibrate` measured at this scale
         self.recipe: Recipe | None = None
         self.evaluation: Report | None = None
         self.signature: Signature | None = None
         self._vector: SteeringVector | None = None
+        self._read_from: tuple[str, StoredSteering] | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name not in SETTING_NAMES:
@@ -123,9 +127,13 @@ class SteeringConfig(PreTrainedConfig):
             if name not in ("strength", "decay"):  # the dose is measured without these two
                 assign("kl", None)
             return
-        # transformers sets attributes of its own, so only a near miss can be told from those.
-        if meant := difflib.get_close_matches(name.removeprefix("steering_"), SETTING_NAMES, 1, 0.8):
-            raise AttributeError(f"SteeringConfig has no setting {name!r}. Did you mean {meant[0]!r}?")
+        is_built = "_read_from" in vars(self)
+        if is_built and not (name.startswith("_") or hasattr(self, name)):
+            meant = difflib.get_close_matches(
+                name.removeprefix("steering_"), (*SETTING_NAMES, *_NAMES, *_NOTES), 1, 0.8
+            )
+            hint = f"Did you mean {meant[0]!r}?" if meant else f"The settings are {', '.join(SETTING_NAMES)}."
+            raise AttributeError(f"SteeringConfig has no setting {name!r}. {hint}")
         if name in _NOTES:
             value = _NOTES[name](value)
         assign(name, str(value) if name in _NAMES and value is not None else value)
@@ -147,6 +155,7 @@ class SteeringConfig(PreTrainedConfig):
             bound.base_model_name_or_path = base.base_model_name_or_path
             bound.base_revision = bound.base_revision or base.base_revision
         bound.signature = bound.signature or base.signature
+        bound.architecture = base.architecture
         return bound
 
     def belong_to(self, vector: SteeringVector) -> None:
@@ -161,7 +170,7 @@ class SteeringConfig(PreTrainedConfig):
 
     def base(self) -> Base:
         """The model that this config was bound to."""
-        return Base(**{name: getattr(self, name) for name in (*_NAMES, "signature")})
+        return Base(**{name: getattr(self, name) for name in (*_NAMES, "architecture", "signature")})
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of `config.json`."""
@@ -193,15 +202,33 @@ class SteeringConfig(PreTrainedConfig):
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """For `AutoConfig`. Steering keywords override what is stored, and the rest are left for the base."""
         where = str(kwargs.pop("name_or_path", "The config"))
-        config = cls.from_stored(StoredSteering.parse(current_config(config_dict, ("steering",), where), where))
+        stored = StoredSteering.parse(current_config(config_dict, ("steering",), where), where)
+        config = cls.from_stored(stored)
+        config._read_from = where, stored
         config.take_overrides(kwargs)
         return (config, kwargs) if kwargs.pop("return_unused_kwargs", False) else config
 
     def take_overrides(self, kwargs: dict[str, Any]) -> None:
-        """Remove from `kwargs` those that name a setting, and apply them."""
-        for name in SETTING_NAMES:
+        """Remove from `kwargs` those that name a setting or the base, and apply them."""
+        for repo, revision in _REPOS:
+            if kwargs.get(repo, getattr(self, repo)) != getattr(self, repo):
+                setattr(self, revision, None)  # it was another repo's
+        for name in (*SETTING_NAMES, *itertools.chain(*_REPOS)):
             if name in kwargs:
                 setattr(self, name, kwargs.pop(name))
+
+    def carried_onto(self, current: Self, where: str) -> Self:
+        """If `AutoConfig` read this from `where`, the `current` config there with the changes made to this one.
+
+        An Auto class reads the config before the adapter is loaded, and a save can come between the two.
+        """
+        if self._read_from is None or self._read_from[0] != where:
+            return self
+        read = self.from_stored(self._read_from[1])._compared()
+        for name, value in self._compared().items():
+            if value != read[name]:
+                setattr(current, name, value)
+        return current
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         """Refused, since a config without its vector cannot be loaded."""

@@ -3,7 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hf_icv.models.core import Model, unwrap
+import torch
+from torch import Tensor
+
+from hf_icv.models.core import Model, input_device, unwrap
 from hf_icv.models.tasks import Task
 from hf_icv.steering.decay import LambdaDecay
 from hf_icv.steering.positions import check_reports_positions
@@ -61,3 +64,20 @@ def refuse_unsteerable(kwargs: Mapping[str, Any], model: Model, task: Task, posi
         )
     if positional:
         check_reports_positions(model, task, use_cache=setting("use_cache") is not False or "inputs_embeds" in kwargs)
+
+
+def watch_for_overflow(kwargs: dict[str, Any], model: Model) -> None:
+    """In float16, put a check first among the logits processors. Sampling from NaN would give any token."""
+    device = input_device(model).type
+    casts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+    if casts or unwrap(model).dtype == torch.float16:
+        kwargs["logits_processor"] = [_refuse_overflow, *(kwargs.get("logits_processor") or ())]
+
+
+def _refuse_overflow(input_ids: Tensor, scores: Tensor) -> Tensor:
+    if not (scores < torch.inf).all():
+        raise ValueError(
+            "The steered model's logits are not finite: its activations overflowed float16. Lower the strength, or "
+            "load the model with dtype=torch.bfloat16 or torch.float32."
+        )
+    return scores

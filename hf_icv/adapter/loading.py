@@ -1,6 +1,7 @@
-"""Load a saved adapter, its base and its tokenizer onto a device."""
+"""Load a saved adapter that generates, its base and its tokenizer onto a device."""
 
-from hf_icv.adapter.model import SteeredModelForCausalLM
+from hf_icv.adapter.generator import SteeredGenerator
+from hf_icv.adapter.model import get_steered_model
 from hf_icv.adapter.storage import read_adapter
 from hf_icv.hub.fetch import Source
 from hf_icv.hub.loading import load_base
@@ -10,9 +11,12 @@ from hf_icv.models.core import Tokenizer
 
 def load_adapter(
     name: str, revision: str | None, model: str | None, device: str, dtype: str
-) -> tuple[SteeredModelForCausalLM, Tokenizer]:
+) -> tuple[SteeredGenerator, Tokenizer]:
     """`model` names another base than the stored one."""
     source = Source(name, revision=revision)
     config, vector = read_adapter(source)
     base, tokenizer = load_base(config.base(), source, model, device, dtype)
-    return SteeredModelForCausalLM(base, config, vector), with_template_kwargs(tokenizer, config.chat_template_kwargs)
+    steered = get_steered_model(base, config, vector)
+    if not isinstance(steered, SteeredGenerator):
+        raise ValueError(f"The base of {name} is a {type(base).__name__}, which writes no text. Use it from Python.")
+    return steered, with_template_kwargs(tokenizer, config.chat_template_kwargs)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from hf_icv.models.core import Core, Model, input_device, unwrap
+from hf_icv.models.core import Core, Model, input_device, unwrap, without_cache
 from hf_icv.models.hooks import watching
 from hf_icv.models.layout import Layout
 from hf_icv.models.modes import evaluating
@@ -51,7 +51,7 @@ def _output_projection(model: Core, layout: Layout, layer: int) -> str:
     def run() -> dict[str, Tensor]:
         outputs: dict[str, Tensor] = {}
         with evaluating(model), watching(modules, outputs.__setitem__):
-            model(**layout.task.inputs(ids), use_cache=False)
+            model(**layout.task.inputs(ids), **without_cache(model))
         return outputs
 
     before = run()

@@ -1,24 +1,32 @@
 """Steering adapters to and from the stored form."""
 
+import copy
 import io
 import itertools
+import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Unpack
 
 from huggingface_hub import CommitInfo
+from torch import Tensor
 
-from hf_icv.adapter.adapters import Roster
+from hf_icv.adapter.adapters import Adapter, Roster
 from hf_icv.adapter.config import SteeringConfig, StoredSteering
 from hf_icv.hub.card import Card, render_card
 from hf_icv.hub.fetch import Source
 from hf_icv.hub.format import CARD_NAME, Artifact, Header
 from hf_icv.hub.push import PushOptions, push
-from hf_icv.hub.save import read_readme
+from hf_icv.hub.readme import read_readme
+from hf_icv.hub.save import check_destination, save
+from hf_icv.models.core import Model, unwrap
+from hf_icv.models.heads import CAUSAL, GENERATING, head_of
+from hf_icv.models.identity import describe
+from hf_icv.models.weights import fingerprint
 from hf_icv.probes import storage as probe_storage
 from hf_icv.probes.probe import Probe
 from hf_icv.steering.decay import decay_from_dict
@@ -27,18 +35,48 @@ from hf_icv.steering.vector import SteeringVector
 _PLOT_NAME = "hf_icv_evaluation.png"
 
 
-def to_artifacts(roster: Roster, names: Sequence[str] | None) -> dict[str, Artifact]:
+def to_artifacts(roster: Roster, names: Sequence[str] | None, model: Model) -> dict[str, Artifact]:
     """The adapters named, or all, each under its subfolder. The one for the folder itself has an empty name."""
     names = list(roster.adapters) if names is None else [names] if isinstance(names, str) else names
     if not names:
         raise ValueError("There is no adapter to save. Add one with add_adapter.")
-    adapters = {name: roster[name] for name in names}
     # Chosen among all adapters, so that saving a selection never puts one in another's place.
     root = "default" if "default" in roster.adapters else next(iter(roster.adapters))
-    return {
-        "" if name == root else name: to_artifact(adapter.config, adapter.vector, adapter.steered_layers())
-        for name, adapter in adapters.items()
-    }
+    artifacts = {}
+    for name in names:
+        adapter, vector = roster[name], roster[name].vector
+        adapter.config.belong_to(vector)
+        artifacts["" if name == root else name] = to_artifact(
+            _with_present_base(adapter, model), vector, adapter.steered_layers()
+        )
+    return artifacts
+
+
+def save_artifacts(artifacts: Mapping[str, Artifact], folder: str | os.PathLike[str]) -> None:
+    """Every place is checked before any is written."""
+    for place in artifacts:
+        check_destination(Path(folder, place), "steering")
+    for place, artifact in artifacts.items():
+        save(artifact, Path(folder, place))
+
+
+def _with_present_base(adapter: Adapter, model: Model) -> SteeringConfig:
+    """The adapter's config, which describes the base as it is now if that has changed since the adapter was added."""
+    if not fingerprint(unwrap(model)).differs_from(adapter.base_when_added):
+        return adapter.config
+    config, base = copy.deepcopy(adapter.config), describe(model, adapter.layout)
+    config.signature, config.kl, config.evaluation = base.signature, None, None
+    if config.base_model_name_or_path == base.base_model_name_or_path and not base.signature.has_lora:
+        warnings.warn(
+            "The base model has changed since it was wrapped, and an adapter saves none of its weights. Save the "
+            "base too, and name that place in the config's base_model_name_or_path.",
+            stacklevel=4,
+        )
+    return config
+
+
+def named_tensors(vector: SteeringVector) -> dict[str, Tensor]:
+    return {f"directions.{layer}": row for layer, row in vector.directions.items()}
 
 
 def to_artifact(config: SteeringConfig, vector: SteeringVector, layers: list[int] | None = None) -> Artifact:
@@ -46,7 +84,7 @@ def to_artifact(config: SteeringConfig, vector: SteeringVector, layers: list[int
     header = config.to_stored().model_copy(update={"layers": layers or config.layers})
     if header.signature.has_lora and header.lora_name_or_path is None:
         warnings.warn(
-            "The base model has a LoRA adapter, and peft does not remember where it came from. Set the config's "
+            "The base model has a LoRA or another PEFT adapter, which is not saved with this one. Set the config's "
             "lora_name_or_path to load it with this adapter, or load with from_pretrained(model, id).",
             stacklevel=4,
         )
@@ -58,8 +96,7 @@ def to_artifact(config: SteeringConfig, vector: SteeringVector, layers: list[int
     if header.evaluation is not None and find_spec("matplotlib"):
         header.evaluation.plot(picture := io.BytesIO())
         files[_PLOT_NAME] = picture.getvalue()
-    tensors = {f"directions.{layer}": row for layer, row in vector.directions.items()}
-    return Artifact(header, tensors, partial(_card, plot=_PLOT_NAME if files else None), files)
+    return Artifact(header, named_tensors(vector), partial(_card, plot=_PLOT_NAME if files else None), files)
 
 
 def read_stored(source: Source) -> StoredSteering:
@@ -79,6 +116,10 @@ def read_adapter_or_probe(source: Source) -> tuple[SteeringConfig, SteeringVecto
 
 
 def read_adapter(source: Source) -> tuple[SteeringConfig, SteeringVector]:
+    return source.whole(lambda: _read_adapter(source))
+
+
+def _read_adapter(source: Source) -> tuple[SteeringConfig, SteeringVector]:
     stored = read_stored(source)
     config = SteeringConfig.from_stored(stored)
     directions = {}
@@ -90,7 +131,8 @@ def read_adapter(source: Source) -> tuple[SteeringConfig, SteeringVector]:
                 f"of width {stored.signature.hidden_size} belong. Save the adapter again."
             )
         directions[int(match[1])] = tensor
-    return config, SteeringVector(directions)
+    config.belong_to(vector := SteeringVector(directions))
+    return config, vector
 
 
 def push_folder(folder: Path, repo_id: str, **options: Unpack[PushOptions]) -> CommitInfo | None:
@@ -108,10 +150,9 @@ def push_folder(folder: Path, repo_id: str, **options: Unpack[PushOptions]) -> C
 
 def _card(header: Header, location: str, plot: str | None) -> Card:
     assert isinstance(header, StoredSteering)
-    metadata: dict[str, Any] = {
-        "pipeline_tag": "text-generation",
-        "tags": ["hf_icv", "steering", "in-context-vectors"],
-    }
+    head = head_of(header.architecture) or CAUSAL
+    metadata: dict[str, Any] = {"pipeline_tag": head.pipeline_tag} if head.pipeline_tag else {}
+    metadata["tags"] = ["hf_icv", "steering", "in-context-vectors"]
     if header.evaluation is not None and (metrics := header.evaluation.headline()):
         result = {"task": {"type": "text-generation"}, "dataset": {"type": "custom", "name": "The author's prompts"}}
         listed = [{"type": name, "value": round(value, 4)} for name, value in metrics.items()]
@@ -122,6 +163,9 @@ def _card(header: Header, location: str, plot: str | None) -> Card:
         metadata,
         location=location,
         plot=plot,
+        auto_class=head.auto_class.__name__,
+        task=head.pipeline_tag,
+        generates=head in GENERATING,
         layers=_ranges(header.layers) if header.layers else "all that the vector has",
         decay=header.decay and decay_from_dict(header.decay),
     )

@@ -4,15 +4,21 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from hf_icv.adapter.model import SteeredModelForCausalLM
+from hf_icv.adapter.config import SteeringConfig
+from hf_icv.adapter.generator import SteeredGenerator
+from hf_icv.adapter.model import SteeredModel, kind_of
+from hf_icv.adapter.wrapper import SteeredBase
 from hf_icv.cli import options as o
 from hf_icv.cli.inputs import Reader
 from hf_icv.cli.output import note, show, show_json, show_table
 from hf_icv.evaluation.preview import preview, verdict
+from hf_icv.fitting.icv import fit_icv
 from hf_icv.fitting.methods import RecipeMethod
 from hf_icv.hub.loading import load_model
 from hf_icv.hub.save import check_destination
 from hf_icv.models.capture import Read
+from hf_icv.models.core import Model, Tokenizer
+from hf_icv.steering.predictor import NoLogits
 from hf_icv.steering.rules import RuleName
 from hf_icv.steering.settings import Tokens
 
@@ -103,19 +109,33 @@ def fit(
     base, tokenizer, commit = load_model(model, revision, device, dtype)
     if teacher is not None:
         options["teacher"] = load_model(teacher, None, device, dtype)[:2]
-    if instruction is not None:
-        steered = SteeredModelForCausalLM.from_instruction(base, tokenizer, instruction, **options)
+    examples = {name: texts[:max_pairs] for name, texts in examples.items()}
+    kind = kind_of(base)
+    steered: SteeredBase
+    if not issubclass(kind, SteeredGenerator):
+        if not examples or teacher is not None:
+            raise ValueError(f"{type(base).__name__} writes no text, so it has no use for --instruction or --teacher.")
+        steered = _fit_forward_only(base, tokenizer, examples, method, read, options)
+    elif instruction is not None:
+        steered = kind.from_instruction(base, tokenizer, instruction, **options)
     else:
-        options |= {name: texts[:max_pairs] for name, texts in examples.items()}
-        steered = SteeredModelForCausalLM.from_demonstrations(base, tokenizer, method=method, read=read, **options)
+        steered = kind.from_demonstrations(base, tokenizer, method=method, read=read, **examples, **options)
     config = steered.steering_config["default"]
     config.base_revision = commit
     steered.save_pretrained(out)
 
-    sights = preview(steered, tokenizer, config)
+    sights = preview(steered, tokenizer, config) if isinstance(steered, SteeredGenerator) else []
     if as_json:
         samples = [sight._asdict() for sight in sights]
         show_json({"out": str(out), "first_pair": first_pair, "config": config.to_dict(), "samples": samples})
+        return
+    if not isinstance(steered, SteeredGenerator):
+        dose = (
+            "It is not calibrated, so try a few strengths."
+            if config.kl is None
+            else f"It moves a verdict by {config.kl:.2f} nats."
+        )
+        show(f"Saved the adapter in {out}. {dose}")
         return
     show(f"Saved the adapter in {out}. At strength 1 it moves the model by {config.kl:.2f} nats a token.")
     # A lost answer comes first, so that the samples do not look better than the verdict.
@@ -123,6 +143,29 @@ def fit(
     show_table(("Prompt", "Unsteered", "Steered"), [sight[:3] for sight in shown], lines=True)
     if config.recipe is not None and config.recipe.chat:
         show(verdict(sights))
+
+
+def _fit_forward_only(
+    base: Model, tokenizer: Tokenizer, examples: dict[str, Any], method: Any, read: Read, options: dict[str, Any]
+) -> SteeredModel:
+    """A closed form, calibrated on the examples' own texts if the model has logits."""
+    settings = {name: options[name] for name in ("rule", "layers", "tokens", "decay", "blocks", "description")}
+    fitting = {name: options[name] for name in ("layers", "batch_size", "blocks", "chat_template_kwargs")}
+    config = SteeringConfig(**settings)
+    vector = fit_icv(base, tokenizer, method=method or "mean", read=read, **examples, **fitting)
+    steered = SteeredModel(base, config, vector)
+    texts = [text for pair in examples.get("pairs", ()) for text in pair[-2:]] or [
+        *examples["sources"],
+        *examples["targets"],
+    ]
+    try:
+        steered.calibrate(tokenizer, options["prompts"] or texts, target_kl=options["target_kl"])
+    except NoLogits:
+        if options["target_kl"] is not None:
+            raise
+        # Each block's difference already holds those before it, so the blocks share the shift.
+        steered.steering_config["default"].scale = 1 / len(vector.directions)
+    return steered
 
 
 def _show_first_pair(examples: dict[str, Any]) -> dict[str, Any]:

@@ -47,8 +47,8 @@ def generate(
         config.decay = chosen_decay
     if chat and not has_chat_template(tokenizer):
         raise ValueError("--chat needs a chat template, and this model has none. Leave it out.")
-    context = find_layout(steered, config.blocks).context
-    prompts = encode_prompts(tokenizer, [prompt], context, chat=chat is not False, new_tokens=max_new_tokens)
+    layout = find_layout(steered, config.blocks)
+    prompts = encode_prompts(tokenizer, [prompt], layout, chat=chat is not False, new_tokens=max_new_tokens)
 
     texts = {}
     for value in dict.fromkeys([0.0, *(strength or [1.0])]):

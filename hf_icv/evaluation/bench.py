@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from hf_icv.adapter.config import SteeringConfig
-from hf_icv.adapter.model import SteeredModelForCausalLM
+from hf_icv.adapter.model import get_steered_model
 from hf_icv.evaluation import scoring
 from hf_icv.evaluation.judges import Judge, TopicCheck, answer_check
 from hf_icv.fitting import dose
 from hf_icv.fitting.demonstrations import Demonstration
 from hf_icv.fitting.examples import LEAD_IN, encode_examples, encode_prompts
 from hf_icv.models.core import Model, Tokenizer
-from hf_icv.models.encoding import Encoded, check_fits, encode_reply
+from hf_icv.models.encoding import Encoded
 from hf_icv.models.prompts import Prompt, question_of
 from hf_icv.models.runner import Runner
 from hf_icv.models.sampling import continue_prompts, decoding, own_text
@@ -74,7 +74,7 @@ class Bench:
     def steered(self, name: str, strength: float | None, config: SteeringConfig, vector: SteeringVector) -> Result:
         """The result of an adapter at `strength`. `None` marks a baseline, which runs at 1."""
         multiplier = 1.0 if strength is None else strength
-        model = SteeredModelForCausalLM(self.runner.model, config, vector)
+        model = get_steered_model(self.runner.model, config, vector)
         outputs = self.generate(model, self.scorer.prompts, steering_strength=multiplier)
         edit = self.predictor.edit(config.settings, vector, multiplier)
         return self._finish(self.scorer.score(name, strength, outputs), edit, None, self.kl(edit))
@@ -92,8 +92,9 @@ class Bench:
     def encode(self, reword: Reword | None) -> list[tuple[int, ...]]:
         setup = self.setup
         prompts = [prompt if reword is None else reword(prompt, setup.chat) for prompt in setup.prompts]
-        context = self.runner.layout.context
-        return encode_prompts(self.tokenizer, prompts, context, chat=setup.chat, new_tokens=setup.max_new_tokens)
+        return encode_prompts(
+            self.tokenizer, prompts, self.runner.layout, chat=setup.chat, new_tokens=setup.max_new_tokens
+        )
 
     def generate(self, model: Model, prompts: Sequence[tuple[int, ...]], **options: Any) -> list[Encoded]:
         setup = self.setup
@@ -113,12 +114,12 @@ class Bench:
 
         In totals, mere damage to every token would favour whichever text is shorter.
         """
-        texts = []
+        layout, texts = self.runner.layout, []
         for index, pair in enumerate(self.setup.held_out):
             prompt, chat = pair.prompt or LEAD_IN, pair.prompt is not None and self.setup.chat
             prompt = prompt if reword is None else reword(prompt, chat)
             for text in (pair.source, pair.target):
-                texts.append(encode_reply(self.tokenizer, text, prompt, chat=chat).closed)
-                check_fits(len(texts[-1].ids), self.runner.layout.context, f"pairs[{index}]")
+                texts.append(layout.task.encode(self.tokenizer, text, prompt, chat=chat).closed)
+                layout.check_room(texts[-1].start, len(texts[-1].own), f"pairs[{index}]")
         per_token = self.predictor.log_likelihoods(texts, edit) / torch.tensor([len(text.own) for text in texts])
         return per_token[1::2] - per_token[::2]

@@ -12,14 +12,14 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from hf_icv.adapter.adapters import pick_name
 from hf_icv.adapter.config import SteeringConfig
-from hf_icv.adapter.model import SteeredModelForCausalLM
+from hf_icv.adapter.generator import SteeredGenerator
 from hf_icv.evaluation.bench import Bench, Setup
 from hf_icv.evaluation.judges import TOPIC_MODEL, Expected, TopicCheck, check_expected, embedding_check, make_judge
 from hf_icv.evaluation.prompting import few_shot
 from hf_icv.fitting.demonstrations import Pairs, are_replies, check_pairs, check_prompts
 from hf_icv.fitting.dose import find_scale
 from hf_icv.fitting.neutral import NEUTRAL_PROMPTS, NEUTRAL_QUESTIONS
-from hf_icv.models.chat import has_chat_template, with_template_kwargs
+from hf_icv.models.chat import has_chat_template, text_tokenizer
 from hf_icv.models.core import Tokenizer
 from hf_icv.models.prompts import Prompt, instructed, is_messages
 from hf_icv.models.runner import Runner
@@ -30,7 +30,7 @@ STRENGTHS = (0.5, 1.0, 1.5)
 
 
 def evaluate(
-    model: SteeredModelForCausalLM,
+    model: SteeredGenerator,
     tokenizer: Tokenizer,
     prompts: Iterable[Prompt] | None = None,
     *,
@@ -67,8 +67,10 @@ def evaluate(
             must keep the answer. In chat, the unsteered reply stands in where there is none.
         chat_template_kwargs: On top of the adapter's own.
     """
-    if not isinstance(model, SteeredModelForCausalLM):
-        raise TypeError(f"evaluate takes a SteeredModelForCausalLM, not a {type(model).__name__}.")
+    if not isinstance(model, SteeredGenerator):
+        raise TypeError(
+            f"evaluate takes a SteeredModelForCausalLM, or another that generates, not a {type(model).__name__}."
+        )
     strengths = list(strengths)
     if label is not None and judge is None:
         raise ValueError("label names one of a judge's labels, and there is no judge. Give the classifier too.")
@@ -76,7 +78,7 @@ def evaluate(
         raise ValueError(f"strengths must be finite numbers, such as (0.5, 1, 1.5), not {strengths!r}.")
     name = pick_name(adapter_name, model.steering_config, model.active_adapters)
     config, vector = model.steering_config[name], model.steering_vector[name]
-    tokenizer = with_template_kwargs(tokenizer, config.chat_template_kwargs, chat_template_kwargs)
+    tokenizer = text_tokenizer(tokenizer, config.chat_template_kwargs, chat_template_kwargs)
     held_out, shots = ([] if given is None else check_pairs(given) for given in (pairs, demonstrations))
     listed = None if prompts is None else check_prompts(prompts)
     if chat is None:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hf_icv.adapter.config import SteeringConfig
-from hf_icv.adapter.model import SteeredModelForCausalLM
-from hf_icv.fitting.neutral import NEUTRAL_PROMPTS
-from hf_icv.models.chat import showable, with_template_kwargs
+from hf_icv.adapter.generator import SteeredGenerator
+from hf_icv.fitting.neutral import NEUTRAL_PROMPTS, NEUTRAL_QUESTIONS
+from hf_icv.models.chat import showable, text_tokenizer
 from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import encode_prompt
 from hf_icv.models.layout import find_layout
 from hf_icv.models.prompts import Messages, Prompt, as_turns
 from hf_icv.models.sampling import continue_prompts, decoding, own_text
@@ -38,17 +37,17 @@ class Sight(NamedTuple):
     """Whether the steered reply is right. `None` if there is no answer, or the base model did not know it."""
 
 
-def preview(model: SteeredModelForCausalLM, tokenizer: Tokenizer, config: SteeringConfig) -> list[Sight]:
+def preview(model: SteeredGenerator, tokenizer: Tokenizer, config: SteeringConfig) -> list[Sight]:
     """Greedy replies to questions with known answers if the adapter is for chat, and else sampled continuations."""
-    tokenizer, chat = (
-        with_template_kwargs(tokenizer, config.chat_template_kwargs),
-        bool(config.recipe and config.recipe.chat),
-    )
+    tokenizer, layout = text_tokenizer(tokenizer, config.chat_template_kwargs), find_layout(model, config.blocks)
+    chat = bool(config.recipe and config.recipe.chat)
     cases: list[tuple[Prompt, str | None]] = [(opener, None) for opener in NEUTRAL_PROMPTS[:_OPENERS]]
     if chat:
         cases = [(showable(tokenizer, _chat(system, question)), answer) for system, question, answer in _QUESTIONS]
-    prompts = [encode_prompt(tokenizer, prompt, chat=chat) for prompt, _ in cases]
-    room = min(_NEW_TOKENS, (find_layout(model, config.blocks).context or 2**31) - max(map(len, prompts)))
+    elif layout.task.has_encoder:  # it answers its prompt, and does not continue it
+        cases = [(question, None) for question in NEUTRAL_QUESTIONS[:_OPENERS]]
+    prompts = [layout.task.encode_prompt(tokenizer, prompt, chat=chat) for prompt, _ in cases]
+    room = min(_NEW_TOKENS, (layout.context or 2**31) - max(map(len, prompts)))
     if room < 1:
         return []
 

@@ -48,7 +48,7 @@ def fit_and_calibrate(
     settings = replace(settings, layers=layers)
     steerable_layers(settings, layers, layout)
     prompts = _usual_prompts(given) if prompts is None else prompts
-    encoded = encode_prompts(tokenizer, prompts, layout.context, chat=chat, new_tokens=CONTINUATION_TOKENS)
+    encoded = encode_prompts(tokenizer, prompts, layout, chat=chat, new_tokens=CONTINUATION_TOKENS)
     learner = Learner(runner, layers, workers)
     lead_in = LEAD_IN if read == "mean" or method == "preference" else None
     examples, objective = prepare_fit(tokenizer, given, learner, method, read, lead_in, seed)

@@ -14,7 +14,7 @@ from hf_icv.models.encoding import Encoded
 from hf_icv.models.runner import Runner
 from hf_icv.models.sampling import continue_prompts
 from hf_icv.steering.plan import Edit
-from hf_icv.steering.predictor import Divergence, Predictor
+from hf_icv.steering.predictor import Divergence, Predictor, VerdictDivergence
 
 Item = TypeVar("Item")
 
@@ -75,7 +75,7 @@ def calibrate(
 
 
 def find_scale(
-    divergence: Divergence, edit: Edit, target_kl: float | None, targets: Sequence[Encoded] = ()
+    divergence: Divergence | VerdictDivergence, edit: Edit, target_kl: float | None, targets: Sequence[Encoded] = ()
 ) -> DoseCurve:
     """Search for the scale of `edit` that gives `target_kl` at strength 1 with no decay, or else spends the budget.
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hf_icv.fitting.demonstrations import Demonstrations, Unpaired, are_replies, check_prompts
 from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import Encoded, Reply, check_fits, encode_prompt
+from hf_icv.models.encoding import Encoded, Reply
 from hf_icv.models.layout import Layout
 from hf_icv.models.prompts import Prompt
 
@@ -39,7 +39,8 @@ def encode_examples(
 
     def encode(text: str, prompt: Prompt | None, what: str) -> Reply:
         reply = layout.task.encode(tokenizer, text, prompt or lead_in, chat=prompt is not None)
-        check_fits(len((reply.closed if closed else reply.text).ids), layout.context, what)
+        whole = reply.closed if closed else reply.text
+        layout.check_room(whole.start, len(whole.own + whole.tail), what)
         return reply
 
     if isinstance(given, Unpaired):
@@ -63,10 +64,10 @@ def encode_examples(
 
 
 def encode_prompts(
-    tokenizer: Tokenizer, prompts: Iterable[Prompt], context: int | None, *, chat: bool, new_tokens: int
+    tokenizer: Tokenizer, prompts: Iterable[Prompt], layout: Layout, *, chat: bool, new_tokens: int
 ) -> list[tuple[int, ...]]:
-    """Check and tokenize prompts, which must leave room in the `context` for `new_tokens`."""
-    encoded = [encode_prompt(tokenizer, prompt, chat=chat) for prompt in check_prompts(prompts)]
+    """Check and tokenize prompts, which must leave room in the model's context for `new_tokens`."""
+    encoded = [layout.task.encode_prompt(tokenizer, prompt, chat=chat) for prompt in check_prompts(prompts)]
     for index, ids in enumerate(encoded):
-        check_fits(len(ids) + new_tokens, context, f"prompts[{index}] with {new_tokens} new tokens")
+        layout.check_room(len(ids), new_tokens, f"prompts[{index}] with {new_tokens} new tokens")
     return encoded

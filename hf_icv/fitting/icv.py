@@ -7,7 +7,7 @@ from hf_icv.fitting.demonstrations import Pairs, check_demonstrations
 from hf_icv.fitting.fit import Learner, fit
 from hf_icv.fitting.methods import Method, prepare_fit
 from hf_icv.models.capture import Read
-from hf_icv.models.chat import with_template_kwargs
+from hf_icv.models.chat import text_tokenizer
 from hf_icv.models.core import Model, Tokenizer, warn_if_steered
 from hf_icv.models.layout import resolve_layers
 from hf_icv.models.runner import Runner
@@ -41,7 +41,8 @@ def fit_icv(
         method: `"mean"` for the mean difference, `"pca"` for the differences' top singular vector, or
             `"preference"` for the mean refined by gradient steps on the vector alone.
         read: Read each text at its `"last"` token, or as the `"mean"` over its own tokens. By default,
-            the last token if the text stands alone, and the mean if a prompt or a lead-in comes before it.
+            the last token if the text stands alone, and the mean if a prompt or a lead-in comes before it, or
+            if the model is an encoder.
         layers: The blocks to fit. All by default.
         batch_size: The most texts in one forward pass. By default a token budget decides.
         blocks: The dotted path of the model's list of blocks, where it is not found by itself.
@@ -56,6 +57,6 @@ def fit_icv(
     runner = Runner(model, batch_size=batch_size, blocks=blocks)
     learner = Learner(runner, resolve_layers(layers, runner.layout.depth), Workers.of_job() if distributed else ALONE)
     given = check_demonstrations(pairs, sources, targets)
-    tokenizer = with_template_kwargs(tokenizer, chat_template_kwargs)
+    tokenizer = text_tokenizer(tokenizer, chat_template_kwargs)
     examples, objective = prepare_fit(tokenizer, given, learner, method, read, lead_in, seed)
     return fit(examples, objective, learner).vector

@@ -53,7 +53,7 @@ def prepare_fit(
     if method == "preference":
         require_head(runner.model, "method='preference'")
         lead_in = lead_in or LEAD_IN  # a text's first token needs something to be predicted from
-    read = read or ("mean" if are_replies(given) or lead_in is not None else "last")
+    read = read or ("mean" if are_replies(given) or lead_in is not None or runner.layout.looks_ahead else "last")
     objectives: dict[Method, Objective] = {
         "mean": MeanShift(read),
         "pca": PrincipalShift(read),

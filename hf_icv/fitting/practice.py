@@ -17,7 +17,7 @@ from hf_icv.fitting.pool import practice_prompts
 from hf_icv.fitting.teachers import ModelTeacher, Teacher
 from hf_icv.models.chat import has_chat_template, prompt_ids
 from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import Encoded, Reply, check_fits
+from hf_icv.models.encoding import Encoded, Reply
 from hf_icv.models.layout import resolve_layers
 from hf_icv.models.prompts import Messages, Prompt
 from hf_icv.models.runner import Runner
@@ -57,7 +57,7 @@ class Practice:
         ]
         for index, target in enumerate(examples.targets):
             what = f"The prompt of pairs[{index}] with {CONTINUATION_TOKENS} new tokens"
-            check_fits(target.text.start + CONTINUATION_TOKENS, self.runner.layout.context, what)
+            self.runner.layout.check_room(target.text.start, CONTINUATION_TOKENS, what)
         lessons = self.workers.once(partial(rewritten_lessons, self._writer(), prompts, pairs))
         constants = {"shots": writing.SHOTS, "answer_tokens": writing.ANSWER_TOKENS}
         return self._learn("practice", settings, targets, lessons, len(pairs), constants)
@@ -89,7 +89,7 @@ class Practice:
         steerable_layers(settings, layers, layout)
         room = writing.REPLY_TOKENS if self.prompts is None else CONTINUATION_TOKENS
         prompts = self.workers.agree(
-            partial(practice_prompts, self.tokenizer, self.prompts, layout.context, room), settings, self.seed
+            partial(practice_prompts, self.tokenizer, self.prompts, layout, room), settings, self.seed
         )
         if len(prompts) < _FEWEST_PROMPTS:
             cause = "fit this model's context and template" if self.prompts is None else "were given"
@@ -144,5 +144,5 @@ class Practice:
     def _encode(self, lesson: Lesson) -> Encoded:
         layout = self.runner.layout
         reply = layout.task.encode(self.tokenizer, lesson.reply, lesson.prompt, chat=True)
-        ids, start = reply.closed if lesson.ends else reply.text
-        return Encoded(ids[: start + _LESSON_TOKENS][: layout.context], start)
+        text = reply.closed if lesson.ends else reply.text
+        return Encoded(text.ids[: text.start + _LESSON_TOKENS][: layout.context], text.start)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from torch import nn
 
-from hf_icv.models.chat import has_chat_template, prompt_ids, showable, with_template_kwargs
+from hf_icv.models.chat import has_chat_template, prompt_ids, showable, text_tokenizer
 from hf_icv.models.core import Model, Tokenizer, require_head, unwrap
 from hf_icv.models.greedy import continue_greedily
 from hf_icv.models.identity import is_hub_id
@@ -99,7 +99,7 @@ def make_teacher(given: TeacherLike, batch_size: int | None, template_kwargs: Ma
         require_head(model, "A teacher")
         if not has_chat_template(tokenizer):
             raise ValueError("The teacher's tokenizer has no chat template. Use a chat model as the teacher.")
-        return ModelTeacher(runner, with_template_kwargs(tokenizer, template_kwargs))
+        return ModelTeacher(runner, text_tokenizer(tokenizer, template_kwargs))
     if not callable(given) or isinstance(given, nn.Module):
         raise TypeError(
             f"teacher must be a (model, tokenizer), or a function from a list of chats to their replies, "

@@ -1,36 +1,45 @@
 """Load the base model and tokenizer that an adapter or probe names."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from transformers import AutoTokenizer
 
 from hf_icv.hub.fetch import Source, check_remote_reference
 from hf_icv.hub.format import CONFIG_NAME, MAX_TEXT_BYTES, MODEL_TYPE, read_config
-from hf_icv.models.core import Model, Tokenizer
-from hf_icv.models.identity import Base
-from hf_icv.models.tasks import CAUSAL_LM, Task
+from hf_icv.models.core import Model
+from hf_icv.models.heads import CAUSAL, GENERATING, Head, generating_head, head_of
+from hf_icv.models.identity import Base, Signature
 
 _SHARED_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _ATTACH = "Load the base model yourself, and use from_pretrained(model, id)."
+# Those that peft loads from the one weights file. Others compile code, or follow paths in their config.
+_PLAIN_PEFT_TYPES = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "VERA")
 
 
-def load_base_model(base: Base, source: Source, task: Task = CAUSAL_LM, **kwargs: Any) -> Model:
-    """`kwargs` are the caller's. The stored config supplies names, revisions and a default dtype, no more."""
+def load_base_model(base: Base, source: Source, head: Head | None = None, **kwargs: Any) -> Model:
+    """`kwargs` are the caller's. The stored config supplies names, revisions and defaults for `head` and the dtype."""
     if base.signature.has_lora and base.lora_name_or_path is None:
-        raise ValueError(f"{source} was fitted on a model with a LoRA adapter that it does not name. {_ATTACH}")
+        raise ValueError(
+            f"{source} was made on a model with a LoRA adapter, or another of peft's, that it does not name. {_ATTACH}"
+        )
     shared = _shared_options(source)
-    name = _checked_base(base, source)
+    repo = _checked_base(base, source)
     if base.lora_name_or_path is not None:
         check_remote_reference(base.lora_name_or_path, base.lora_revision, source)
         check_lora(Source(base.lora_name_or_path, revision=base.lora_revision, **shared), _ATTACH)
     if not source.is_local:
-        _require_safetensors(name, base.base_revision, source)
+        _require_safetensors(repo, source)
         kwargs["use_safetensors"] = True
 
+    head = head or head_of(base.architecture) or CAUSAL
+    head = generating_head(base.signature.model_type, head) if head in GENERATING else head
     dtype = kwargs.pop("torch_dtype", None) or kwargs.get("dtype")
     kwargs["dtype"] = (base.signature.dtype or "auto") if dtype in (None, "auto") else dtype
     kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
-    model = task.load(name, revision=base.base_revision, **shared, **kwargs)
+    model: Model = head.auto_class.from_pretrained(repo.name, **_base_options(repo, _WEIGHTS), **kwargs)
     if base.lora_name_or_path is None:
         return model
 
@@ -39,45 +48,29 @@ def load_base_model(base: Base, source: Source, task: Task = CAUSAL_LM, **kwargs
     return PeftModel.from_pretrained(model, base.lora_name_or_path, revision=base.lora_revision, **shared)
 
 
-def load_base_tokenizer(base: Base, source: Source, **kwargs: Any) -> Tokenizer:
+def load_base_tokenizer(base: Base, source: Source, auto_class: Any = AutoTokenizer, **kwargs: Any) -> Any:
+    """The base's tokenizer, or with `AutoProcessor` its processor."""
     kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
-    name = _checked_base(base, source)
-    tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
-        name, revision=base.base_revision, **_shared_options(source), **kwargs
-    )
-    if tokenizer.pad_token is None:  # a pipeline cannot batch without one
+    repo = _checked_base(base, source)
+    loaded = auto_class.from_pretrained(repo.name, **_base_options(repo, _VOCABULARIES), **kwargs)
+    tokenizer = getattr(loaded, "tokenizer", loaded)
+    if getattr(tokenizer, "pad_token", "") is None:  # a pipeline cannot batch without one
         tokenizer.pad_token = tokenizer.eos_token
-    return tokenizer
+    return loaded
 
 
-def _shared_options(source: Source) -> dict[str, Any]:
-    """`revision` and `subfolder` are the adapter's, and do not apply to its base."""
-    return {name: value for name, value in source.options.items() if name in _SHARED_OPTIONS}
-
-
-def _checked_base(base: Base, source: Source) -> str:
-    name = base.base_model_name_or_path
-    if name is None:
-        raise ValueError(f"{source} was fitted on a model that was never saved. {_ATTACH}")
-    check_remote_reference(name, base.base_revision, source)
-    try:
-        repo = Source(name, revision=base.base_revision, **_shared_options(source))
-    except FileNotFoundError as error:
-        raise FileNotFoundError(f"The base model of {source} is missing. {error} {_ATTACH}") from error
-    config = repo.find(CONFIG_NAME, MAX_TEXT_BYTES)
-    if config is None or read_config(config).get("model_type") == MODEL_TYPE:
-        raise ValueError(f"{source} names {name!r} as its base, which is not a model. {_ATTACH}")
-    return name
-
-
-def _require_safetensors(name: str, revision: str | None, source: Source) -> None:
-    """Without them transformers would unpickle the weights, or send the token to a conversion service."""
-    repo = Source(name, revision=revision, **_shared_options(source))
-    if not (repo.has("model.safetensors") or repo.has("model.safetensors.index.json")):
-        raise ValueError(f"The base model {name!r} has no safetensors weights, and hf_icv loads no pickle. {_ATTACH}")
-    # transformers would follow this file to whatever base it names, a local path included.
-    if repo.has("adapter_config.json"):
-        raise ValueError(f"{source} names {name!r} as its base, which holds a PEFT adapter. {_ATTACH}")
+def check_is_base(repo: Source, signature: Signature) -> None:
+    """Refuse a Hub repo that could not stand as the base of that signature."""
+    path = repo.find(CONFIG_NAME, MAX_TEXT_BYTES)
+    config = read_config(path) if path else {}
+    if config.get("model_type") in (None, MODEL_TYPE):
+        raise ValueError(f"The base {repo.name!r} is not a model.")
+    parts = list(_with_parts(config))
+    if not any(signature.model_type.startswith(str(part.get("model_type"))) for part in parts):
+        raise ValueError(f"The base {repo.name!r} is a {config['model_type']}, and not a {signature.model_type}.")
+    widths = [part[name] for part in parts for name in ("hidden_size", "n_embd", "d_model") if name in part]
+    if len(parts) == 1 and widths and signature.hidden_size not in widths:
+        raise ValueError(f"The base {repo.name!r} has width {widths[0]}, and not {signature.hidden_size}.")
 
 
 def check_lora(repo: Source, cure: str) -> None:
@@ -85,6 +78,52 @@ def check_lora(repo: Source, cure: str) -> None:
     path = repo.find("adapter_config.json", MAX_TEXT_BYTES)
     config = read_config(path) if path else {}
     # `megatron_config` makes peft import a module that the config names.
-    plain = config.get("peft_type") == "LORA" and not config.get("megatron_config")
+    plain = config.get("peft_type") in _PLAIN_PEFT_TYPES and not config.get("megatron_config")
     if not (plain and repo.has("adapter_model.safetensors")):
-        raise ValueError(f"{repo.name!r} is not a plain LoRA with safetensors weights. {cure}")
+        kinds = ", ".join(_PLAIN_PEFT_TYPES[1:])
+        raise ValueError(f"{repo.name!r} is not a plain LoRA (or {kinds}) with safetensors weights. {cure}")
+
+
+def _with_parts(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """A config, and those of the models inside it."""
+    yield config
+    for value in config.values():
+        if isinstance(value, dict) and "model_type" in value:
+            yield from _with_parts(value)
+
+
+def _shared_options(source: Source) -> dict[str, Any]:
+    """`revision` and `subfolder` are the adapter's, and do not apply to its base."""
+    return {name: value for name, value in source.options.items() if name in _SHARED_OPTIONS}
+
+
+def _base_options(repo: Source, main_files: tuple[str, ...]) -> dict[str, Any]:
+    """For transformers to load the commit that was checked, and not to wait for a Hub that is busy, down or gated."""
+    offline = {"local_files_only": True} if repo.is_only_cached(*main_files) else {}
+    return _shared_options(repo) | {"revision": repo.commit} | offline
+
+
+def _checked_base(base: Base, source: Source) -> Source:
+    name = base.base_model_name_or_path
+    if name is None:
+        raise ValueError(f"{source} was fitted on a model that was never saved. {_ATTACH}")
+    check_remote_reference(name, base.base_revision, source)
+    try:
+        repo = Source(name, revision=base.base_revision, **_shared_options(source))
+        config = repo.find(CONFIG_NAME, MAX_TEXT_BYTES)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"The base model of {source} is missing. {error} {_ATTACH}") from error
+    if config is None or read_config(config).get("model_type") == MODEL_TYPE:
+        raise ValueError(f"{source} names {name!r} as its base, which is not a model. {_ATTACH}")
+    return repo
+
+
+def _require_safetensors(repo: Source, source: Source) -> None:
+    """Without them transformers would unpickle the weights, or send the token to a conversion service."""
+    if not repo.has(*_WEIGHTS):
+        raise ValueError(
+            f"The base model {repo.name!r} has no safetensors weights, and hf_icv loads no pickle. {_ATTACH}"
+        )
+    # transformers would follow this file to whatever base it names, a local path included.
+    if repo.seems_to_have("adapter_config.json"):
+        raise ValueError(f"{source} names {repo.name!r} as its base, which holds a PEFT adapter. {_ATTACH}")

@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, BinaryIO, TypedDict, TypeVar, Unpack
 
 import httpx2
 from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_url, is_offline_mode
@@ -23,6 +24,8 @@ from hf_icv.hub.format import (
     read_tensors,
 )
 from hf_icv.models.identity import is_hub_id
+
+Result = TypeVar("Result")
 
 
 class HubOptions(TypedDict, total=False):
@@ -60,12 +63,7 @@ class Source:
         self._cache_dir = None if cache_dir is None else Path(cache_dir)
         self._api = HfApi(token=options.get("token"), library_name="hf_icv")
         with explained(self.name):
-            self.commit = self._api.resolve_revision(
-                self.name,
-                revision=options.get("revision"),
-                cache_dir=self._cache_dir,
-                local_files_only=self._offline,
-            ).resolved
+            self.commit = self._resolve(options.get("revision"))
 
     def __str__(self) -> str:
         return "/".join(filter(None, (self.name, self._subfolder)))
@@ -80,6 +78,24 @@ class Source:
             )
         return current_config(read_config(path), kinds, str(self))
 
+    def whole(self, read: Callable[[], Result]) -> Result:
+        """What `read` makes of one save's files, though others may be saving to the folder.
+
+        A save replaces the config before it touches the weights that the config names. So they belong together if
+        the config is the same file afterwards. Holding it open keeps a new file from taking its number.
+        """
+        path = self._on_disk(CONFIG_NAME) if self.is_local else None
+        while path is not None and path.is_file():
+            with path.open("rb") as held:
+                try:
+                    result = read()
+                    if _is_still(held, path):
+                        return result
+                except (OSError, ValueError):
+                    if _is_still(held, path):
+                        raise
+        return read()
+
     def tensors(self, header: Header) -> dict[str, Tensor]:
         """The checked contents of the weights file that `header` names."""
         path = self.find(header.weights, MAX_WEIGHTS_BYTES)
@@ -87,14 +103,18 @@ class Source:
             raise FileNotFoundError(f"The weights file {header.weights} is missing from {self}. Save it again.")
         return read_tensors(path)
 
-    def has(self, filename: str) -> bool:
-        """Whether the file exists. Without the Hub, only what the cache holds does."""
-        if self._on_disk(filename) is not None:
-            return True
-        try:
-            return self._remote_size(filename) is not None
-        except ConnectionError:
-            return False
+    def has(self, *filenames: str) -> bool:
+        """Whether any of the files exists. The Hub is asked only if the cache holds none."""
+        return any(map(self._on_disk, filenames)) or any(self._remote_size(name) is not None for name in filenames)
+
+    def seems_to_have(self, filename: str) -> bool:
+        """For a file that is seldom there, and so never cached: if the Hub will not say at once, it is not."""
+        return self._on_disk(filename) is not None or self._is_served(filename)
+
+    def is_only_cached(self, *filenames: str) -> bool:
+        """Whether the cache holds one of the files, and the Hub would not hand it out just now."""
+        cached = None if self.is_local else next(filter(self._on_disk, filenames), None)
+        return cached is not None and not self._is_served(cached)
 
     def find(self, filename: str, limit: int) -> Path | None:
         """The file, if it exists. One that has to be downloaded must be within `limit` bytes."""
@@ -108,6 +128,29 @@ class Source:
         with explained(self.name):
             return self._download(filename, force_download=force)
 
+    def _is_served(self, filename: str) -> bool:
+        try:
+            return self._remote_size(filename, retry=False) is not None
+        except (OSError, errors.HfHubHTTPError):
+            return False
+
+    def _resolve(self, revision: str | None) -> str | None:
+        """The commit. As in transformers, the cache stands in for a Hub that is busy, down or closed to the user."""
+        resolve = partial(self._api.resolve_revision, self.name, revision=revision, cache_dir=self._cache_dir)
+        try:
+            return resolve(local_files_only=self._offline).resolved
+        except errors.RevisionNotFoundError:
+            raise
+        except (errors.HfHubHTTPError, errors.RevisionResolutionError) as error:
+            with suppress(errors.RevisionResolutionError):
+                return resolve(local_files_only=True).resolved
+            answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+            if not (isinstance(answer, errors.HfHubHTTPError) and _is_passing(answer)):
+                raise
+        # The client waits and tries again for a file, though not for a repo.
+        url = hf_hub_url(self.name, CONFIG_NAME, subfolder=self._subfolder, revision=revision)
+        return get_hf_file_metadata(url, token=self.options.get("token"), retry_on_errors=True).commit_hash
+
     def _on_disk(self, filename: str) -> Path | None:
         if self.is_local:
             path = Path(self.name, self._subfolder or "", filename)
@@ -117,13 +160,13 @@ class Source:
         except errors.EntryNotFoundError:
             return None
 
-    def _remote_size(self, filename: str) -> int | None:
+    def _remote_size(self, filename: str, *, retry: bool = True) -> int | None:
         if self.is_local or self._offline:
             return None
         url = hf_hub_url(self.name, filename, subfolder=self._subfolder, revision=self.commit)
         with explained(self.name):
             try:
-                return get_hf_file_metadata(url, token=self.options.get("token")).size or 0
+                return get_hf_file_metadata(url, token=self.options.get("token"), retry_on_errors=retry).size or 0
             except errors.HfHubHTTPError as error:
                 # The Hub names what is missing. A mirror may give a bare 404, and the commit is known to exist.
                 bare = type(error) is errors.HfHubHTTPError and error.response.status_code == httpx2.codes.NOT_FOUND
@@ -134,6 +177,15 @@ class Source:
     def _download(self, filename: str, **how: Any) -> Path:
         where: dict[str, Any] = {"subfolder": self._subfolder, "revision": self.commit}
         return Path(self._api.hf_hub_download(self.name, filename, cache_dir=self._cache_dir, **where, **how))
+
+
+def _is_still(held: BinaryIO, path: Path) -> bool:
+    return os.path.samestat(os.fstat(held.fileno()), path.stat())
+
+
+def _is_passing(error: errors.HfHubHTTPError) -> bool:
+    """Whether the Hub is busy or down."""
+    return error.response.status_code == httpx2.codes.TOO_MANY_REQUESTS or error.response.is_server_error
 
 
 def check_remote_reference(name: str | None, revision: str | None, source: Source) -> None:
@@ -167,4 +219,10 @@ def explained(repo_id: str) -> Iterator[None]:
         raise ConnectionError(
             f"Cannot reach the Hub for {repo_id!r}, which is neither a folder nor in the cache. Check the "
             f"connection, HF_ENDPOINT, and whether offline mode is on. ({error})"
+        ) from error
+    except errors.HfHubHTTPError as error:
+        if not _is_passing(error):
+            raise
+        raise ConnectionError(
+            f"The Hub answered {error.response.status_code} for {repo_id!r}, so it is busy or down. Try again later."
         ) from error

@@ -8,21 +8,24 @@ from hf_icv.hub.base_model import check_lora, load_base_model, load_base_tokeniz
 from hf_icv.hub.fetch import Source, check_remote_reference
 from hf_icv.hub.format import CONFIG_NAME, MAX_TEXT_BYTES, MODEL_TYPE, read_config
 from hf_icv.models.core import Model, Tokenizer
+from hf_icv.models.heads import head_for_checkpoint
 from hf_icv.models.identity import Base
 from hf_icv.models.placement import placement
-from hf_icv.models.tasks import CAUSAL_LM
 
 
 def load_model(name: str, revision: str | None, device: str, dtype: str) -> tuple[Model, Tokenizer, str | None]:
-    """A base model, its tokenizer, and the commit that they came from."""
+    """A base model with the head that it was saved with, its tokenizer, and the commit that they came from."""
     where = placement(device, dtype)
     source = Source(name, revision=revision)
     config = source.find(CONFIG_NAME, MAX_TEXT_BYTES)
     if config is None or read_config(config).get("model_type") == MODEL_TYPE:
-        raise ValueError(f"{name} is not a base model. --model takes a causal LM, such as openai-community/gpt2.")
+        raise ValueError(
+            f"{name} is not a base model. --model takes a transformers model, such as openai-community/gpt2."
+        )
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     tokenizer = AutoTokenizer.from_pretrained(name, **options)
-    return CAUSAL_LM.load(name, **options, **where), tokenizer, source.commit
+    auto_class = head_for_checkpoint(read_config(config)).auto_class
+    return auto_class.from_pretrained(name, **options, **where), tokenizer, source.commit
 
 
 def load_with_lora(

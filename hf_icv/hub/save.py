@@ -3,10 +3,14 @@
 import os
 import secrets
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hf_icv.hub.card import write_card
+from filelock import FileLock
+
 from hf_icv.hub.format import CARD_NAME, CONFIG_NAME, Artifact, Kind, check_replaceable, read_config
+from hf_icv.hub.readme import read_readme, write_card
 from hf_icv.models.workers import is_helper
 
 _THIS_FOLDER = '"."'
@@ -18,17 +22,10 @@ def save(artifact: Artifact, folder: str | os.PathLike[str]) -> None:
         return
     folder = Path(folder)
     check_destination(folder, artifact.header.kind)
-    if folder.exists():
-        _write(artifact, folder)
-        return
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    staging = folder.with_name(f".hf-icv-{secrets.token_hex(4)}")
-    try:
-        staging.mkdir()
-        _write(artifact, staging)
-        staging.rename(folder)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    if folder.exists() or not _create(artifact, folder):
+        with _taking_turns(folder):
+            check_destination(folder, artifact.header.kind)
+            _write(artifact, folder)
 
 
 def check_destination(folder: Path, kind: Kind) -> None:
@@ -48,9 +45,33 @@ def check_new_file(path: Path) -> None:
         raise FileNotFoundError(f"There is no folder {path.parent} to write {path.name} in. Create it first.")
 
 
-def read_readme(path: Path) -> list[str]:
-    """The README, if there is one. Bytes that are not UTF-8 survive the round trip."""
-    return [path.read_text("utf-8", "surrogateescape")] if path.is_file() else []
+def _create(artifact: Artifact, folder: Path) -> bool:
+    """`False` if another writer made the folder first."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    staging = folder.with_name(f".hf-icv-{secrets.token_hex(4)}")
+    try:
+        staging.mkdir()
+        _write(artifact, staging)
+        staging.rename(folder)
+    except OSError:
+        if not folder.is_dir():
+            raise
+        return False
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    return True
+
+
+@contextmanager
+def _taking_turns(folder: Path) -> Iterator[None]:
+    """Among writers, in any thread or process. Readers take no lock, since a folder may be read-only."""
+    path = folder / ".hf-icv.lock"
+    with FileLock(path):
+        try:
+            yield
+        finally:
+            with suppress(PermissionError):  # on Windows, where the lock removes its own file
+                path.unlink()  # while it is held, so that those who wait on it notice and start again
 
 
 def _write(artifact: Artifact, folder: Path) -> None:
@@ -60,8 +81,9 @@ def _write(artifact: Artifact, folder: Path) -> None:
     usual name in the same way.
     """
     header, weights = artifact.header, artifact.weights()
-    readme = write_card(artifact.card(header, _THIS_FOLDER), *read_readme(folder / CARD_NAME))
+    readme = write_card(artifact.card(header, _THIS_FOLDER), read_readme(folder / CARD_NAME))
     passing = header.model_copy(update={"weights": f"{header.kind}-saving-{secrets.token_hex(4)}.safetensors"})
+    earlier = _weights_in_use(folder)
     try:
         for stage in (passing, header):
             _replace(folder / stage.weights, weights)
@@ -70,11 +92,15 @@ def _write(artifact: Artifact, folder: Path) -> None:
             _replace(folder / name, content)
         _replace(folder / CARD_NAME, readme.encode("utf-8", "surrogateescape"))
     finally:
-        config = folder / CONFIG_NAME
-        in_use = read_config(config).get("weights") if config.exists() else None
-        for leftover in folder.glob(f"{header.kind}-saving-????????.safetensors"):
-            if leftover.name != in_use:
-                leftover.unlink()
+        in_use = _weights_in_use(folder)
+        for path in folder.glob("*.safetensors"):
+            if path.name != in_use and (path.name == earlier or path.match(f"{header.kind}-saving-????????.*")):
+                path.unlink()
+
+
+def _weights_in_use(folder: Path) -> str | None:
+    config = folder / CONFIG_NAME
+    return read_config(config).get("weights") if config.exists() else None
 
 
 def _replace(path: Path, content: bytes) -> None:

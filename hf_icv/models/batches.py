@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from hf_icv.models.encoding import Encoded, shared_length
 
@@ -35,10 +36,10 @@ class Row:
         last = next(reversed(self.columns.values()), [])
         shared = shared_length(tokens, [self.tokens[column] for column in last])
         end = len(self.tokens) + len(tokens) - shared
-        if self.columns and limit is not None and end > limit:
+        if self.columns and limit is not None and end + len(text.tail) > limit:
             return False
         self.columns[index] = [*last[:shared], *range(len(self.tokens), end)]
-        self.tokens += tokens[shared:]
+        self.tokens += tokens[shared:] + [(token, len(text.own)) for token in text.tail]
         return True
 
 
@@ -60,14 +61,14 @@ def packed_rows(texts: Sequence[Encoded], limit: int, most_texts: int | None) ->
     return rows
 
 
-def group_rows(rows: Sequence[Row], budget: int, most_texts: int | None) -> Iterator[list[Row]]:
+def group_rows(rows: Sequence[Row], budget: int, most_texts: int | None, most_padding: int) -> Iterator[list[Row]]:
     """Groups of similar length within `budget` tokens. The longest come first, to hit memory limits early."""
     group: list[Row] = []
     count = 0
     for row in sorted(rows, key=lambda row: -len(row.tokens)):
         too_many = most_texts is not None and count + len(row.columns) > most_texts
         width = len(group[0].tokens) if group else 0
-        wasteful = width - len(row.tokens) > budget // 16  # about what one more forward pass costs
+        wasteful = width - len(row.tokens) > most_padding
         if group and (too_many or wasteful or (len(group) + 1) * width > budget):
             yield group
             group, count = [], 0
@@ -97,6 +98,32 @@ def collate(rows: Sequence[Row], device: torch.device, dtype: torch.dtype) -> Ba
             for path in row.columns.values()
         ],
     )
+
+
+def collate_halves(rows: Sequence[Row], first_token: int, device: torch.device) -> Batch:
+    """One text a row, with its context for an encoder and the rest for a decoder that starts from `first_token`.
+
+    The slots are the decoder's. Those of a context all stand for its first position.
+    """
+    contexts = [[token for token, offset in row.tokens if offset <= 0] for row in rows]
+    answers = [[first_token, *(token for token, offset in row.tokens if offset > 0)] for row in rows]
+    inputs = {
+        "input_ids": _padded(contexts),
+        "attention_mask": _padded([[1] * len(context) for context in contexts]),
+        "decoder_input_ids": _padded(answers),
+        "decoder_attention_mask": _padded([[1] * len(answer) for answer in answers]),
+    }
+    width = max(map(len, answers))
+    return Batch(
+        inputs={name: tensor.to(device) for name, tensor in inputs.items()},
+        offsets=torch.arange(width, device=device).expand(len(rows), -1),
+        members=[index for row in rows for index in row.columns],
+        slots=[[place * width + max(offset, 0) for _, offset in row.tokens] for place, row in enumerate(rows)],
+    )
+
+
+def _padded(rows: Sequence[Sequence[int]]) -> Tensor:
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
 
 
 def _tree_attention(rows: Sequence[Row], width: int, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -71,8 +71,22 @@ def with_template_kwargs(tokenizer: Tokenizer, *layers: Mapping[str, Any] | None
     return bound
 
 
+def text_tokenizer(given: Tokenizer, *layers: Mapping[str, Any] | None) -> Tokenizer:
+    """A user's tokenizer, or the one in a processor under the processor's template, `with_template_kwargs`."""
+    if isinstance(inner := getattr(given, "tokenizer", None), Tokenizer) and not isinstance(given, Tokenizer):
+        template, given = given.chat_template, copy.copy(inner)
+        given.chat_template = template or inner.chat_template
+    return with_template_kwargs(given, *layers)
+
+
 def prompt_ids(tokenizer: Tokenizer, turns: Messages) -> tuple[int, ...]:
     """The tokens after which the model writes its reply."""
+    parts = (part for turn in turns if isinstance(turn["content"], list) for part in turn["content"])
+    if media := next((part for part in parts if isinstance(part, Mapping) and "text" not in part), None):
+        raise ValueError(
+            f"A prompt has a part of the type {media.get('type')!r}, but fitting and measuring read text alone. "
+            "Describe it in words. An adapter that was fitted on text steers replies about images too."
+        )
     turns = _as_shown(tokenizer, turns) if renders_text(tokenizer) else turns
     return tuple(_apply(tokenizer, turns, add_generation_prompt=True, tokenize=True, return_dict=False))
 

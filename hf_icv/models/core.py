@@ -1,5 +1,6 @@
 """The types of a model and a tokenizer, and the transformers model at the core of any wrappers."""
 
+import inspect
 import warnings
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
@@ -32,6 +33,12 @@ def generate(model: Model, **arguments: Any) -> Any:
     return cast(Any, model).generate(**arguments)
 
 
+def without_cache(core: Core) -> dict[str, bool]:
+    """Arguments of `forward` that keep no cache. Some classifiers see to that themselves, and refuse to be told."""
+    takes_it = core.can_generate() or "use_cache" in inspect.signature(core.forward).parameters
+    return {"use_cache": False} if takes_it else {}
+
+
 def input_device(model: Model) -> torch.device:
     """Where token ids go. An offloaded model's weights are on `meta`, and it moves its own inputs."""
     device: torch.device = next(model.parameters()).device
@@ -42,7 +49,7 @@ def require_head(model: Model, purpose: str) -> None:
     if not unwrap(model).can_generate():
         raise ValueError(
             f"{purpose} needs logits, but {type(unwrap(model)).__name__} has no language-model head. "
-            "Load the model with AutoModelForCausalLM."
+            "Load the model with an Auto class that generates, such as AutoModelForCausalLM."
         )
 
 

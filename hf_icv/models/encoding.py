@@ -14,6 +14,8 @@ class Encoded(NamedTuple):
 
     ids: tuple[int, ...]
     start: int
+    tail: tuple[int, ...] = ()
+    """Tokens such as [SEP] that follow the text. They are never read, but an encoder looks ahead to them."""
 
     @property
     def context(self) -> tuple[int, ...]:
@@ -25,7 +27,7 @@ class Encoded(NamedTuple):
 
     def after(self, context: tuple[int, ...]) -> "Encoded":
         """The same text in another context."""
-        return Encoded(context + self.own, len(context))
+        return Encoded(context + self.own, len(context), self.tail)
 
 
 class Reply(NamedTuple):
@@ -36,7 +38,7 @@ class Reply(NamedTuple):
 
     @property
     def closed(self) -> Encoded:
-        return Encoded(self.text.ids + self.end, self.text.start)
+        return self.text._replace(ids=self.text.ids + self.end)
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, *, chat: bool = True) -> tuple[int, ...]:
@@ -44,6 +46,28 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, *, chat: bool = True) ->
     if _is_chat(tokenizer, prompt, chat):
         return prompt_ids(tokenizer, as_turns(prompt))
     return _tokenize(tokenizer, str(prompt), special=True).ids
+
+
+def encode_whole(tokenizer: Tokenizer, prompt: Prompt, *, chat: bool) -> tuple[int, ...]:
+    """The ids of a prompt that is read and not continued, so with the special tokens that end it."""
+    ids = encode_prompt(tokenizer, prompt, chat=chat)
+    return ids if _is_chat(tokenizer, prompt, chat) else ids + trailing_tokens(tokenizer)
+
+
+def trailing_tokens(tokenizer: Tokenizer) -> tuple[int, ...]:
+    """The special tokens that the tokenizer puts after a text."""
+    return tuple(tokenizer("a")["input_ids"][len(_tokenize(tokenizer, "a", special=True).ids) :])
+
+
+def encode_seq2seq(tokenizer: Tokenizer, text: str, prompt: Prompt | None, first_token: int, *, chat: bool) -> Reply:
+    """The encoder's tokens as the context, and then `text` as the decoder writes it after its `first_token`."""
+    if prompt is not None and _is_chat(tokenizer, prompt, chat):
+        return encode_reply(tokenizer, text, prompt)
+    context = tuple(tokenizer(prompt or "", verbose=False)["input_ids"]) or (first_token,)
+    target = tokenizer(text_target=text, return_special_tokens_mask=True, verbose=False)
+    ids, words = tuple(target["input_ids"]), _own_places(target["special_tokens_mask"])
+    start, stop = int(ids[:1] == (first_token,)), words[-1] + 1 if words else 0
+    return Reply(_not_empty(Encoded(context + ids[start:stop], len(context)), text), ids[stop:])
 
 
 def encode_reply(tokenizer: Tokenizer, text: str, prompt: Prompt | None = None, *, chat: bool = True) -> Reply:
@@ -126,5 +150,9 @@ def _tokenize(tokenizer: Tokenizer, text: str, *, special: bool) -> Encoded:
         raise TypeError(f"Expected a tokenizer, got {type(tokenizer).__name__}. Load one with AutoTokenizer.")
     output = tokenizer(text, add_special_tokens=special, return_special_tokens_mask=True, verbose=False)
     ids = tuple(output["input_ids"])
-    own = [index for index, added in enumerate(output["special_tokens_mask"]) if not (added and special)]
+    own = _own_places(output["special_tokens_mask"]) if special else range(len(ids))
     return Encoded(ids[: own[-1] + 1], own[0]) if own else Encoded(ids, len(ids))
+
+
+def _own_places(special_tokens_mask: Sequence[int]) -> Sequence[int]:
+    return [index for index, added in enumerate(special_tokens_mask) if not added]

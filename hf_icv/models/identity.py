@@ -3,20 +3,22 @@
 import warnings
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
+from weakref import WeakKeyDictionary
 
 import torch
-from huggingface_hub import constants
-from huggingface_hub.utils._validators import validate_repo_id
+from huggingface_hub import utils as hub_utils
 from pydantic import Field
-from torch import nn
 
 from hf_icv.models.core import Core, Model, unwrap
 from hf_icv.models.layout import Layout
-from hf_icv.records import Count, Name, Record
+from hf_icv.models.weights import cached_commit, has_peft_adapter, is_plain
+from hf_icv.records import Count, Name, Record, optional
 
 Dtype = Literal["float32", "bfloat16", "float16", "float64"]
 
 _BFLOAT16_STEP = 2**-7  # so that loading the same weights in another dtype is no difference
+
+_commits: WeakKeyDictionary[Core, str | None] = WeakKeyDictionary()
 
 
 class Signature(Record):
@@ -27,6 +29,7 @@ class Signature(Record):
     depth: Count
     dtype: Dtype | None
     has_lora: bool
+    """Whether it has a LoRA, or any other of peft's adapters."""
     weight_samples: dict[str, Annotated[tuple[float, ...], Field(min_length=4, max_length=4)]]
 
 
@@ -38,13 +41,15 @@ class Base(Record):
     lora_name_or_path: Name | None = None
     lora_revision: Name | None = None
     blocks: Name | None = None
+    architecture: Name | None = optional()
+    """The name of the model's class, which says what head to load it with."""
     signature: Signature
 
 
 def is_hub_id(name: str | None) -> bool:
     """Whether transformers would fetch `name` from the Hub. A local path of that name comes first."""
     try:
-        validate_repo_id(name)
+        hub_utils.validate_repo_id(name)  # type: ignore[attr-defined]
     except ValueError:
         return False
     return name is not None and not Path(name).exists()
@@ -65,10 +70,18 @@ def describe(model: Model, layout: Layout, blocks: str | None = None) -> Base:
         hidden_size=layout.width,
         depth=layout.depth,
         dtype=dtype if dtype in get_args(Dtype) else None,
-        has_lora=any("lora_" in key for key, _ in core.named_parameters()),
+        has_lora=has_peft_adapter(core),
         weight_samples=_sample_weights(core, layout),
     )
-    return Base(base_model_name_or_path=name, base_revision=_cached_commit(name), blocks=blocks, signature=signature)
+    if core not in _commits:
+        _commits[core] = cached_commit(core, str(name)) if is_hub_id(name) else None
+    return Base(
+        base_model_name_or_path=name,
+        base_revision=_commits[core],
+        blocks=blocks,
+        architecture=type(core).__name__,
+        signature=signature,
+    )
 
 
 def check_same_model(fitted: Base, given: Base, what: str) -> None:
@@ -91,7 +104,7 @@ def check_same_model(fitted: Base, given: Base, what: str) -> None:
 def _difference(fitted: Base, given: Base) -> str | None:
     old, new = fitted.signature, given.signature
     if old.has_lora != new.has_lora:
-        return "it has a LoRA adapter" if new.has_lora else "it lacks the LoRA adapter"
+        return f"it {'has a' if new.has_lora else 'lacks the'} LoRA adapter, or another of peft's"
     shared = old.weight_samples.keys() & new.weight_samples.keys()
     for key in shared:
         samples = torch.tensor(old.weight_samples[key]), torch.tensor(new.weight_samples[key])
@@ -119,17 +132,7 @@ def _sample_weights(core: Core, layout: Layout) -> dict[str, tuple[float, ...]]:
         own = [entry for entry in named if "lora_" not in entry[0] and "experts." not in entry[0]]
         lora = [entry for entry in named if "lora_B" in entry[0]]
         for key, weight in [*own, *lora[:1]]:
-            plain = type(weight) is nn.Parameter and weight.is_floating_point() and weight.element_size() > 1
-            if plain and not weight.is_meta and weight.numel() >= 4:
+            if is_plain(weight) and weight.numel() >= 4:
                 values = weight.detach().flatten()[:4].float().nan_to_num().tolist()
                 samples[f"{layer}.{key.replace('.base_layer', '')}"] = tuple(float(f"{x:.5g}") for x in values)
     return samples
-
-
-def _cached_commit(name: str | None) -> str | None:
-    """A loaded model does not know its commit. The cache does, as long as it holds only one."""
-    if name is None or not is_hub_id(name):
-        return None
-    repo = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    commits = [config.parent.name for config in repo.glob("snapshots/*/config.json")]
-    return commits[0] if len(commits) == 1 else None

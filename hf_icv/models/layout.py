@@ -1,6 +1,7 @@
 """Find a model's blocks by their shape, and check the finding with a trial forward pass."""
 
 import operator
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from hf_icv.models.core import Core, Model, input_device, unwrap
+from hf_icv.models.core import Core, Model, input_device, unwrap, without_cache
+from hf_icv.models.encoding import check_fits
 from hf_icv.models.hooks import watching
 from hf_icv.models.modes import evaluating
 from hf_icv.models.tasks import Task, task_of
@@ -32,6 +34,12 @@ class Layout:
     mlps: dict[int, str]
     """The path of each block's MLP, where it has one whose output can be steered."""
     context: int | None
+    looks_ahead: bool
+    """Whether a token sees those after it, as in an encoder."""
+
+    def check_room(self, prompt: int, answer: int, what: str) -> None:
+        """Refuse a prompt and an answer of these lengths if the model's context cannot hold them."""
+        check_fits(self.task.positions(prompt, answer), self.context, what)
 
     def blocks(self, model: Model) -> list[nn.Module]:
         return list(unwrap(model).get_submodule(self.path).children())
@@ -78,7 +86,7 @@ def find_layout(model: Model, blocks: str | None = None) -> Layout:
                 continue
             known[key] = outcome
         return known[key]
-    reason = " ".join(faults) or "It has no ModuleList as long as its config says it is deep."
+    reason = " ".join(faults) or "It has no ModuleList of whole blocks as long as its config says it is deep."
     raise ValueError(f"Cannot find blocks to work on in {type(core).__name__}. {reason} {_OVERRIDE}")
 
 
@@ -105,8 +113,17 @@ def _try_blocks(task: Task, core: Core, path: str) -> Layout | str:
     outputs: dict[str, list[Any]] = defaultdict(list)
     modules = {name: core.get_submodule(name) for name in [*blocks, *mlps.values()]}
     ids = torch.ones(_TRIAL_SHAPE, dtype=torch.long, device=input_device(core))
+    ids[1, -1] = 3  # the rows differ in their last token alone
     with evaluating(core), watching(modules, lambda name, hidden: outputs[name].append(hidden)):
-        core(**task.inputs(ids), use_cache=False)
+        try:
+            core(**task.inputs(ids), **without_cache(core))
+        except Exception as error:
+            # A classifier's head may want a padding or an end token, which is no fault of the blocks.
+            if core.can_generate() or not outputs[blocks[-1]]:
+                raise ValueError(
+                    f"{type(core).__name__} does not run on text alone, so its blocks cannot be checked: "
+                    f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}"
+                ) from error
 
     for index, block in enumerate(blocks):
         if len(outputs[block]) != 1:
@@ -124,6 +141,7 @@ def _try_blocks(task: Task, core: Core, path: str) -> Layout | str:
         fits = len(seen) == 1 and isinstance(seen[0], Tensor) and seen[0].shape == whole.shape
         return fits and seen[0] is not whole
 
+    first, again = outputs[blocks[-1]][0][:, 0].float()
     config = core.config.get_text_config(decoder=True)
     limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
     return Layout(
@@ -133,4 +151,5 @@ def _try_blocks(task: Task, core: Core, path: str) -> Layout | str:
         width=outputs[blocks[0]][0].shape[-1],
         mlps={index: mlp for index, mlp in mlps.items() if is_branch(index)},
         context=next((limit for limit in limits if isinstance(limit, int) and limit > 0), None),
+        looks_ahead=not (core.can_generate() or task.has_encoder or torch.allclose(first, again, rtol=1e-6)),
     )

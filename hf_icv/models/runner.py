@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_icv.models.batches import Batch, Row, group_rows, packed_rows, plain_rows
-from hf_icv.models.core import Model, input_device, unwrap
+from hf_icv.models.core import Core, Model, input_device, unwrap, without_cache
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.hooks import watching
 from hf_icv.models.layout import find_layout
@@ -45,12 +45,14 @@ class Runner:
             raise ValueError(f"batch_size must be a positive integer or None, not {batch_size!r}.")
         self.model = model
         self.layout = find_layout(model, blocks)
+        _refuse_prefix_lm(unwrap(model))
         self.batch_size = batch_size
         self.repeated = repeated
         self.always_packs = False
         self.device = input_device(model)
         self.dtype: torch.dtype = unwrap(model).dtype
         self.budget = _CPU_TOKENS if self.device.type == "cpu" else _ACCELERATOR_TOKENS
+        self._without_cache = without_cache(unwrap(model))
 
     @property
     def vocabulary(self) -> int:
@@ -74,7 +76,7 @@ class Runner:
     def map(self, work: Callable[[Batch], Result], texts: Sequence[Encoded]) -> Iterator[tuple[Batch, Result]]:
         """Call `work` on batches that cover the texts, with smaller ones if memory runs out."""
         self.check_vocabulary(texts)
-        groups = list(group_rows(self._rows(texts), self.budget, self.batch_size))
+        groups = self._groups(self._rows(texts))
         while groups:
             batch = self.layout.task.collate(groups.pop(0), self.device, self.dtype)
             try:
@@ -94,7 +96,7 @@ class Runner:
             self.batch_size = len(batch.members) // 2
             left = {*batch.members, *(index for group in groups for row in group for index in row.columns)}
             rows = [row for index, row in enumerate(plain_rows(texts)) if index in left]
-            groups = list(group_rows(rows, self.budget, self.batch_size))
+            groups = self._groups(rows)
 
     def read_blocks(self, batch: Batch, layers: Sequence[int], reduce: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """`reduce` of each block's output, flattened to [rows × columns, hidden]. No later block runs."""
@@ -118,7 +120,7 @@ class Runner:
 
     def forward(self, batch: Batch, **options: Any) -> Any:
         """The model's output for the batch, with no cache."""
-        return self.model(**batch.inputs, use_cache=False, **options)
+        return self.model(**batch.inputs, **self._without_cache, **options)
 
     def agree(self, fast: Tensor, plain: Tensor) -> bool:
         """Whether the results of two ways to run the model differ by no more than rounding."""
@@ -134,12 +136,17 @@ class Runner:
                 f"The tokenizer gave token {largest}, but the model knows {size}. Use the model's own tokenizer."
             )
 
+    def _groups(self, rows: Sequence[Row]) -> list[list[Row]]:
+        # Some encoders let padding reach the text, through a convolution or a Fourier transform.
+        most_padding = 0 if self.layout.looks_ahead else self.budget // 16  # about what one more forward pass costs
+        return list(group_rows(rows, self.budget, self.batch_size, most_padding))
+
     def _rows(self, texts: Sequence[Encoded]) -> list[Row]:
         plain = plain_rows(texts)
         longest = max((len(text.ids) for text in texts), default=1)
         longest += -longest % 32  # few distinct sizes, so few trials
         limit = min(max(_SHORTEST_ROW, 3 * longest), self.layout.context or _LONGEST_ROW, _LONGEST_ROW)
-        if limit <= longest:
+        if limit <= longest or self.layout.task.has_encoder or self.layout.looks_ahead:
             return plain
         packed = packed_rows(texts, limit, self.batch_size)
         saved = sum(len(row.tokens) for row in plain) - sum(len(row.tokens) for row in packed)
@@ -176,3 +183,12 @@ class Runner:
         with evaluating(self.model):
             packed, plain = read([row]), read(plain_rows([text]))
         return self.agree(packed, plain)
+
+
+def _refuse_prefix_lm(core: Core) -> None:
+    config = core.config.get_text_config(decoder=True)
+    if core.can_generate() and getattr(config, "use_bidirectional_attention", None) is True:
+        raise ValueError(
+            f"{type(core).__name__} reads a text in both directions, so its tokens would see the answer that they are "
+            "to predict. It can be steered with a vector that you bring, but not fitted or measured."
+        )

@@ -5,11 +5,13 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 
 from hf_icv.models.core import Model, Tokenizer, generate, input_device, unwrap
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.modes import evaluating
+from hf_icv.models.tasks import task_of
 
 
 class _OwnRandomness(TorchFunctionMode):
@@ -37,30 +39,32 @@ def continue_prompts(
 
     `options` go to `generate`. The global random state is neither read nor changed.
     """
-    device = input_device(model)
-    ends = end_tokens(model)
+    task, device, ends = task_of(model), input_device(model), end_tokens(model)
+    side = "right" if task.has_encoder else "left"
     options = {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False} | options
     size = batch_size or 64
     texts = []
     with evaluating(model), _OwnRandomness(seed):
         for first in range(0, len(prompts), size):
             group = prompts[first : first + size]
-            width = max(map(len, group))
-            padding = [(0,) * (width - len(prompt)) for prompt in group]
-            ids = [pad + prompt for pad, prompt in zip(padding, group, strict=True)]
+            ids, mask = (_padded(rows, side, device) for rows in (group, [(1,) * len(prompt) for prompt in group]))
+            inputs = {"input_ids": ids, "attention_mask": mask}
             output = generate(
                 model,
-                input_ids=torch.tensor(ids, device=device),
-                attention_mask=torch.tensor([pad + (1,) * (width - len(pad)) for pad in padding], device=device),
+                **inputs,
                 max_new_tokens=max_new_tokens,
                 max_length=None,
                 pad_token_id=ends[0] if ends else 0,
                 **options,
             )
-            for prompt, new in zip(group, output[:, width:].tolist(), strict=True):
+            for prompt, new in zip(group, output[:, task.prompt_shape(inputs)[1] :].tolist(), strict=True):
                 length = next((place + 1 for place, token in enumerate(new) if token in ends), len(new))
                 texts.append(Encoded((*prompt, *new[:length]), len(prompt)))
     return texts
+
+
+def _padded(rows: Sequence[tuple[int, ...]], side: str, device: torch.device) -> torch.Tensor:
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_side=side).to(device)
 
 
 def end_tokens(model: Model) -> list[int]:

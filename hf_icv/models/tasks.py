@@ -1,52 +1,52 @@
-"""What differs between kinds of model: how to load one, encode for it, find its blocks and run it."""
+"""What differs between kinds of model: how to encode for one, find its blocks and run it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel, AutoModelForCausalLM
 
-from hf_icv.models.batches import Batch, Row, collate
-from hf_icv.models.core import Core, Model, Tokenizer, require_head, unwrap
-from hf_icv.models.encoding import Reply, encode_reply
+from hf_icv.models.batches import Batch, Row, collate, collate_halves
+from hf_icv.models.core import Core, Model, Tokenizer, unwrap
+from hf_icv.models.encoding import Reply, encode_prompt, encode_reply, encode_seq2seq, encode_whole, trailing_tokens
 from hf_icv.models.prompts import Prompt
+
+_DEPTH_NAMES = ("num_hidden_layers", "decoder_layers", "num_decoder_layers", "num_layers")
 
 
 class Task:
-    """A model that is only run forward, such as a headless one. Other kinds override what differs."""
+    """One stack of blocks that is only run forward, as in an encoder. Other kinds override what differs."""
 
-    auto_class: ClassVar[Any] = AutoModel
+    has_encoder: ClassVar[bool] = False
+    """Whether a prompt goes to a stack of its own, and not through the blocks that are steered."""
 
-    def accepts(self, core: Core) -> bool:
-        return not core.config.is_encoder_decoder
-
-    def require(self, model: Model, purpose: str) -> None:
-        """Refuse a model of another kind."""
-        if not self.accepts(core := unwrap(model)):
-            raise ValueError(
-                f"{purpose} needs a model that {self.auto_class.__name__} loads, and {type(core).__name__} is not one."
-            )
-
-    def load(self, name: str, **options: Any) -> Core:
-        core: Core = self.auto_class.from_pretrained(name, **options)
-        return core
+    def encode_prompt(self, tokenizer: Tokenizer, prompt: Prompt, *, chat: bool) -> tuple[int, ...]:
+        """The tokens that the model is given."""
+        return encode_whole(tokenizer, prompt, chat=chat)
 
     def encode(self, tokenizer: Tokenizer, text: str, prompt: Prompt | None, *, chat: bool) -> Reply:
         """The tokens of `text` as the model's answer to `prompt`."""
-        return encode_reply(tokenizer, text, prompt, chat=chat)
+        reply = encode_reply(tokenizer, text, prompt, chat=chat)
+        return reply if reply.end else Reply(reply.text._replace(tail=trailing_tokens(tokenizer)))
+
+    def positions(self, prompt: int, answer: int) -> int:
+        """How much of the model's context a prompt and an answer of these lengths take."""
+        return prompt + answer
 
     def block_lists(self, core: Core) -> Iterator[str]:
         """Paths of the lists as long as the model is deep: those in the decoder first, outermost first."""
         config = core.config.get_text_config(decoder=True)
-        depths = [getattr(config, name, None) for name in ("num_hidden_layers", "decoder_layers", "num_layers")]
+        depths = [getattr(config, name, None) for name in _DEPTH_NAMES]
         in_decoder = set(core.get_decoder().modules())
         lists = [
             (module not in in_decoder, path.count("."), path)
             for path, module in core.named_modules()
             if isinstance(module, nn.ModuleList) and len(module) in depths
         ]
-        return (path for *_, path in sorted(lists))
+        # XLM has no blocks, but a list for each of their parts.
+        parents = [path.rpartition(".")[0] for *_, path in lists]
+        return (path for *_, path in sorted(lists) if core.can_generate() or parents.count(path.rpartition(".")[0]) < 4)
 
     def inputs(self, ids: Tensor) -> dict[str, Tensor]:
         """Arguments of `forward` that send `ids` [rows, tokens] through the blocks."""
@@ -58,14 +58,11 @@ class Task:
 
     def tokens_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
         """Among a call's arguments, the ids or embeddings that go through the blocks. Both start [rows, tokens]."""
-        for value in (kwargs.get("inputs_embeds"), kwargs.get("input_ids"), kwargs.get("inputs"), *args[:1]):
-            if isinstance(value, Tensor):
-                return value
-        return None
+        return _first_tensor(*map(kwargs.get, ("inputs_embeds", "input_ids", "inputs")), *args[:1])
 
     def prompt_shape(self, kwargs: Mapping[str, Any]) -> tuple[int, int]:
-        """For `generate`, the number of prompts and their padded width, counting a carried-over cache."""
-        inputs, mask = self.tokens_of((), kwargs), kwargs.get("attention_mask")
+        """For `generate`, the number of prompts and how many columns they fill in the blocks, counting a cache."""
+        inputs, mask = Task.tokens_of(self, (), kwargs), kwargs.get("attention_mask")
         if inputs is None:
             return 1, 1  # generation starts from the BOS token
         if inputs.ndim < 2:
@@ -74,29 +71,64 @@ class Task:
 
 
 class CausalLM(Task):
-    """A decoder with a language-model head."""
+    """A decoder that continues its prompt. Images or sounds, if it takes any, are among the prompt's tokens."""
 
-    auto_class = AutoModelForCausalLM
+    def encode_prompt(self, tokenizer: Tokenizer, prompt: Prompt, *, chat: bool) -> tuple[int, ...]:
+        return encode_prompt(tokenizer, prompt, chat=chat)
 
-    def accepts(self, core: Core) -> bool:
-        return super().accepts(core) and core.can_generate()
-
-    def require(self, model: Model, purpose: str) -> None:
-        require_head(model, purpose)
-        super().require(model, purpose)
+    def encode(self, tokenizer: Tokenizer, text: str, prompt: Prompt | None, *, chat: bool) -> Reply:
+        return encode_reply(tokenizer, text, prompt, chat=chat)
 
 
-CAUSAL_LM, FORWARD_ONLY = CausalLM(), Task()
-TASKS = [CAUSAL_LM, FORWARD_ONLY]  # the first that accepts a model is its task
+@dataclass(frozen=True)
+class EncoderDecoder(Task):
+    """An encoder reads the prompt, and the decoder's blocks are steered. Its first token counts as the prompt's end."""
+
+    has_encoder = True
+
+    first_token: int
+
+    def encode(self, tokenizer: Tokenizer, text: str, prompt: Prompt | None, *, chat: bool) -> Reply:
+        return encode_seq2seq(tokenizer, text, prompt, self.first_token, chat=chat)
+
+    def positions(self, prompt: int, answer: int) -> int:
+        return max(prompt, 1 + answer)
+
+    def inputs(self, ids: Tensor) -> dict[str, Tensor]:
+        # Longer for the encoder, so that a trial can tell the two stacks apart.
+        return super().inputs(ids.repeat(1, 2)) | {"decoder_input_ids": ids}
+
+    def collate(self, rows: Sequence[Row], device: torch.device, dtype: torch.dtype) -> Batch:
+        return collate_halves(rows, self.first_token, device)
+
+    def tokens_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
+        """With no tokens of its own, the decoder gets the labels or else the encoder's tokens, shifted."""
+        labels = kwargs.get("labels")
+        own = kwargs.get("decoder_inputs_embeds"), kwargs.get("decoder_input_ids"), *args[2:3]
+        return _first_tensor(*own, labels if getattr(labels, "ndim", 0) == 2 else None, super().tokens_of(args, kwargs))
+
+    def prompt_shape(self, kwargs: Mapping[str, Any]) -> tuple[int, int]:
+        encoded = kwargs.get("encoder_outputs")
+        return super().prompt_shape(kwargs)[0] if encoded is None else len(encoded[0]), 1
 
 
 def task_of(model: Model) -> Task:
     if not isinstance(model, nn.Module) or not hasattr(core := unwrap(model), "config"):
         raise TypeError(
             f"Expected a loaded transformers model, got {type(model).__name__}. "
-            "Load one with AutoModelForCausalLM.from_pretrained."
+            "Load one with an Auto class, such as AutoModelForCausalLM.from_pretrained."
         )
-    for task in TASKS:
-        if task.accepts(core):
-            return task
-    raise ValueError(f"{type(core).__name__} is an encoder-decoder, and hf_icv works on decoder-only models.")
+    if core.config.is_encoder_decoder:
+        return EncoderDecoder(_first_decoder_token(core))
+    return CausalLM() if core.can_generate() else Task()
+
+
+def _first_decoder_token(core: Core) -> int:
+    """As `generate` chooses it."""
+    settings = getattr(core, "generation_config", None), core.config
+    tokens = (getattr(each, name, None) for name in ("decoder_start_token_id", "bos_token_id") for each in settings)
+    return next((token for token in tokens if isinstance(token, int)), 0)
+
+
+def _first_tensor(*values: Any) -> Tensor | None:
+    return next((value for value in values if isinstance(value, Tensor)), None)

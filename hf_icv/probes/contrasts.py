@@ -11,6 +11,7 @@ from hf_icv.models.capture import capture
 from hf_icv.models.chat import has_chat_template
 from hf_icv.models.core import Tokenizer
 from hf_icv.models.encoding import Encoded, check_fits, encode_finished_reply
+from hf_icv.models.layout import Layout
 from hf_icv.models.likelihood import log_likelihoods
 from hf_icv.models.runner import Runner
 from hf_icv.probes.templates import Template
@@ -48,9 +49,11 @@ def encode_contrasts(
     statements: Sequence[Statement],
     templates: Sequence[Template],
     chat: bool,
-    context: int | None,
+    layout: Layout,
 ) -> Contrasts:
     """Each statement under each template with both answers, or each cluster as it is."""
+    if layout.task.has_encoder:
+        raise ValueError("A probe reads one stack of blocks, and this model is an encoder-decoder. Use another model.")
     if chat and not has_chat_template(tokenizer):
         raise ValueError("chat=True needs a chat template, and this tokenizer has none. Use a chat model.")
     contrasts = []
@@ -61,7 +64,9 @@ def encode_contrasts(
         else:
             pairs = [(None, negative, positive) for negative, positive in statement]
         where = f"statements[{index}]"
-        encoded = (encode_choices(tokenizer, prompt, answers, chat, context, where) for prompt, *answers in pairs)
+        encoded = (
+            encode_choices(tokenizer, prompt, answers, chat, layout.context, where) for prompt, *answers in pairs
+        )
         contrasts.append(tuple(text for pair in encoded for text in pair))
     return contrasts
 

@@ -10,7 +10,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from torch import Tensor
 
 from hf_icv.models.capture import capture
-from hf_icv.models.chat import has_chat_template, with_template_kwargs
+from hf_icv.models.chat import has_chat_template, text_tokenizer
 from hf_icv.models.core import Tokenizer, require_head, unwrap
 from hf_icv.models.layout import resolve_layers
 from hf_icv.models.runner import Runner
@@ -67,7 +67,7 @@ def prepare(
     workers: Workers = ALONE,
 ) -> ProbeData:
     """Check, tokenize and split the statements. With no labels, the model's own answers stand in."""
-    tokenizer = with_template_kwargs(tokenizer, config.chat_template_kwargs)
+    tokenizer = text_tokenizer(tokenizer, config.chat_template_kwargs)
     examples = check_statements(statements)
     known = check_labels(labels, len(examples))
     if len(examples) < _FEWEST_EXAMPLES:
@@ -78,7 +78,7 @@ def prepare(
     layers = resolve_layers(config.layers, runner.layout.depth)
     templates = check_templates(config.templates) if isinstance(examples[0], str) else ()
     contrasts = workers.agree(
-        lambda: encode_contrasts(tokenizer, examples, templates, config.chat, runner.layout.context),
+        lambda: encode_contrasts(tokenizer, examples, templates, config.chat, runner.layout),
         known.tolist(),
         config,
     )
@@ -89,7 +89,7 @@ def prepare(
     # Chat models answer better when asked in chat. Users' templates may ask about something else than truth.
     ways_to_ask = [contrasts]
     if has_chat_template(tokenizer) and templates in STYLES.values():
-        ways_to_ask.append(encode_contrasts(tokenizer, examples, [CHAT_QUESTION], True, runner.layout.context))
+        ways_to_ask.append(encode_contrasts(tokenizer, examples, [CHAT_QUESTION], True, runner.layout))
 
     labelled = not known.isnan().all()
     if not labelled:

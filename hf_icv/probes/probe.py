@@ -12,7 +12,7 @@ from hf_icv.hub.fetch import HubOptions, Source
 from hf_icv.hub.push import PushOptions, push
 from hf_icv.hub.save import save
 from hf_icv.models.capture import capture
-from hf_icv.models.chat import with_template_kwargs
+from hf_icv.models.chat import text_tokenizer
 from hf_icv.models.core import Model, Tokenizer
 from hf_icv.models.identity import check_same_model, describe
 from hf_icv.models.layout import resolve_layers
@@ -129,8 +129,8 @@ class Probe:
             raise ValueError("This probe was fitted on clusters, so it scores lists of (negative, positive) texts.")
         runner = Runner(model, batch_size=batch_size, blocks=self._stored.blocks)
         check_same_model(self._stored, describe(model, runner.layout), "probe")
-        tokenizer = with_template_kwargs(tokenizer, self._stored.chat_template_kwargs)
-        contrasts = encode_contrasts(tokenizer, examples, self._templates, self._stored.chat, runner.layout.context)
+        tokenizer = text_tokenizer(tokenizer, self._stored.chat_template_kwargs)
+        contrasts = encode_contrasts(tokenizer, examples, self._templates, self._stored.chat, runner.layout)
         readout, width = self._readouts[layer], runner.layout.width
         chunks = capture(runner, contrasts, [layer], "last")
         results = [reduce(readout, chunk.view(len(chunk), -1, 2, width)) for chunk in chunks]

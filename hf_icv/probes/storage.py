@@ -86,6 +86,10 @@ def to_artifact(stored: StoredProbe, readouts: Mapping[int, Readout]) -> Artifac
 
 
 def read_probe(source: Source) -> tuple[StoredProbe, dict[int, Readout]]:
+    return source.whole(lambda: _read_probe(source))
+
+
+def _read_probe(source: Source) -> tuple[StoredProbe, dict[int, Readout]]:
     stored = StoredProbe.parse(source.config("probe"), f"The config of {source}")
     layers, signature = stored.readouts.keys(), stored.signature
     in_range = all(0 <= layer < signature.depth for layer in layers)

@@ -16,7 +16,7 @@ from hf_icv.models.core import Model, unwrap
 from hf_icv.models.hooks import HOOKS_LOCK, before_forward, hidden_of, with_hidden
 from hf_icv.models.layout import Layout
 from hf_icv.steering.frame import Frame
-from hf_icv.steering.plan import Plan
+from hf_icv.steering.plan import Plan, Site
 from hf_icv.steering.rules import Part
 
 Framer: TypeAlias = Callable[[Any, Any], Frame]
@@ -32,7 +32,8 @@ class _Call:
     plan: Plan
     framer: Framer | None
     lambdas: list[Tensor] = field(default_factory=list)  # of the current forward pass
-    applied: bool = False
+    edited: dict[Site, bool] = field(default_factory=dict)
+    recomputable: bool = False
 
 
 class _Current(threading.local):
@@ -65,8 +66,28 @@ class _EditHook:
         call = self.current.call
         if call is None or (self.part, self.layer) not in call.plan.sites:
             return None
-        call.applied = True
+        call.edited[self.part, self.layer] = True
         return with_hidden(output, call.plan.apply(self.part, self.layer, hidden_of(output), call.lambdas))
+
+
+@dataclass
+class _Resuming:
+    """Takes up a call again, in whichever thread runs the backward pass."""
+
+    current: _Current
+    call: _Call | None
+
+    def __enter__(self) -> None:
+        self.outer, self.current.call = self.current.call, self.call
+
+    def __exit__(self, *error: Any) -> None:
+        self.current.call = self.outer
+
+
+def _checkpoint_contexts(current: _Current) -> tuple[nullcontext[None], _Resuming]:
+    if current.call is not None:
+        current.call.recomputable = True
+    return nullcontext(), _Resuming(current, current.call)
 
 
 class SteeringHooks:
@@ -74,14 +95,14 @@ class SteeringHooks:
 
     def __init__(self, model: Model, layout: Layout) -> None:
         core = unwrap(model)
-        sites: list[tuple[Part, int, nn.Module]] = [("block", *block) for block in enumerate(layout.blocks(core))]
-        sites += [("mlp", layer, core.get_submodule(path)) for layer, path in layout.mlps.items()]
+        self._core = core
+        self._sites: dict[Site, nn.Module] = {("block", i): block for i, block in enumerate(layout.blocks(core))}
+        self._sites |= {("mlp", layer): core.get_submodule(path) for layer, path in layout.mlps.items()}
         self._current = _Current()
-        self._modules = [module for _, _, module in sites]
         self._closed = False
         with HOOKS_LOCK:
             self._handles = [before_forward(core, _FrameHook(self._current))]
-            for part, layer, module in sites:
+            for (part, layer), module in self._sites.items():
                 # First among the hooks, so that `output_hidden_states` and users' hooks see the steered value.
                 self._handles.append(module.register_forward_hook(_EditHook(self._current, part, layer), prepend=True))
                 _mark(module)
@@ -89,7 +110,7 @@ class SteeringHooks:
 
     def _arm(self) -> None:
         self._calls = 0
-        self._remove = weakref.finalize(self, _remove, self._handles, self._modules)
+        self._remove = weakref.finalize(self, _remove, self._handles, list(self._sites.values()))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_remove"}
@@ -126,11 +147,33 @@ class SteeringHooks:
                 yield
             finally:
                 self._current.call = outer
-        if call is not None and not call.applied:
-            raise RuntimeError(
-                "The model ran without steering: its blocks were replaced after it was wrapped, or it ran "
-                "in another thread. Wrap the model after any change to its modules."
+        if call is not None:
+            self._check_followed(call)
+
+    def checkpoint_options(self) -> dict[str, Any]:
+        """For `torch.utils.checkpoint`, so that a block that is run again for its gradient is steered again."""
+        return {"use_reentrant": False, "context_fn": partial(_checkpoint_contexts, self._current)}
+
+    def _check_followed(self, call: _Call) -> None:
+        core = self._core
+        if len(call.edited) < len(call.plan.sites):
+            # In training, LayerDrop skips blocks at random.
+            droppable = set(core.modules()) if core.training and self._drops_layers() else set()
+            missed = [site for site in call.plan.sites if site not in call.edited]
+            if layers := sorted({site[1] for site in missed if self._sites[site] not in droppable}):
+                raise RuntimeError(
+                    f"The model ran without steering at blocks {layers}: they were replaced after it was wrapped, or "
+                    "they ran in another thread. Wrap the model after any change to its modules."
+                )
+        if core.training and torch.is_grad_enabled() and core.is_activation_checkpointing and not call.recomputable:
+            raise ValueError(
+                "Activation checkpointing was switched on for the base alone, so the backward pass would run its "
+                "blocks again unsteered. Call activation_checkpointing_enable() on the steered model, and give "
+                "no context_fn."
             )
+
+    def _drops_layers(self) -> bool:
+        return any(getattr(module, "layerdrop", 0) for module in self._core.modules())
 
     def unsteered(self, processors: Sequence[Any]) -> list[Any]:
         """Pause this call around logits processors, since one may run the base model, as contrastive ones do."""

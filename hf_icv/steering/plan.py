@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from hf_icv.models.layout import Layout
 from hf_icv.steering.frame import Frame
 from hf_icv.steering.rules import RULES, Part, Rule
 from hf_icv.steering.settings import Settings
+
+Site: TypeAlias = tuple[Part, int]
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Plan:
     def __init__(self, edits: Sequence[Edit]) -> None:
         self.edits = edits
         self.positional = any(edit.positional for edit in edits)
-        self.sites: dict[tuple[Part, int], list[tuple[Rule, list[int]]]] = {}
+        self.sites: dict[Site, list[tuple[Rule, list[int]]]] = {}
         for name, rule in RULES.items():
             members = [index for index, edit in enumerate(edits) if edit.settings.rule == name]
             for layer in {layer for index in members for layer in edits[index].directions}:
@@ -66,6 +68,11 @@ class Plan:
     def apply(self, part: Part, layer: int, hidden: Tensor, lambdas: Sequence[Tensor]) -> Tensor:
         """`hidden` [rows, tokens, hidden] after the site's edits."""
         device = hidden.device
+        if self.positional and (framed := max(weight.shape[1] for weight in lambdas)) not in (1, hidden.shape[1]):
+            raise ValueError(
+                f"Block {layer} has {hidden.shape[1]} positions for {framed} tokens, so a decay and tokens='generated' "
+                "cannot tell where the prompt ends. Steer all tokens with no decay."
+            )
         for rule, members in self.sites[part, layer]:
             terms = [(lambdas[index].to(device), self.edits[index].directions[layer].to(device)) for index in members]
             hidden = rule.apply(hidden, terms)

@@ -67,10 +67,11 @@ def _reports_positions(model: Model, task: Task, use_cache: bool) -> bool:
             ends.append(int(positions_of(inputs, args, kwargs)[0, -1]))
 
     ids = torch.ones(1, 3, dtype=torch.long, device=input_device(model))
+    prompt = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     with evaluating(model), watching_calls(unwrap(model), record):
         generate(
             model,
-            **task.inputs(ids),
+            **prompt,
             use_cache=use_cache,
             max_new_tokens=2,
             max_length=None,
@@ -83,4 +84,5 @@ def _reports_positions(model: Model, task: Task, use_cache: bool) -> bool:
             prompt_lookup_num_tokens=None,
             disable_compile=True,
         )
-    return ends == [2, 3]
+    width = task.prompt_shape(prompt)[1]
+    return ends == [width - 1, width]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_icv.models.batches import Batch
+from hf_icv.models.core import unwrap
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.likelihood import Keep, Predictions, log_likelihoods, predict
 from hf_icv.models.modes import evaluating
@@ -82,6 +83,36 @@ class Divergence:
             pairs = zip(self.base, self.predictor.predict_each(texts, edit, "all"), strict=True)
             changes = torch.cat([_compare(base.log_probs, other.log_probs) for base, other in pairs])
         return Change(*changes.mean(dim=0).tolist())
+
+
+class VerdictDivergence:
+    """As `Divergence`, for a model that does not generate: how its logits for some texts change."""
+
+    def __init__(self, predictor: Predictor, texts: Sequence[tuple[int, ...]]) -> None:
+        self.predictor, self.texts = predictor, texts
+        self.base = self._log_probs(None)
+
+    def __call__(self, edit: Edit) -> Change:
+        return Change(float(_compare(self.base, self._log_probs(edit))[:, 0].mean()), 0.0)
+
+    def _log_probs(self, edit: Edit | None) -> Tensor:
+        """[verdicts, classes], with one verdict for each text or for each token. Not every head takes padding."""
+        runner, plan, found = self.predictor.runner, None if edit is None else Plan([edit]), []
+        frame = Frame.of_one_request(torch.zeros(1, 1, dtype=torch.long, device=runner.device))
+        for ids in self.texts:
+            with evaluating(runner.model), self.predictor.hooks.following(plan, frame):
+                logits = getattr(runner.model(input_ids=torch.tensor([ids], device=runner.device)), "logits", None)
+            if logits is None or logits.shape[-1] < 2:
+                raise NoLogits(
+                    f"Calibrating needs logits over several classes, and {type(unwrap(runner.model)).__name__} gives "
+                    "none. Set the config's strength by trying a few."
+                )
+            found.append(logits.flatten(0, -2).float().log_softmax(dim=-1))
+        return torch.cat(found)
+
+
+class NoLogits(ValueError):
+    """The model gives nothing that a dose could be measured on."""
 
 
 def _compare(base: Tensor, steered: Tensor) -> Tensor:

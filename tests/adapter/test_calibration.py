@@ -27,7 +27,7 @@ def test_the_scale_gives_the_target_kl_at_strength_one_without_decay(model, toke
     steered.unload()
 
     divergences = []
-    for ids, start in continuations:
+    for ids, start, _ in continuations:
 
         def terms(block, place, start=start):
             return [(config.scale * (tokens == "all" or place >= start - 1), directions[block].double().numpy())]

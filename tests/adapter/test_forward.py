@@ -1,3 +1,6 @@
+import re
+from functools import partial
+
 import pytest
 import torch
 
@@ -70,20 +73,42 @@ def test_an_edit_to_the_config_holds_from_the_next_call(model, prompt):
     assert torch.equal(steered(**prompt).logits, steer(model, strength=0.3, rule="mlp", layers=[1])(**prompt).logits)
 
 
-def test_gradients_flow_but_checkpointing_is_refused(model, prompt):
-    steered = steer(model).train()
+def test_gradients_flow_to_the_base_with_a_warning_that_the_vector_gets_none(model, prompt):
+    with pytest.warns(UserWarning, match="is_trainable=True"):
+        steered = steer(model).train()
     steered(**prompt, labels=prompt.input_ids).loss.backward()
     assert model.model.embed_tokens.weight.grad.any()
-    steered.gradient_checkpointing_enable()
-    with pytest.raises(ValueError, match="checkpointing"):
-        steered(**prompt)
 
 
-def test_blocks_replaced_after_wrapping_raise_instead_of_running_unsteered(model, prompt):
-    steered = steer(model)
-    model.model.layers = make_model().model.layers
-    with pytest.raises(RuntimeError, match="ran without steering"):
-        steered(**prompt)
+@pytest.mark.parametrize("replaced", [[1], [0, 1, 2]])
+@pytest.mark.parametrize("training", [False, True])
+def test_blocks_replaced_after_wrapping_raise_instead_of_running_unsteered(model, prompt, replaced, training):
+    steered = steer(model.train(training))
+    for layer in replaced:
+        model.model.layers[layer] = make_model().model.layers[layer]
+    for call in (steered, partial(steered.generate, max_new_tokens=1)):
+        with pytest.raises(RuntimeError, match=re.escape(f"ran without steering at blocks {replaced}")):
+            call(**prompt)
+
+
+def test_blocks_that_layerdrop_skips_are_no_fault(prompt):
+    model = make_model("opt", layerdrop=0.5, ffn_dim=48, word_embed_proj_dim=32, dropout=0.0).train()
+    steered = steer(model, layers=[1])
+    assert len({steered(**prompt).logits.sum().item() for _ in range(12)}) > 2
+
+
+@pytest.mark.parametrize("sample", [False, True])
+def test_an_overflow_in_float16_is_reported(model, prompt, sample):
+    steered = steer(model.half(), rule="add")
+    assert steered.generate(**prompt, max_new_tokens=2, do_sample=sample).shape == (1, 16)
+    with pytest.raises(ValueError, match="overflowed float16"):
+        steered.generate(**prompt, max_new_tokens=2, do_sample=sample, steering_strength=1e5)
+
+
+@pytest.mark.parametrize("name", ["adapter_name", "prompt_lenght", "promt_length"])
+def test_a_misspelt_option_is_named(model, prompt, name):
+    with pytest.raises(TypeError, match=f"no {name}. Did you mean (adapter_names|prompt_length)"):
+        steer(model)(**prompt, **{name: 1})
 
 
 @pytest.mark.parametrize(

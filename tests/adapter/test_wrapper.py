@@ -60,7 +60,9 @@ def test_the_verbs_mean_what_they_mean_in_peft(model, prompt):
 @pytest.mark.parametrize(
     ("act", "message"),
     [
-        (lambda s: s.set_adapter(["default", "adds"]), "share a rule"),
+        (lambda s: s.add_weighted_adapter(["default", "adds"], [1, 1], "sum"), "share a rule"),
+        (lambda s: s.add_weighted_adapter(["default", "adds"], [1], "sum"), "one weight for each"),
+        (lambda s: s.delete_adapter(["adds", "nope"]), "no adapter 'nope'"),
         (lambda s: s.set_adapter("nope"), "no adapter 'nope'"),
         (lambda s: s.delete_adapter("nope"), "no adapter 'nope'"),
         (lambda s: s.add_adapter("adds", SteeringConfig(), make_vector()), "already"),
@@ -136,7 +138,12 @@ def test_a_steered_model_is_not_wrapped_again(model):
     [
         lambda steered, prompt: setattr(steered, "steering_strength", 0),
         lambda steered, prompt: setattr(steered.steering_config["default"], "strenght", 0),
+        lambda steered, prompt: setattr(steered.steering_config["default"], "normalize", True),
         lambda steered, prompt: steered(**prompt, strength=0),
+        lambda steered, prompt: steered(**prompt, steering_strenght=0),
+        lambda steered, prompt: steered(**prompt, steering=0),
+        lambda steered, prompt: steered(**prompt, scale=0),
+        lambda steered, prompt: steered.generate(**prompt, steer_strength=0),
         lambda steered, prompt: steered.generate(**prompt, generation_config=GenerationConfig(steering_strength=0)),
     ],
 )

@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModel, T5Config, T5ForConditionalGeneration
+from transformers import AutoModel
 
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, fit_icv
 from tests.support.oracles import block_outputs
@@ -105,14 +105,8 @@ def test_negative_layers_count_from_the_depth(model, tokenizer):
 def test_a_headless_model_fits_but_is_not_steered(saved_model, base_folder, tokenizer):
     headless = AutoModel.from_pretrained(base_folder)
     assert fit_icv(headless, tokenizer, PAIRS) == fit_icv(saved_model, tokenizer, PAIRS)
-    with pytest.raises(ValueError, match=r"LlamaModel has no language-model head.*AutoModelForCausalLM"):
+    with pytest.raises(ValueError, match=r"AutoModelForCausalLM.*LlamaModel has no language-model head.*get_steered"):
         SteeredModelForCausalLM(headless, SteeringConfig(), make_vector())
-
-
-def test_an_encoder_decoder_is_refused(tokenizer):
-    t5 = T5ForConditionalGeneration(T5Config(vocab_size=128, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2))
-    with pytest.raises(ValueError, match="encoder-decoder"):
-        fit_icv(t5, tokenizer, PAIRS)
 
 
 def test_progress_is_shown(model, tokenizer, capsys):

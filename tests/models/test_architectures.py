@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from hf_icv import ExponentialDecay, SteeredModelForCausalLM, SteeringConfig, fit_icv
@@ -60,3 +61,29 @@ def test_blocks_can_be_named_and_the_name_is_saved(tokenizer, prompt, tmp_path):
     assert torch.equal(
         SteeredModelForCausalLM.from_pretrained(model, tmp_path)(**prompt).logits, steered(**prompt).logits
     )
+
+
+@pytest.mark.parametrize(
+    ("auto_class", "model_type"),
+    [
+        *[("AutoModelForSeq2SeqLM", name) for name in ("t5", "bart", "t5gemma", "encoder-decoder")],
+        *[("AutoModelForImageTextToText", name) for name in ("smolvlm", "qwen2_vl")],
+        *[("AutoModelForSequenceClassification", name) for name in ("bert", "fnet", "bart", "t5gemma", "gpt2")],
+        ("AutoModel", "t5"),
+    ],
+)
+def test_the_other_kinds_of_model_fit_and_steer(auto_class, model_type):
+    zoo.check(zoo.build(model_type, getattr(transformers, auto_class)))
+
+
+@pytest.mark.parametrize(
+    ("auto_class", "model_type", "cause"),
+    [
+        ("AutoModelForImageTextToText", "blip", "does not run on text alone.*pixel_values"),
+        ("AutoModelForImageTextToText", "paligemma", "both directions"),
+        ("AutoModel", "xlm", "no ModuleList of whole blocks"),
+    ],
+)
+def test_other_kinds_that_cannot_work_are_refused_with_the_cause(auto_class, model_type, cause):
+    with pytest.raises(ValueError, match=cause):
+        zoo.check(zoo.build(model_type, getattr(transformers, auto_class)))

@@ -33,7 +33,7 @@ def test_logits_in_parts_give_the_likelihood_and_the_gradient_of_a_plain_pass(ma
         (slope,) = torch.autograd.grad(actual, v)
 
     expected = 0
-    for ids, start in TEXTS:
+    for ids, start, _ in TEXTS:
         lambdas = 0.9 ** (torch.arange(len(ids)) - start + 1).clamp_min(0)[:, None]
         with model.model.layers[1].register_forward_hook(lambda _, __, h, lambdas=lambdas: h + lambdas * v):
             log_probs = model(torch.tensor([ids])).logits[0].log_softmax(dim=-1)

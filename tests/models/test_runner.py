@@ -53,7 +53,7 @@ def test_shared_prefixes_are_computed_once_where_that_is_exact(make, packs):
 def test_log_likelihoods_match_one_text_at_a_time(model_type):
     model, texts = make_model(model_type), [*branching_texts(), Encoded((8, 9, 10), 0)]
     expected = []
-    for ids, start in texts:
+    for ids, start, _ in texts:
         log_probs = model(torch.tensor([ids])).logits[0].double().log_softmax(-1)
         expected.append(sum(log_probs[place - 1, ids[place]] for place in range(max(start, 1), len(ids))))
     assert_close(log_likelihoods(Runner(model), texts), torch.stack(expected))

@@ -51,6 +51,7 @@ class Hub(ThreadingHTTPServer):
         self.repos = {}
         self.names_errors = True  # a mirror may not
         self.requests = []  # (method, path, authorization)
+        self.meddle = lambda method, path: None  # called before each request, which it may answer by a `Refusal`
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def host(self, repo_id, folder):
@@ -87,8 +88,14 @@ class Hub(ThreadingHTTPServer):
         return done
 
 
-class Missing(Exception):
-    """Carries the Hub's X-Error-Code."""
+class Refusal(Exception):
+    def __init__(self, status, code=None):
+        self.status, self.code = status, code
+
+
+class Missing(Refusal):
+    def __init__(self, code):
+        super().__init__(404, code)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -112,14 +119,15 @@ class Handler(BaseHTTPRequestHandler):
             f"(?:/datasets)?/{REPO}/resolve/([^/]+)/(.+)": self.resolve,
         }
         try:
+            self.server.meddle(self.command, url.path)
             matches = ((re.fullmatch(pattern, url.path), action) for pattern, action in routes.items())
             match, action = next((entry for entry in matches if entry[0]), (None, None))
             if match is None:
                 raise Missing("NotFound")
             status, reply = 200, action(*(unquote(part) for part in match.groups() if part))
-        except Missing as missing:
-            status, reply = 404, {"error": str(missing)}
-            self.extra |= {"X-Error-Code": str(missing)} if self.server.names_errors else {}
+        except Refusal as refusal:
+            status, reply = refusal.status, {"error": str(refusal.code)}
+            self.extra |= {"X-Error-Code": refusal.code} if refusal.code and self.server.names_errors else {}
         content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
         self.send_response(status)
         for name, value in (self.extra | {"Content-Length": len(content)}).items():
@@ -154,6 +162,8 @@ class Handler(BaseHTTPRequestHandler):
     def commit(self, repo_id, revision):
         repo = self.repo(repo_id, revision)
         header, *files = (json.loads(line)["value"] for line in self.body.splitlines())
+        if header.get("parentCommit") not in (None, repo.commit_of(revision)):
+            raise Refusal(412)
         repo.messages.append(header["summary"])
         pull = "create_pr=1" in self.query
         contents = {file["path"]: base64.b64decode(file["content"]) for file in files}
@@ -180,7 +190,7 @@ class Handler(BaseHTTPRequestHandler):
     def info(self, repo_id, revision="main"):
         repo = self.repo(repo_id, revision)
         siblings = [{"rfilename": name} for name in repo.files(revision)]
-        return {"id": repo_id, "sha": repo.commit_of(revision), "siblings": siblings}
+        return {"id": repo_id, "sha": repo.commit_of(revision), "siblings": siblings, "private": repo.private}
 
     def resolve(self, repo_id, revision, name):
         files = self.repo(repo_id, revision).files(revision)
