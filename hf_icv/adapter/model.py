@@ -82,7 +82,8 @@ class SteeredModel(SteeredBase):
 
         Args:
             prompts: Texts like those that the model will read. Up to 32 are used.
-            target_kl: The mean KL(base ‖ steered) of a verdict, in nats. 0.65 by default.
+            target_kl: The mean KL(base ‖ steered) of a verdict, in nats. By default, the dose is the one that moves
+                a quarter of the probability to other classes.
         """
         adapter = self.steering.roster.pick(adapter_name)
         dose.check_target_kl(target_kl)

@@ -57,16 +57,18 @@ class Bench:
         self.predictor = Predictor(runner, SteeringHooks(runner.model, runner.layout))
         prompts = self.encode(None)
         unsteered = self.generate(runner.model, prompts)
+        sampled = dose.sample_continuations(runner, dose.spaced(prompts, dose.MAX_PROMPTS))
         references = [unsteered]
         if setup.real_text:
             examples = encode_examples(tokenizer, list(setup.real_text), runner.layout, LEAD_IN)
             references.append([target.text for target in examples.targets])
+        elif setup.chat:  # greedy replies have a perplexity near 1, which no reply in another manner comes close to
+            references.append(sampled)
         usual = max(scoring.median(scoring.perplexities(runner, texts)) for texts in references)
         questions = list(map(question_of, setup.prompts))
         plain = (own_text(tokenizer, text) for text in unsteered)
         answers = list(map(answer_check, setup.expected, questions, plain))
         self.scorer = scoring.Scorer(runner, tokenizer, prompts, questions, usual, setup.judge, setup.topic, answers)
-        sampled = dose.sample_continuations(runner, dose.spaced(prompts, dose.MAX_PROMPTS))
         self.divergence = Divergence(self.predictor, sampled)
         self._base_margins = self._margins(None, None) if setup.held_out else None
         self.unsteered = self._finish(self.scorer.score("no steering", 0.0, unsteered), None, None, 0.0)

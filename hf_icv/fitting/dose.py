@@ -18,7 +18,6 @@ from hf_icv.steering.predictor import Divergence, Predictor, VerdictDivergence
 
 Item = TypeVar("Item")
 
-BUDGET = 0.65  # nats a token
 CONTINUATION_TOKENS = 12
 MAX_PROMPTS = 32
 MAX_TARGETS = 12
@@ -92,21 +91,20 @@ def find_scale(
     def cost(scale: float) -> float:
         change = divergence(at(scale))
         measured[scale] = change.kl
-        # At equal KL, a vector towards words that the model finds odd harms fluency more than one towards
-        # words that it finds likely. The second is let go further, up to twice as far.
-        return change.kl if target_kl is not None else max(change.kl + change.surprise, change.kl / 2)
+        return change.cost if target_kl is None else change.kl
 
     def likelihood(scale: float) -> float:
         return float(divergence.predictor.log_likelihoods(targets, at(scale)).sum())
 
     with bar:
-        scale = solve_increasing(cost, target_kl or BUDGET, start=0.5)
+        scale = solve_increasing(cost, target_kl or divergence.budget, start=0.5)
         if scale is None:
             finite = [kl for kl in measured.values() if math.isfinite(kl)] or [math.nan]
             raise ValueError(
-                f"No scale gives a KL of {target_kl or BUDGET}: those from {min(measured):.2g} to "
-                f"{max(measured):.2g} gave {min(finite):.3g} to {max(finite):.3g}. Ask for a target_kl in that "
-                "range, steer more layers, or check that the vector is not zero and the model's logits are finite."
+                f"No scale gives {f'a KL of {target_kl}' if target_kl else 'the usual dose'}: those from "
+                f"{min(measured):.2g} to {max(measured):.2g} gave a KL of {min(finite):.3g} to {max(finite):.3g}. "
+                "Ask for a target_kl in that range, "
+                "steer more layers, or check that the vector is not zero and the model's logits are finite."
             )
         if targets:
             scale = _climb(likelihood, scale)

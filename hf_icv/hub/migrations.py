@@ -11,7 +11,7 @@ Migration: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 def _add_nothing(config: dict[str, Any]) -> dict[str, Any]:
-    """Version 2 only adds optional fields: a description, template variables, and more on recipe and evaluation."""
+    """Version 2 only adds optional fields, such as the base's class, a description and template variables."""
     return config
 
 

@@ -67,9 +67,25 @@ class Change(NamedTuple):
     surprise: float
     """How much more the steered model's next token would surprise the base model than its own would."""
 
+    @property
+    def cost(self) -> float:
+        """At equal KL, a vector towards words that the model finds odd harms fluency more than one towards words
+        that it finds likely. The second is let go further, up to twice as far."""
+        return max(self.kl + self.surprise, self.kl / 2)
+
+
+class VerdictChange(NamedTuple):
+    """Means over verdicts."""
+
+    kl: float
+    cost: float
+    """The share of the probability that has moved to other classes. A confident model's KL is soon spent on a few."""
+
 
 class Divergence:
     """How predictions change along some short texts. The base model's pass is made once."""
+
+    budget = 0.65  # the cost of the usual dose, in nats a token
 
     def __init__(self, predictor: Predictor, texts: Sequence[Encoded]) -> None:
         self.predictor, self.texts = predictor, texts
@@ -88,12 +104,16 @@ class Divergence:
 class VerdictDivergence:
     """As `Divergence`, for a model that does not generate: how its logits for some texts change."""
 
+    budget = 0.25  # where half the texts are of each of two classes, half of one class changes sides
+
     def __init__(self, predictor: Predictor, texts: Sequence[tuple[int, ...]]) -> None:
         self.predictor, self.texts = predictor, texts
         self.base = self._log_probs(None)
 
-    def __call__(self, edit: Edit) -> Change:
-        return Change(float(_compare(self.base, self._log_probs(edit))[:, 0].mean()), 0.0)
+    def __call__(self, edit: Edit) -> VerdictChange:
+        steered = self._log_probs(edit)
+        moved = (self.base.exp() - steered.exp()).abs().sum(dim=-1) / 2
+        return VerdictChange(float(_compare(self.base, steered)[:, 0].mean()), float(moved.mean()))
 
     def _log_probs(self, edit: Edit | None) -> Tensor:
         """[verdicts, classes], with one verdict for each text or for each token. Not every head takes padding."""

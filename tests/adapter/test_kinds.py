@@ -136,6 +136,9 @@ def test_a_classifier_is_calibrated_on_its_verdicts_and_a_headless_model_is_not(
     with adding(model.bert.encoder.layer, scale):
         moved = model(**inputs).logits.log_softmax(-1)
     assert (base.exp() * (base - moved)).sum(-1).mean().item() == pytest.approx(0.02, rel=0.1)
+    steered.add_adapter("back", ADD, -VECTOR)
+    with adding(model.bert.encoder.layer, -steered.calibrate(tokenizer, texts, adapter_name="back").scale):
+        assert (model(**inputs).logits.softmax(-1) - base.exp()).abs().mean().item() == pytest.approx(0.25, rel=0.1)
     with pytest.raises(ValueError, match="needs logits"):
         get_steered_model(model.bert, ADD, VECTOR).calibrate(tokenizer, texts)
 

@@ -12,11 +12,10 @@ import transformers
 
 import hf_icv
 from tests.support.hub import ROOT
+from tests.support.kinds import make_bert, saved
 from tests.support.tiny import assert_close, make_model, make_vector, steer
 
-RULE, ROW, FIELD, USE, TASK, WRAPPER = re.findall(
-    r"^```py\n(.*?)^```", (ROOT / "docs/architecture.md").read_text(), re.M | re.S
-)
+RULE, ROW, FIELD, USE, HEAD = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/architecture.md").read_text(), re.M | re.S)
 # For each file, the text to look for and what to put in its place.
 CHANGES = {
     "steering/rules.py": {
@@ -26,11 +25,7 @@ CHANGES = {
     },
     "steering/settings.py": {"    def __post_init__": f"{FIELD}    def __post_init__"},
     "steering/plan.py": {"        return weight[": f"{USE}        return weight["},
-    "models/tasks.py": {"TASKS = [": f"import transformers\n{TASK}TASKS = [Classifier(), "},
-    "adapter/model.py": {
-        "KINDS: list[type[SteeredBase]] = [": f"from hf_icv.models.tasks import Classifier\n{WRAPPER}"
-        "KINDS = [SteeredClassifier, "
-    },
+    "models/heads.py": {"    HEADLESS,\n": f"    HEADLESS,\n{HEAD}"},
 }
 IDS = torch.tensor([[9, 14, 30, 21]])
 
@@ -56,8 +51,6 @@ def with_hooks(model, change):
 
 
 def use_them(folder):
-    from hf_icv.adapter.model import SteeredClassifier
-
     make_model().save_pretrained("base")
 
     def reloaded(steered, auto_class=transformers.AutoModelForCausalLM):
@@ -77,11 +70,11 @@ def use_them(folder):
     with pytest.raises(ValueError, match=r"offset=2\.0"):
         offset.merge_and_unload()
 
-    auto_class = transformers.AutoModelForSequenceClassification
-    auto_class.from_pretrained("base").save_pretrained("classifier")
-    classifier = auto_class.from_pretrained("classifier")
-    steered = reloaded(SteeredClassifier(classifier, hf_icv.SteeringConfig(rule="add"), make_vector()), auto_class)
-    assert_close(steered(IDS).logits, with_hooks(classifier, torch.add))
+    auto_class = transformers.AutoModelForNextSentencePrediction
+    bert, _ = saved("bert", *make_bert(auto_class))
+    steered = hf_icv.get_steered_model(bert, hf_icv.SteeringConfig(), make_vector())
+    for loader in (auto_class, hf_icv.SteeredModel):
+        assert torch.equal(reloaded(steered, loader)(IDS).logits, steered(IDS).logits)
 
     os.chdir(ROOT / "tests/fixtures/format-1")  # and what the release saved is still what was evaluated
     old = hf_icv.SteeredModelForCausalLM.from_pretrained("adapter")

@@ -41,6 +41,7 @@ PLUMBING = {
     "SteeringConfig.base",
     "SteeringConfig.belong_to",
     "SteeringConfig.bound_to",
+    "SteeringConfig.carried_onto",
     "SteeringConfig.from_dict",
     "SteeringConfig.from_stored",
     "SteeringConfig.layers_among",
@@ -89,6 +90,8 @@ def gaps_in_members(page, text, kind):
             continue
         if any(base in EXPORTED.values() and hasattr(base, name) for base in kind.__mro__[1:]):
             continue  # it is described with the base class
+        if kind is not hf_icv.SteeredModelForCausalLM and owner in hf_icv.SteeredModelForCausalLM.__mro__:
+            continue  # the steered models share it
         if isinstance(vars(owner)[name], property | cached_property):
             attributes.append(name)
         elif inspect.isroutine(member := getattr(kind, name)):
