@@ -86,6 +86,11 @@ class Roster:
     def __getitem__(self, name: str) -> Adapter:
         return self.adapters[pick_name(name, self.adapters, active=())]
 
+    @property
+    def main(self) -> str:
+        """The adapter that is saved in a folder itself, and not in a subfolder, whichever are selected."""
+        return "default" if "default" in self.adapters else next(iter(self.adapters))
+
     def pick(self, name: str | None) -> Adapter:
         """The adapter of that name, or for `None` the only active one."""
         return self.adapters[pick_name(name, self.adapters, self.active)]

@@ -2,7 +2,6 @@
 
 import copy
 import difflib
-import itertools
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -15,7 +14,7 @@ from hf_icv.fitting.fitted import Recipe
 from hf_icv.hub.format import MODEL_TYPE, Header, current_config
 from hf_icv.hub.migrations import FORMAT_VERSION
 from hf_icv.models.chat import check_template_kwargs
-from hf_icv.models.identity import Base, Signature, portable
+from hf_icv.models.identity import Base, Signature, is_hub_id, portable
 from hf_icv.records import Record, optional
 from hf_icv.reports.report import Report
 from hf_icv.steering.decay import LambdaDecay
@@ -41,7 +40,7 @@ _NOTES: dict[str, Callable[[Any], Any]] = {
     "description": _check_description,
 }
 _MEASURED = ("kl", "recipe", "evaluation", "architecture", "signature")
-_REPOS = (("base_model_name_or_path", "base_revision"), ("lora_name_or_path", "lora_revision"))
+_REVISIONS = {"base_model_name_or_path": "base_revision", "lora_name_or_path": "lora_revision"}
 
 _StoredSettings: Any = create_model("_StoredSettings", __base__=Header, **stored_fields())
 
@@ -134,6 +133,8 @@ class SteeringConfig(PreTrainedConfig):
             )
             hint = f"Did you mean {meant[0]!r}?" if meant else f"The settings are {', '.join(SETTING_NAMES)}."
             raise AttributeError(f"SteeringConfig has no setting {name!r}. {hint}")
+        if is_built and name in _REVISIONS and is_hub_id(old := getattr(self, name)) and old != str(value):
+            assign(_REVISIONS[name], None)  # it was the old repo's
         if name in _NOTES:
             value = _NOTES[name](value)
         assign(name, str(value) if name in _NAMES and value is not None else value)
@@ -210,10 +211,7 @@ class SteeringConfig(PreTrainedConfig):
 
     def take_overrides(self, kwargs: dict[str, Any]) -> None:
         """Remove from `kwargs` those that name a setting or the base, and apply them."""
-        for repo, revision in _REPOS:
-            if kwargs.get(repo, getattr(self, repo)) != getattr(self, repo):
-                setattr(self, revision, None)  # it was another repo's
-        for name in (*SETTING_NAMES, *itertools.chain(*_REPOS)):
+        for name in (*SETTING_NAMES, *_REVISIONS, *_REVISIONS.values()):
             if name in kwargs:
                 setattr(self, name, kwargs.pop(name))
 

@@ -20,6 +20,7 @@ PEFT_METHODS = {
     "unmerge_adapter": "merge_and_unload() cannot be undone. To pause steering, use disable_adapters().",
     "disable_adapter_layers": "Use disable_adapters().",
     "enable_adapter_layers": "Use enable_adapters().",
+    "set_adapters": "Use set_adapter(names), or pass steering_strength={name: weight, ...} to a call.",
     "inject_adapter": "Use add_adapter(name, config, vector).",
     "enable_peft_hotswap": "Adapters can be swapped at any time, with load_adapter and set_adapter.",
     "prepare_model_for_gradient_checkpointing": "Use activation_checkpointing_enable().",

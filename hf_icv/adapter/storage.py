@@ -7,6 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,7 +24,7 @@ from hf_icv.hub.format import CARD_NAME, Artifact, Header
 from hf_icv.hub.push import PushOptions, push
 from hf_icv.hub.readme import read_readme
 from hf_icv.hub.save import check_destination, save
-from hf_icv.models.core import Model, unwrap
+from hf_icv.models.core import Core, Model, unwrap
 from hf_icv.models.heads import CAUSAL, GENERATING, head_of
 from hf_icv.models.identity import describe
 from hf_icv.models.weights import fingerprint
@@ -40,24 +41,33 @@ def to_artifacts(roster: Roster, names: Sequence[str] | None, model: Model) -> d
     names = list(roster.adapters) if names is None else [names] if isinstance(names, str) else names
     if not names:
         raise ValueError("There is no adapter to save. Add one with add_adapter.")
-    # Chosen among all adapters, so that saving a selection never puts one in another's place.
-    root = "default" if "default" in roster.adapters else next(iter(roster.adapters))
     artifacts = {}
+    _warn_of_a_new_head(unwrap(model))
     for name in names:
         adapter, vector = roster[name], roster[name].vector
         adapter.config.belong_to(vector)
-        artifacts["" if name == root else name] = to_artifact(
+        artifacts["" if name == roster.main else name] = to_artifact(
             _with_present_base(adapter, model), vector, adapter.steered_layers()
         )
     return artifacts
 
 
-def save_artifacts(artifacts: Mapping[str, Artifact], folder: str | os.PathLike[str]) -> None:
-    """Every place is checked before any is written."""
+def save_artifacts(artifacts: Mapping[str, Artifact], folder: str | os.PathLike[str], weights: str) -> None:
+    """`weights` names the file of tensors. Every place is checked before any is written."""
     for place in artifacts:
         check_destination(Path(folder, place), "steering")
     for place, artifact in artifacts.items():
-        save(artifact, Path(folder, place))
+        save(replace(artifact, header=artifact.header.model_copy(update={"weights": weights})), Path(folder, place))
+
+
+def _warn_of_a_new_head(core: Core) -> None:
+    name, saved_as = type(core).__name__, core.config.architectures
+    if name.endswith(("Classification", "QuestionAnswering")) and saved_as and name not in saved_as:
+        warnings.warn(
+            f"The base was loaded from a {saved_as[0]}, so the head of this {name} is new, and an adapter does not "
+            "save it. Save the base, and load it from there before you wrap it.",
+            stacklevel=4,
+        )
 
 
 def _with_present_base(adapter: Adapter, model: Model) -> SteeringConfig:
@@ -66,10 +76,11 @@ def _with_present_base(adapter: Adapter, model: Model) -> SteeringConfig:
         return adapter.config
     config, base = copy.deepcopy(adapter.config), describe(model, adapter.layout)
     config.signature, config.kl, config.evaluation = base.signature, None, None
-    if config.base_model_name_or_path == base.base_model_name_or_path and not base.signature.has_lora:
+    lora_is_unnamed = base.signature.has_lora and config.lora_name_or_path is None  # which has a warning of its own
+    if config.base_model_name_or_path == base.base_model_name_or_path and not lora_is_unnamed:
         warnings.warn(
             "The base model has changed since it was wrapped, and an adapter saves none of its weights. Save the "
-            "base too, and name that place in the config's base_model_name_or_path.",
+            "base too, and name that place in the config's base_model_name_or_path, or lora_name_or_path for a LoRA.",
             stacklevel=4,
         )
     return config

@@ -4,8 +4,6 @@ They do so for a `PeftModel` alone, and write any other wrapper's base weights. 
 """
 
 import os
-from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,65 +13,61 @@ from torch import nn
 
 from hf_icv.adapter.adapters import AdapterSet
 from hf_icv.adapter.foreign import PEFT_METHODS, PEFT_PROPERTIES
-from hf_icv.adapter.storage import read_adapter, save_artifacts, to_artifacts
+from hf_icv.adapter.storage import read_adapter
 from hf_icv.hub.fetch import Source
 from hf_icv.hub.format import CONFIG_NAME
-
-_WEIGHTS = "adapter_model.safetensors"  # `Trainer` resumes from a file of this name, and copies it to the Hub
+from hf_icv.models.core import unwrap
+from hf_icv.models.identity import check_same_model
 
 
 class Trainable:
     """What a trainable model does differently. It goes before the model's own class."""
 
+    _weights_name = "adapter_model.safetensors"  # `Trainer` resumes from a file of this name
+
     steering: AdapterSet
     base_model: nn.Module
 
-    def set_adapter(self, names: str | Sequence[str], inference_mode: bool = False) -> None:
-        super().set_adapter(names)  # type: ignore[misc]
+    def get_base_model(self) -> nn.Module:
+        """Inside a LoRA's wrapper too, since trainers read its signature and replace its `forward`."""
+        return unwrap(self.base_model)
+
+    def set_adapter(self, *args: Any, inference_mode: bool = False, **kwargs: Any) -> None:
+        super().set_adapter(*args, **kwargs)  # type: ignore[misc]
         roster = self.steering.roster
         for name, adapter in roster.adapters.items():
             adapter.set_requires_grad(name in roster.active and not inference_mode)
+
+    def delete_adapter(self, *args: Any, **kwargs: Any) -> None:
+        before = self.steering.roster.active
+        super().delete_adapter(*args, **kwargs)  # type: ignore[misc]
+        if not set(after := self.steering.roster.active) <= set(before):
+            self.set_adapter(after)
 
     def load_adapter(
         self, model_id: str | os.PathLike[str], adapter_name: str, is_trainable: bool = False, **options: Any
     ) -> None:
         """An adapter that is there already takes the saved vector in place, so that an optimiser keeps hold of it."""
-        if adapter_name not in self.steering.roster.adapters:
-            return super().load_adapter(model_id, adapter_name, is_trainable, **options)  # type: ignore[misc,no-any-return]
-        own_folder = Path(model_id, adapter_name)  # for the best checkpoint, `Trainer` names only the one above it
-        source = Source(own_folder if (own_folder / CONFIG_NAME).is_file() else model_id, **options)
-        adapter, (config, vector) = self.steering.roster[adapter_name], read_adapter(source)
-        saved = torch.stack(list(vector.directions.values()))
-        if list(vector.directions) != adapter.layers or saved.shape != adapter.directions.shape:
+        roster = self.steering.roster
+        subfolders = {name for name in roster.adapters if Path(model_id, name, CONFIG_NAME).is_file()}
+        if subfolders and adapter_name == "default":  # as `Trainer` calls whichever is in a checkpoint itself
+            adapter_name = roster.main
+        if adapter_name not in roster.adapters:
+            super().load_adapter(model_id, adapter_name, is_trainable, **options)  # type: ignore[misc]
+            return
+        if subfolders and len(roster.active) > 1:
+            raise ValueError(
+                f"Trainer restores only the first of the active adapters {list(roster.active)} from a checkpoint. "
+                "Keep one active while you train. add_weighted_adapter makes one of several."
+            )
+        source = Source(Path(model_id, adapter_name) if adapter_name in subfolders else model_id, **options)
+        adapter, (config, vector) = roster[adapter_name], read_adapter(source)
+        check_same_model(config.base(), adapter.config.base(), "adapter")
+        if list(vector.directions) != adapter.layers:
             raise ValueError(f"{source} holds {vector}, which cannot replace {adapter.vector}. Choose another name.")
         with torch.no_grad():
-            adapter.directions.copy_(saved)
+            adapter.directions.copy_(torch.stack(list(vector.directions.values())))
         adapter.config.settings = config.settings
-
-    def save_pretrained(
-        self,
-        folder: str | os.PathLike[str],
-        *,
-        selected_adapters: Sequence[str] | None = None,
-        safe_serialization: bool = True,
-        is_main_process: bool = True,
-        state_dict: Any = None,
-    ) -> None:
-        if state_dict is not None:
-            raise NotImplementedError("Training under FSDP or DeepSpeed is not supported. Use one process, or DDP.")
-        if not safe_serialization:
-            raise ValueError("hf_icv writes safetensors alone, and no pickle. Leave safe_serialization out.")
-        roster = self.steering.roster
-        artifacts = to_artifacts(roster, selected_adapters, self.base_model)
-        # Of several, `Trainer` takes the one in the folder itself for "default". So any other goes in its own too.
-        misnamed = len(roster.adapters) > 1 and "default" not in roster.adapters and "" in artifacts
-        if misnamed:
-            artifacts[next(iter(roster.adapters))] = artifacts[""]
-        for place, artifact in artifacts.items():
-            if place or not misnamed:
-                artifacts[place] = replace(artifact, header=artifact.header.model_copy(update={"weights": _WEIGHTS}))
-        if is_main_process:
-            save_artifacts(artifacts, folder)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Its class is made on demand, so pickle cannot find it by name."""

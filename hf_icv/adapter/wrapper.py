@@ -1,12 +1,10 @@
-"""`SteeredBase`: what every kind of steered model does. PEFT's verbs, `forward`, saving and loading."""
+"""`SteeredBase`: what every kind of steered model does. It wraps, runs `forward`, saves and loads."""
 
 import copy
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from types import MappingProxyType
-from typing import Any, ClassVar, Self, Unpack, cast
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self, Unpack
 
 from huggingface_hub import CommitInfo
 from torch import Tensor, nn
@@ -16,11 +14,11 @@ from hf_icv.adapter.adapters import AdapterSet, checked_config
 from hf_icv.adapter.calls import Strength, frame_of_forward, plan_call, refuse_misspelt
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.merge import fold_into_biases
-from hf_icv.adapter.shifts import constant_shift, weighted_sum
-from hf_icv.adapter.storage import named_tensors, read_adapter, read_adapter_or_probe, save_artifacts, to_artifacts
-from hf_icv.adapter.training import make_trainable
+from hf_icv.adapter.shifts import constant_shift
+from hf_icv.adapter.storage import read_adapter, save_artifacts, to_artifacts
+from hf_icv.adapter.verbs import AdapterVerbs, Names, listed
 from hf_icv.hub.base_model import load_base_model
-from hf_icv.hub.fetch import HubOptions, Source, take_hub_options
+from hf_icv.hub.fetch import Source, take_hub_options
 from hf_icv.hub.push import PushOptions, push
 from hf_icv.models.core import Core, Model, unwrap
 from hf_icv.models.heads import Head, head_of
@@ -37,14 +35,14 @@ _MISPLACED = ("steering_strength", *SETTING_NAMES)
 _LOADER_KEYWORDS = ("_from_pipeline", "adapter_kwargs", "code_revision", "proxies")
 
 
-class SteeredBase(nn.Module):
+class SteeredBase(AdapterVerbs):
     """A base model, its adapters and the hooks that apply them. Other attributes are the base model's."""
 
     config_class = SteeringConfig
     heads: ClassVar[tuple[Head, ...]]
     """Their Auto classes load an adapter as this class. The first is the usual one."""
 
-    base_model: Model
+    _weights_name = "steering.safetensors"
 
     def __init__(
         self, model: Model, config: SteeringConfig, vector: SteeringVector, adapter_name: str = "default"
@@ -99,75 +97,6 @@ class SteeredBase(nn.Module):
         else:
             super().__setattr__(name, value)
 
-    @property
-    def steering_config(self) -> Mapping[str, SteeringConfig]:
-        """Each adapter's config. An edit to one takes effect on the next call."""
-        return MappingProxyType({name: adapter.config for name, adapter in self.steering.roster.adapters.items()})
-
-    @property
-    def steering_vector(self) -> Mapping[str, SteeringVector]:
-        """Each adapter's vector."""
-        return MappingProxyType({name: adapter.vector for name, adapter in self.steering.roster.adapters.items()})
-
-    @property
-    def active_adapters(self) -> list[str]:
-        return foreign.CallableList(self.steering.roster.active)
-
-    @property
-    def active_adapter(self) -> str | list[str]:
-        """As in PEFT: the name of the active adapter, or a list if there are several."""
-        active = list(self.steering.roster.active)
-        return active[0] if len(active) == 1 else active
-
-    @property
-    def has_active_enabled_adapter(self) -> bool:
-        return self.steering.enabled and bool(self.steering.roster.active)
-
-    def add_adapter(self, name: str, config: SteeringConfig, vector: SteeringVector) -> None:
-        """Add an adapter with a copy of `config`. As in PEFT, it is not active until `set_adapter`."""
-        self.steering.add(name, config, vector, self.base_model)
-
-    def add_weighted_adapter(self, adapters: Sequence[str], weights: Sequence[float], adapter_name: str) -> None:
-        """Add an adapter whose shift is the weighted sum of theirs, strengths and scales included."""
-        self.add_adapter(adapter_name, *weighted_sum(self.steering.roster, adapters, weights))
-
-    def load_adapter(
-        self,
-        model_id: str | os.PathLike[str],
-        adapter_name: str,
-        is_trainable: bool = False,
-        **options: Unpack[HubOptions],
-    ) -> None:
-        """Add a saved adapter or probe. As in PEFT, it is not active until `set_adapter`."""
-        self.add_adapter(adapter_name, *read_adapter_or_probe(Source(model_id, **options)))
-        if is_trainable:
-            self.set_requires_grad(adapter_name)
-
-    def set_adapter(self, names: str | Sequence[str], inference_mode: bool = False) -> None:
-        """Make these the active adapters. In a trainable model they are then trained, unless in `inference_mode`."""
-        self.steering.activate(_listed(names))
-
-    def delete_adapter(self, name: str | Sequence[str]) -> None:
-        """Remove an adapter, or several. As in PEFT, another one becomes active if no active one is left."""
-        self.steering.delete(_listed(name))
-
-    def get_adapter_state_dict(self, adapter_name: str | None = None) -> dict[str, Tensor]:
-        """The tensors that an adapter saves."""
-        return named_tensors(self.steering.roster.pick(adapter_name).vector)
-
-    def disable_adapters(self) -> None:
-        """Switch steering off until `enable_adapters`, in every thread."""
-        self.steering.switched_on = False
-
-    def enable_adapters(self) -> None:
-        self.steering.switched_on = True
-
-    @contextmanager
-    def disable_adapter(self) -> Iterator[None]:
-        """Switch steering off within a `with` block, in every thread. For one call, use strength 0."""
-        with self.steering.disabled():
-            yield
-
     def get_base_model(self) -> Model:
         """The model that was wrapped. Called directly, it is not steered."""
         return self.base_model
@@ -177,48 +106,22 @@ class SteeredBase(nn.Module):
         self.steering_hooks.close()
         return self.base_model
 
-    def merge_and_unload(self) -> Model:
+    def merge_and_unload(
+        self, *, adapter_names: Names = None, safe_merge: bool = True, progressbar: bool = False
+    ) -> Model:
         """Fold the active adapters into the base model's MLP output biases, and return that plain model.
 
         It saves and loads without this package. Whatever would not be exact is refused, and changes nothing.
+        `adapter_names` replaces the active ones. PEFT's other keywords change nothing: it is always checked, and quick.
         """
         self.steering_hooks.check_open()
         roster = self.steering.roster
         if not self.steering.enabled:
             raise ValueError("Steering is switched off, and merging would switch it on for good. Enable it first.")
-        shift = constant_shift([(roster[name].config, roster[name].vector) for name in roster.active], "Merging")
+        names = roster.active if adapter_names is None else listed(adapter_names)
+        shift = constant_shift([(roster[name].config, roster[name].vector) for name in names], "Merging")
         fold_into_biases(self.base_model, self.steering.layout, shift.directions)
         return self.unload()
-
-    def set_requires_grad(self, adapter_names: str | Sequence[str], requires_grad: bool = True) -> None:
-        """Train these adapters' vectors, or stop. The first call that trains one freezes the base model."""
-        adapters = [self.steering.roster[name] for name in _listed(adapter_names)]
-        if requires_grad:
-            make_trainable(self)
-        for adapter in adapters:
-            adapter.set_requires_grad(requires_grad)
-
-    def get_nb_trainable_parameters(self) -> tuple[int, int]:
-        """As in PEFT: how many numbers require a gradient, and how many there are in the base and the adapters."""
-        from peft import PeftModel  # it knows how quantized weights count
-
-        trainable, total = PeftModel.get_nb_trainable_parameters(cast(PeftModel, self))
-        return trainable, total + sum(buffer.numel() for buffer in self.steering.buffers())
-
-    def print_trainable_parameters(self) -> None:
-        trainable, total = self.get_nb_trainable_parameters()
-        print(
-            f"trainable params: {trainable:,d} || all params: {total:,d} || trainable%: {100 * trainable / total:.4f}"
-        )
-
-    def train(self, mode: bool = True) -> Self:
-        if mode and not any(vector.requires_grad for vector in self.steering.parameters()):
-            warnings.warn(
-                "No steering vector requires a gradient, so training would change the base model alone. To train the "
-                "vector, load with is_trainable=True or call set_requires_grad(name).",
-                stacklevel=2,
-            )
-        return super().train(mode)
 
     def activation_checkpointing_enable(
         self, activation_checkpointing_kwargs: Mapping[str, Any] | None = None, **options: Any
@@ -310,6 +213,12 @@ class SteeredBase(nn.Module):
             config = config.carried_onto(copy.deepcopy(stored), source.name)
         config = stored if config is None else config.bound_to(stored.base())
         config.take_overrides(kwargs)
+        if config.chat_template_kwargs and source.seems_to_have("tokenizer_config.json"):
+            warnings.warn(
+                f"{source} holds a tokenizer of its own, as a checkpoint does, which will not use the adapter's "
+                f"chat_template_kwargs {config.chat_template_kwargs}. Pass them yourself, or save the adapter alone.",
+                stacklevel=2,
+            )
         if not isinstance(model, nn.Module):
             model = load_base_model(config.base(), source, head or cls._head_for(config.architecture), **kwargs)
         elif kwargs:
@@ -330,15 +239,22 @@ class SteeredBase(nn.Module):
         *,
         selected_adapters: Sequence[str] | None = None,
         safe_serialization: bool = True,
+        is_main_process: bool = True,
+        state_dict: None = None,
     ) -> None:
-        """Save the adapters, never the base weights.
+        """Save the adapters, never the base weights. The last two keywords are for `Trainer`.
 
         One adapter goes in `folder` itself. Of several, `"default"` or else the first goes there, and each
         other one in a subfolder of its name, whichever are selected.
         """
         if not safe_serialization:
             raise ValueError("hf_icv writes safetensors alone, and no pickle. Leave safe_serialization out.")
-        save_artifacts(to_artifacts(self.steering.roster, selected_adapters, self.base_model), folder)
+        if state_dict is not None:
+            raise NotImplementedError("A state_dict cannot be saved, so neither FSDP nor DeepSpeed is supported.")
+        if is_main_process:
+            save_artifacts(
+                to_artifacts(self.steering.roster, selected_adapters, self.base_model), folder, self._weights_name
+            )
 
     def push_to_hub(
         self, repo_id: str, *, selected_adapters: Sequence[str] | None = None, **options: Unpack[PushOptions]
@@ -349,7 +265,3 @@ class SteeredBase(nn.Module):
         and `base_model` for the Hub id of a base that was loaded from a folder.
         """
         return push(to_artifacts(self.steering.roster, selected_adapters, self.base_model), repo_id, **options)
-
-
-def _listed(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)

@@ -71,6 +71,8 @@ def are_replies(pairs: Demonstrations) -> bool:
 def check_prompts(prompts: Iterable[Prompt]) -> list[Prompt]:
     if isinstance(prompts, str):
         raise TypeError("prompts must be a list of prompts, not one string. Put it in a list.")
+    if is_messages(prompts):
+        raise TypeError("prompts must be a list of prompts, not the messages of one chat. Put the chat in a list.")
     checked = [_check_prompt(prompt, f"prompts[{index}]") for index, prompt in enumerate(prompts)]
     if not checked:
         raise ValueError("prompts is empty. Give a few prompts like the ones that you will use.")

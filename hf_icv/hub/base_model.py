@@ -1,7 +1,9 @@
 """Load the base model and tokenizer that an adapter or probe names."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import sys
+import warnings
+from pathlib import Path
+from typing import Any, cast
 
 from transformers import AutoTokenizer
 
@@ -9,10 +11,13 @@ from hf_icv.hub.fetch import Source, check_remote_reference
 from hf_icv.hub.format import CONFIG_NAME, MAX_TEXT_BYTES, MODEL_TYPE, read_config
 from hf_icv.models.core import Model
 from hf_icv.models.heads import CAUSAL, GENERATING, Head, generating_head, head_of
-from hf_icv.models.identity import Base, Signature
+from hf_icv.models.identity import Base
+from hf_icv.models.tasks import DEPTH_NAMES
 
 _SHARED_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_WIDTHS = ("hidden_size", "n_embd", "d_model")
+_DEPTHS = (*DEPTH_NAMES, "n_layer", "n_layers")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _ATTACH = "Load the base model yourself, and use from_pretrained(model, id)."
 # Those that peft loads from the one weights file. Others compile code, or follow paths in their config.
@@ -25,11 +30,11 @@ def load_base_model(base: Base, source: Source, head: Head | None = None, **kwar
         raise ValueError(
             f"{source} was made on a model with a LoRA adapter, or another of peft's, that it does not name. {_ATTACH}"
         )
-    shared = _shared_options(source)
-    repo = _checked_base(base, source)
+    repo, lora = _checked_base(base, source), None
     if base.lora_name_or_path is not None:
         check_remote_reference(base.lora_name_or_path, base.lora_revision, source)
-        check_lora(Source(base.lora_name_or_path, revision=base.lora_revision, **shared), _ATTACH)
+        lora = Source(base.lora_name_or_path, revision=base.lora_revision, **_shared_options(source))
+        check_lora(lora, _ATTACH)
     if not source.is_local:
         _require_safetensors(repo, source)
         kwargs["use_safetensors"] = True
@@ -40,12 +45,14 @@ def load_base_model(base: Base, source: Source, head: Head | None = None, **kwar
     kwargs["dtype"] = (base.signature.dtype or "auto") if dtype in (None, "auto") else dtype
     kwargs["trust_remote_code"] = bool(kwargs.get("trust_remote_code"))
     model: Model = head.auto_class.from_pretrained(repo.name, **_base_options(repo, _WEIGHTS), **kwargs)
-    if base.lora_name_or_path is None:
+    if lora is None:
         return model
 
     from peft import PeftModel  # slow to import, and few adapters need it
 
-    return PeftModel.from_pretrained(model, base.lora_name_or_path, revision=base.lora_revision, **shared)
+    # By its folder, since peft would ask the Hub again, and has no cache to fall back on.
+    weights = cast(Path, lora.find("adapter_model.safetensors", sys.maxsize))
+    return PeftModel.from_pretrained(model, weights.parent)
 
 
 def load_base_tokenizer(base: Base, source: Source, auto_class: Any = AutoTokenizer, **kwargs: Any) -> Any:
@@ -59,18 +66,27 @@ def load_base_tokenizer(base: Base, source: Source, auto_class: Any = AutoTokeni
     return loaded
 
 
-def check_is_base(repo: Source, signature: Signature) -> None:
-    """Refuse a Hub repo that could not stand as the base of that signature."""
-    path = repo.find(CONFIG_NAME, MAX_TEXT_BYTES)
+def check_is_base(repo: Source, base: Base) -> None:
+    """Refuse a Hub repo that nobody could load as this base, and warn of one that would take some doing."""
+    path, signature = repo.find(CONFIG_NAME, MAX_TEXT_BYTES), base.signature
     config = read_config(path) if path else {}
     if config.get("model_type") in (None, MODEL_TYPE):
         raise ValueError(f"The base {repo.name!r} is not a model.")
-    parts = list(_with_parts(config))
-    if not any(signature.model_type.startswith(str(part.get("model_type"))) for part in parts):
-        raise ValueError(f"The base {repo.name!r} is a {config['model_type']}, and not a {signature.model_type}.")
-    widths = [part[name] for part in parts for name in ("hidden_size", "n_embd", "d_model") if name in part]
-    if len(parts) == 1 and widths and signature.hidden_size not in widths:
-        raise ValueError(f"The base {repo.name!r} has width {widths[0]}, and not {signature.hidden_size}.")
+    types = [config["model_type"], *(part["model_type"] for part in config.values() if _is_config(part))]
+    if len(types) == 1 and base.blocks is None:  # the parts of a larger model leave out their default sizes
+        for what, size, names in (("width", signature.hidden_size, _WIDTHS), ("depth", signature.depth, _DEPTHS)):
+            if (sizes := [config[name] for name in names if name in config]) and size not in sizes:
+                raise ValueError(f"The base {repo.name!r} has {what} {sizes[0]}, and not {size}.")
+    if not repo.has(*_WEIGHTS):
+        if not repo.has("pytorch_model.bin", "pytorch_model.bin.index.json"):
+            raise ValueError(f"The base {repo.name!r} has no weights.")
+        warnings.warn(
+            f"The base {repo.name!r} has no safetensors weights, so others must load it themselves.", stacklevel=5
+        )
+    if signature.model_type not in types:
+        warnings.warn(
+            f"The base {repo.name!r} is a {types[0]}, and this was made on a {signature.model_type}.", stacklevel=5
+        )
 
 
 def check_lora(repo: Source, cure: str) -> None:
@@ -84,12 +100,8 @@ def check_lora(repo: Source, cure: str) -> None:
         raise ValueError(f"{repo.name!r} is not a plain LoRA (or {kinds}) with safetensors weights. {cure}")
 
 
-def _with_parts(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """A config, and those of the models inside it."""
-    yield config
-    for value in config.values():
-        if isinstance(value, dict) and "model_type" in value:
-            yield from _with_parts(value)
+def _is_config(value: Any) -> bool:
+    return isinstance(value, dict) and "model_type" in value
 
 
 def _shared_options(source: Source) -> dict[str, Any]:

@@ -72,9 +72,10 @@ class Source:
         """`config.json` in the current format, if it describes one of `kinds`."""
         path = self.find(CONFIG_NAME, MAX_TEXT_BYTES)
         if path is None:
+            inside = sorted(path.parent.name for path in Path(str(self)).glob(f"*/{CONFIG_NAME}"))
             raise FileNotFoundError(
-                f"{self} has no {CONFIG_NAME}, so it is not an hf_icv adapter or probe. "
-                "Check the name and the subfolder. A LoRA adapter loads with peft."
+                f"{self} has no {CONFIG_NAME}, so it is not an hf_icv adapter or probe. Check the name and the "
+                f"subfolder{f', such as {inside[0]!r}' if inside else ''}. A LoRA adapter loads with peft."
             )
         return current_config(read_config(path), kinds, str(self))
 

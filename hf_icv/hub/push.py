@@ -96,7 +96,7 @@ def _public(header: Header, base_model: str | None, token: str | bool | None) ->
     try:
         # A gated repo is there for those who ask.
         with suppress(PermissionError), _uncached(base, revision=header.base_revision, token=token) as repo:
-            check_is_base(repo, header.signature)
+            check_is_base(repo, header)
         if lora is not None:
             with suppress(PermissionError), _uncached(lora, revision=header.lora_revision, token=token) as repo:
                 if not repo.has("adapter_config.json"):

@@ -12,7 +12,7 @@ from hf_icv.models.core import Core, Model, Tokenizer, unwrap
 from hf_icv.models.encoding import Reply, encode_prompt, encode_reply, encode_seq2seq, encode_whole, trailing_tokens
 from hf_icv.models.prompts import Prompt
 
-_DEPTH_NAMES = ("num_hidden_layers", "decoder_layers", "num_decoder_layers", "num_layers")
+DEPTH_NAMES = ("num_hidden_layers", "decoder_layers", "num_decoder_layers", "num_layers")
 
 
 class Task:
@@ -37,7 +37,7 @@ class Task:
     def block_lists(self, core: Core) -> Iterator[str]:
         """Paths of the lists as long as the model is deep: those in the decoder first, outermost first."""
         config = core.config.get_text_config(decoder=True)
-        depths = [getattr(config, name, None) for name in _DEPTH_NAMES]
+        depths = [getattr(config, name, None) for name in DEPTH_NAMES]
         in_decoder = set(core.get_decoder().modules())
         lists = [
             (module not in in_decoder, path.count("."), path)

@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 from datasets import Dataset
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, get_steered_model
@@ -61,12 +62,35 @@ def test_resuming_ends_where_an_unbroken_run_does(names, tmp_path):
     assert trained_names(resumed) == [f"steering.adapter_{names[-1]}.directions"]
 
 
-def test_the_best_checkpoint_is_loaded_at_the_end(model, tmp_path):
+def test_resuming_with_several_active_adapters_is_refused(model, tmp_path):
     steered = get_steered_model(model, SteeringConfig(), make_vector(), is_trainable=True)
+    steered.add_adapter("other", SteeringConfig(), make_vector(1))
+    steered.set_adapter(["default", "other"])
+    trainer_of(steered, tmp_path).train()
+    with pytest.raises(ValueError, match="only the first of the active adapters"):
+        trainer_of(steered, tmp_path).train(resume_from_checkpoint=True)
+
+
+def test_a_lora_base_stays_frozen_and_a_checkpoints_own_tokenizer_is_pointed_out(model, tokenizer, tmp_path):
+    tuned = get_peft_model(model, LoraConfig(init_lora_weights=False))
+    before, config = copy.deepcopy(tuned.state_dict()), SteeringConfig(chat_template_kwargs={"think": False})
+    steered = get_steered_model(tuned, config, make_vector(), is_trainable=True)
+    trainer_of(steered, tmp_path).train()
+    assert_close(tuned.state_dict(), before, 0)
+    tokenizer.save_pretrained(tmp_path / "checkpoint-4")
+    with pytest.warns(UserWarning, match="holds a tokenizer of its own"):
+        loaded = SteeredModelForCausalLM.from_pretrained(tuned, tmp_path / "checkpoint-4")
+    assert loaded.steering_vector == steered.steering_vector != {"default": make_vector()}
+
+
+def test_the_best_checkpoint_is_loaded_at_the_end(model, tmp_path):
+    steered = get_steered_model(model, SteeringConfig(), make_vector(), "first", is_trainable=True)
+    steered.add_adapter("mine", SteeringConfig(), make_vector(1))
+    steered.set_adapter(adapter_name="mine")
     worst = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "greater_is_better": True}
     trainer_of(steered, tmp_path, load_best_model_at_end=True, **worst).train()
-    second, last = (SteeredModelForCausalLM.from_pretrained(model, tmp_path / f"checkpoint-{n}") for n in (2, 4))
-    assert steered.steering_vector == second.steering_vector != last.steering_vector
+    second, last = (SteeredModelForCausalLM.from_pretrained(model, tmp_path / f"checkpoint-{n}/mine") for n in (2, 4))
+    assert steered.steering_vector["mine"] == second.steering_vector["default"] != last.steering_vector["default"]
 
 
 def test_a_classifier_and_a_seq2seq_model_train_too(tmp_path):
@@ -113,6 +137,8 @@ def test_a_trainable_model_follows_set_adapter_stays_in_float32_and_can_be_copie
         assert torch.equal(generate_one(twin, prompt), generate_one(steered, prompt))
     steered.set_adapter("other", inference_mode=True)
     assert trained_names(steered) == []
+    steered.delete_adapter(adapter_name="other")
+    assert trained_names(steered) == ["steering.adapter_default.directions"]
 
 
 def generate_one(model, prompt):

@@ -216,3 +216,10 @@ def test_the_command_reads_what_is_expected_from_a_column(towards_z, tmp_path, m
     with pytest.raises(SystemExit, match=r"^0$"):
         main(shlex.split("evaluate a --prompts asked.csv --expected answer -s 3 --max-new-tokens 8 --json"))
     assert json.loads(capsys.readouterr().out)["results"][1]["keeps_answer"]["value"] == 0.5
+
+
+def test_a_chat_reply_that_is_less_likely_than_the_greedy_one_is_still_fluent(model):
+    options = {"chat": True, "topic": False, "strengths": [0.3, 0.5, 0.7, 1], "max_new_tokens": 12}
+    report = evaluate(steer(model), make_tokenizer(chat=True), PROMPTS, **options)
+    odd = [result for result in report.results if result.perplexity > 3 * report.at(0).perplexity]
+    assert max(result.fluent.value for result in odd) > 0.6

@@ -8,11 +8,11 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
-from hf_icv import SteeredModelForCausalLM
+from hf_icv import SteeredModel, SteeredModelForCausalLM, SteeringConfig
 from tests.support.hub import Refusal, Repo
-from tests.support.tiny import make_model, steer
+from tests.support.tiny import make_model, make_vector, steer
 
 IDS = torch.tensor([[9, 10, 11]])
 PEFT_CONFIGS = {
@@ -65,6 +65,23 @@ def test_no_peft_adapter_on_the_base_is_dropped(saved_model, tmp_path, kind, whe
     steered.steering_config["default"].lora_name_or_path = tmp_path / "peft"
     steered.save_pretrained(tmp_path / "adapter")
     assert torch.equal(SteeredModelForCausalLM.from_pretrained(tmp_path / "adapter")(IDS).logits, steered(IDS).logits)
+    next(weight for weight in tuned.parameters() if weight.requires_grad).data.add_(1)
+    with pytest.warns(UserWarning, match="changed since it was wrapped"):
+        steered.save_pretrained(tmp_path / "adapter")
+
+
+def test_naming_another_base_forgets_the_revision_of_the_old_one():
+    config = SteeringConfig(base_model_name_or_path="tiny/base", base_revision="abc")
+    config.base_model_name_or_path = "tiny/base"
+    assert config.base_revision == "abc"
+    config.base_model_name_or_path = "me/tuned"
+    assert config.base_revision is None
+
+
+def test_a_head_that_the_base_was_not_saved_with_is_not_lost_in_silence(base_folder, tmp_path):
+    classifier = AutoModelForSequenceClassification.from_pretrained(base_folder)
+    with pytest.warns(UserWarning, match="head of this LlamaForSequenceClassification is new"):
+        SteeredModel(classifier, SteeringConfig(), make_vector()).save_pretrained(tmp_path)
 
 
 def record_and_override_revisions(old, new):
@@ -85,7 +102,13 @@ def record_and_override_revisions(old, new):
 
 def push_what_nobody_could_load(base_folder):
     steered = steer(AutoModelForCausalLM.from_pretrained(base_folder))
-    causes = {"tiny/bsae": "not found", "tiny/empty": "not a model", "tiny/gpt2": "is a gpt2", "tiny/wide": "width 64"}
+    causes = {
+        "tiny/bsae": "not found",
+        "tiny/empty": "not a model",
+        "tiny/bare": "no weights",
+        "tiny/deep": "depth 5",
+        "tiny/wide": "width 64",
+    }
     for base, cause in causes.items():
         with pytest.raises(ValueError, match=f"Nobody could load.*{cause}"):
             steered.push_to_hub("me/refused", base_model=base)
@@ -102,8 +125,11 @@ def check_revisions_and_pushes(old, new, base_folder):
 def test_revisions_are_true_and_a_push_is_checked_and_keeps_an_edit_made_meanwhile(hub, base_folder, tmp_path):
     make_model(seed=1).save_pretrained(tmp_path / "new")
     old, new = hub.repos["tiny/base"].refs["main"], hub.host("tiny/base", tmp_path / "new")
-    hub.repos |= {name: Repo() for name in ("tiny/empty", "tiny/gpt2", "tiny/wide", "me/public", "me/edited")}
-    hub.repos["tiny/gpt2"].commit({"config.json": b'{"model_type": "gpt2"}'})
+    hub.repos |= {
+        name: Repo() for name in ("tiny/empty", "tiny/bare", "tiny/deep", "tiny/wide", "me/public", "me/edited")
+    }
+    hub.repos["tiny/bare"].commit({"config.json": b'{"model_type": "llama"}'})
+    hub.repos["tiny/deep"].commit({"config.json": b'{"model_type": "gpt2", "n_layer": 5}'})
     hub.repos["tiny/wide"].commit({"config.json": b'{"model_type": "llama", "hidden_size": 64}'})
 
     def edit_just_before_the_commit(method, path):
@@ -126,16 +152,19 @@ def load_while_the_hub_fails(control):
         assert torch.equal(pipe.model(IDS).logits, SteeredModelForCausalLM.from_pretrained("me/x")(IDS).logits)
         return pipe.model(IDS).logits
 
-    steer(AutoModelForCausalLM.from_pretrained("tiny/base")).push_to_hub("me/x")
+    tuned = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("tiny/base"), "tiny/lora")
+    steer(tuned, lora_name_or_path="tiny/lora").push_to_hub("me/x")
     Path(control).write_text(json.dumps([429, "me/x", 2]))  # with nothing cached, it waits and tries again
     expected = SteeredModelForCausalLM.from_pretrained("me/x")(IDS).logits
     assert torch.equal(logits(), expected)
-    for status, part in ((429, ""), (503, ""), (401, "tiny/base")):
+    for status, part in ((429, ""), (503, ""), (401, "tiny/")):
         Path(control).write_text(json.dumps([status, part, 10**6]))
         assert torch.equal(logits(), expected)
 
 
-def test_the_cache_stands_in_for_a_hub_that_is_busy_down_or_gated(hub, tmp_path):
+def test_the_cache_stands_in_for_a_hub_that_is_busy_down_or_gated(hub, saved_model, tmp_path):
+    peft.get_peft_model(saved_model, PEFT_CONFIGS["lora"]()).save_pretrained(tmp_path / "lora")
+    hub.host("tiny/lora", tmp_path / "lora")
     control, refused = tmp_path / "control.json", set()
 
     def fail(method, path):

@@ -31,7 +31,9 @@ def test_metadata_stays_as_it_was_spelt(line):
 
 
 def test_an_edit_inside_the_card_is_kept_without_a_second_card():
-    again = write_card(CARD, write_card(CARD, "").replace("First part.", "First part, edited."))
+    earlier = write_card(Card(CARD.metadata, f"{CARD.body}\nAn old figure.\n"), "")
+    again = write_card(CARD, earlier.replace("First part.", "First part, edited."))
+    assert "An old figure." not in again
     assert [again.count(text) for text in ("First part, edited.", "# Card", "Last part.", "```")] == [1, 1, 1, 2]
 
 
@@ -49,3 +51,20 @@ def test_notes_that_are_pushed_again_follow_the_folder_and_spare_edits_on_the_hu
     assert text.split("<!--")[0].strip() == f"One.\n\nTwo.\n\n{CODE}\n\nThree, says the Hub.\n\nWritten on the Hub."
     assert [yaml.safe_load(front)[key] for key in ("license", "version")] == ["cc0-1.0", 2]
     assert write_card(CARD, remote, changed) == remote
+
+
+def test_another_folders_notes_and_a_repeated_paragraph_are_not_lost():
+    remote = write_card(CARD, "", "Do not use it on medical text.")
+    remote = write_card(CARD, remote, "Output:\n\nfoo")
+    remote = write_card(CARD, remote, "Output:\n\nfoo\n\nOutput:\n\nbar")
+    assert "Output:\n\nfoo\n\nOutput:\n\nbar\n\nDo not use it on medical text." in remote
+
+
+def test_a_tag_removed_on_the_hub_stays_removed_and_a_task_set_there_stays():
+    card = Card({"pipeline_tag": "text-generation"}, "Text\n")
+    local = write_card(card, "---\ntags: [one, two]\n---\n")
+    remote = write_card(card, "", local).replace("- one\n", "").replace("text-generation", "translation")
+    assert yaml.safe_load(write_card(card, remote, local).split("---\n")[1]) == {
+        "tags": ["two"],
+        "pipeline_tag": "translation",
+    }
