@@ -65,10 +65,12 @@ class SteeringConfig(PreTrainedConfig):
         strength: The user's dial. After calibration, 1 is the recommended dose and −1 its opposite.
         scale: Set by `calibrate`.
         rule: `"norm"` adds the shift to a block's output and keeps its norm, `"add"` only adds it, and
-            `"mlp"` turns the MLP's output towards the vector.
+            `"mlp"` turns the MLP's output towards the vector. `"remove"` takes the vector's direction out of a
+            block's output, and `"cap"` only what lies above a ceiling.
         layers: The blocks to steer. By default, every block that the vector has.
         tokens: `"all"`, or `"generated"` to steer from the last prompt position on.
         decay: A schedule for λ.
+        ceilings: For `"cap"`, the most that each block's output may reach along the vector. `calibrate` sets them.
         blocks: The dotted path of the model's list of blocks, where it is not found by itself.
         base_model_name_or_path, base_revision: The base to load. By default, the wrapped model's own.
         lora_name_or_path, lora_revision: The LoRA to load onto it, which a `PeftModel` does not remember.
@@ -87,6 +89,7 @@ class SteeringConfig(PreTrainedConfig):
         tokens: Tokens = "all",
         decay: LambdaDecay | None = None,
         *,
+        ceilings: Mapping[int, float] | None = None,
         blocks: str | None = None,
         base_model_name_or_path: str | None = None,
         base_revision: str | None = None,
@@ -97,7 +100,9 @@ class SteeringConfig(PreTrainedConfig):
         **later_settings: Any,
     ) -> None:
         super().__init__()
-        self.settings = Settings(strength, scale, rule, cast(Any, layers), tokens, decay, **later_settings)
+        self.settings = Settings(
+            strength, scale, rule, cast(Any, layers), tokens, decay, cast(Any, ceilings), **later_settings
+        )
         self.blocks = blocks
         self.base_model_name_or_path = base_model_name_or_path
         self.base_revision = base_revision

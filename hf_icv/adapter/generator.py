@@ -26,7 +26,7 @@ from hf_icv.models.workers import ALONE, Workers
 from hf_icv.steering.decay import LambdaDecay
 from hf_icv.steering.positions import frame_of_generation
 from hf_icv.steering.predictor import Predictor
-from hf_icv.steering.rules import RuleName
+from hf_icv.steering.rules import RULES, RuleName
 from hf_icv.steering.settings import Tokens
 
 
@@ -68,7 +68,7 @@ class SteeredGenerator(SteeredBase):
             prompts: To practise on, in place of the shipped pool. For other methods, to calibrate on, in place
                 of the pairs' prompts or a neutral set.
             method: By default `"practice"` for a chat model's replies, `"preference"` for other pairs, and
-                `"mean"` for unpaired `sources` and `targets`.
+                `"mean"` for unpaired `sources` and `targets` and for the rules `"remove"` and `"cap"`.
             teacher: Writes the practice replies in place of the model itself. A `(model, tokenizer)`, or a
                 function from a list of chats to their replies.
         """
@@ -76,7 +76,8 @@ class SteeredGenerator(SteeredBase):
         config.chat_template_kwargs, config.description = chat_template_kwargs, description
         runner, tokenizer = cls._ready_to_fit(model, tokenizer, config, batch_size)
         given = check_demonstrations(pairs, sources, targets)
-        chosen = choose_method(method, given, read, chats=has_chat_template(tokenizer), taught=teacher is not None)
+        chats, takes_away = has_chat_template(tokenizer), RULES[rule].takes_away
+        chosen = choose_method(method, given, read, chats=chats, taught=teacher is not None, takes_away=takes_away)
         workers = Workers.of_job() if distributed else ALONE
         if chosen == "practice":
             writer = None if teacher is None else make_teacher(teacher, batch_size, chat_template_kwargs)
@@ -188,6 +189,8 @@ class SteeredGenerator(SteeredBase):
     ) -> DoseCurve:
         """Set the adapter's `scale` by how far it moves the model at strength 1, and return what was measured.
 
+        Under `"remove"` and `"cap"` the scale is 1 unless `target_kl` is given, and `"cap"` gets its ceilings.
+
         Args:
             prompts: The base model continues up to 32 of them, with a fixed seed.
             target_kl: The mean KL(base ‖ steered) over those continuations, in nats a token. By default,
@@ -206,8 +209,7 @@ class SteeredGenerator(SteeredBase):
         if pairs is not None and target_kl is None:
             examples = encode_examples(tokenizer, check_pairs(pairs), layout, LEAD_IN)
         predictor = Predictor(runner, self.steering_hooks)
-        edit = predictor.edit(adapter.config.settings, adapter.vector)
-        curve = dose.calibrate(predictor, edit, encoded, target_kl, examples)
-        adapter.config.scale = curve.scale
-        adapter.config.kl = curve.kl
+        config, vector = adapter.config, adapter.vector
+        config.settings, curve = dose.calibrate(predictor, config.settings, vector, encoded, target_kl, examples)
+        config.kl = curve.kl
         return curve

@@ -10,6 +10,7 @@ from hf_icv.fitting.dose import DoseCurve
 from hf_icv.fitting.examples import encode_prompts
 from hf_icv.models.chat import text_tokenizer
 from hf_icv.models.core import Core, Model, Tokenizer, unwrap
+from hf_icv.models.encoding import Encoded
 from hf_icv.models.heads import CAUSAL, FORWARD_ONLY, IMAGE_TEXT, MULTIMODAL, SEQ2SEQ, Head, head_of
 from hf_icv.models.prompts import Prompt
 from hf_icv.models.runner import Runner
@@ -89,10 +90,10 @@ class SteeredModel(SteeredBase):
         dose.check_target_kl(target_kl)
         predictor = Predictor(Runner(self.base_model, blocks=adapter.config.blocks), self.steering_hooks)
         texts = encode_prompts(text_tokenizer(tokenizer), prompts, adapter.layout, chat=False, new_tokens=0)
-        divergence = VerdictDivergence(predictor, dose.spaced(texts, dose.MAX_PROMPTS))
-        curve = dose.find_scale(divergence, predictor.edit(adapter.config.settings, adapter.vector), target_kl)
-        adapter.config.scale = curve.scale
-        adapter.config.kl = curve.kl
+        texts, config = list(dose.spaced(texts, dose.MAX_PROMPTS)), adapter.config
+        divergence, whole = VerdictDivergence(predictor, texts), [Encoded(ids, len(ids)) for ids in texts]
+        config.settings, curve = dose.find_dose(divergence, whole, config.settings, adapter.vector, target_kl)
+        config.kl = curve.kl
         return curve
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from hf_icv.adapter.adapters import Roster
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.models.layout import resolve_layers
+from hf_icv.steering.rules import RULES
 from hf_icv.steering.settings import SETTING_NAMES
 from hf_icv.steering.vector import SteeringVector
 
@@ -46,8 +47,8 @@ def weighted_sum(
                 f"Adapters that are summed must share a rule, tokens and decay, but their {setting} is {found}. "
                 + instead
             )
-    if configs[0].rule == "mlp":
-        raise ValueError(f"rule='mlp' ignores a vector's length, so no sum can stand for its adapters. {instead}")
+    if not RULES[rule := configs[0].rule].uses_length:
+        raise ValueError(f"rule={rule!r} ignores a vector's length, so no sum can stand for its adapters. {instead}")
     shifts = [
         _shift(roster[name].config, roster[name].vector) * float(w) for name, w in zip(names, weights, strict=True)
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from hf_icv.fitting.baseline import without_baseline
 from hf_icv.fitting.demonstrations import Demonstrations, Unpaired, are_replies
 from hf_icv.fitting.dose import CONTINUATION_TOKENS, calibrate, check_target_kl
 from hf_icv.fitting.examples import LEAD_IN, encode_examples, encode_prompts
@@ -54,6 +55,9 @@ def fit_and_calibrate(
     examples, objective = prepare_fit(tokenizer, given, learner, method, read, lead_in, seed)
 
     found = fit(examples, objective, learner)
+    vector = found.vector
+    if settings.rule == "remove":
+        vector = without_baseline(runner, vector, [source.text for source in examples.sources])
 
     guide = None
     if target_kl is None and not isinstance(given, Unpaired):
@@ -61,9 +65,9 @@ def fit_and_calibrate(
         bare = lead_in is None and any(pair.prompt is None for pair in given)
         guide = encode_examples(tokenizer, given, layout, LEAD_IN) if bare else examples
     with predicting(runner.for_many_passes()) as predictor:
-        curve = calibrate(predictor, predictor.edit(settings, found.vector), encoded, target_kl, guide)
+        settings, curve = calibrate(predictor, settings, vector, encoded, target_kl, guide)
     recipe = Recipe(method=method, read=read, examples=found.examples, chat=chat, seed=seed)
-    return Fitted(replace(settings, scale=curve.scale), found.vector, curve.kl, recipe)
+    return Fitted(settings, vector, curve.kl, recipe)
 
 
 def _usual_layers(depth: int, replies: bool) -> range:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, TypeVar
 
 from huggingface_hub.utils.tqdm import tqdm
 
+from hf_icv.fitting.baseline import find_ceilings
 from hf_icv.fitting.examples import Examples
 from hf_icv.linalg.roots import solve_increasing
 from hf_icv.models.encoding import Encoded
@@ -15,6 +16,9 @@ from hf_icv.models.runner import Runner
 from hf_icv.models.sampling import continue_prompts
 from hf_icv.steering.plan import Edit
 from hf_icv.steering.predictor import Divergence, Predictor, VerdictDivergence
+from hf_icv.steering.rules import RULES
+from hf_icv.steering.settings import Settings
+from hf_icv.steering.vector import SteeringVector
 
 Item = TypeVar("Item")
 
@@ -62,15 +66,40 @@ def check_target_kl(target_kl: float | None) -> None:
 
 def calibrate(
     predictor: Predictor,
-    edit: Edit,
+    settings: Settings,
+    vector: SteeringVector,
     prompts: Sequence[tuple[int, ...]],
     target_kl: float | None,
     examples: Examples | None = None,
-) -> DoseCurve:
-    """`find_scale` along the base model's continuations of some of the prompts, and with some of the targets."""
+) -> tuple[Settings, DoseCurve]:
+    """`find_dose` along the base model's continuations of some of the prompts, and with some of the targets."""
     targets = [] if examples is None else [target.closed for target in spaced(examples.targets, MAX_TARGETS)]
     texts = sample_continuations(predictor.runner, spaced(prompts, MAX_PROMPTS))
-    return find_scale(Divergence(predictor, texts), edit, target_kl, targets)
+    return find_dose(Divergence(predictor, texts), texts, settings, vector, target_kl, targets)
+
+
+def find_dose(
+    divergence: Divergence | VerdictDivergence,
+    texts: Sequence[Encoded],
+    settings: Settings,
+    vector: SteeringVector,
+    target_kl: float | None,
+    targets: Sequence[Encoded] = (),
+) -> tuple[Settings, DoseCurve]:
+    """The settings with their scale, and for `"cap"` with the ceilings that `texts` reach."""
+    predictor = divergence.predictor
+    if settings.rule == "cap":
+        directions = predictor.edit(
+            replace(settings, ceilings=None) if settings.layers else settings, vector
+        ).directions
+        settings = replace(settings, ceilings=find_ceilings(predictor.runner, directions, texts))
+    edit = predictor.edit(settings, vector)
+    if RULES[settings.rule].takes_away and target_kl is None:
+        kl = divergence(edit.with_settings(strength=1.0, scale=1.0, decay=None)).kl
+        curve = DoseCurve(1.0, kl, (1.0,), (kl,))
+    else:
+        curve = find_scale(divergence, edit, target_kl, targets)
+    return replace(settings, scale=curve.scale), curve
 
 
 def find_scale(

@@ -16,10 +16,10 @@ RecipeMethod: TypeAlias = Literal["pca", "mean", "preference", "practice"]
 
 
 def choose_method(
-    method: RecipeMethod | None, given: Demonstrations, read: Read, *, chats: bool, taught: bool
+    method: RecipeMethod | None, given: Demonstrations, read: Read, *, chats: bool, taught: bool, takes_away: bool
 ) -> RecipeMethod:
-    """The method of `from_demonstrations`, given whether the model `chats` and whether there is a teacher."""
-    if method is None and isinstance(given, Unpaired):
+    """The method of `from_demonstrations`, given whether the model `chats`, has a teacher, and what the rule does."""
+    if method is None and (isinstance(given, Unpaired) or takes_away):
         method = "mean"
     elif method is None:
         method = "practice" if taught or (chats and are_replies(given) and read == "mean") else "preference"

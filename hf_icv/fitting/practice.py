@@ -24,6 +24,7 @@ from hf_icv.models.runner import Runner
 from hf_icv.models.workers import Workers
 from hf_icv.steering.plan import steerable_layers
 from hf_icv.steering.predictor import Divergence, predicting
+from hf_icv.steering.rules import RULES
 from hf_icv.steering.settings import Settings
 from hf_icv.text.sentences import is_cut_off
 
@@ -83,6 +84,11 @@ class Practice:
                 "Practising needs a chat model, and this tokenizer has no chat template. Use the model's "
                 "instruction-tuned version, or from_demonstrations with method='preference'."
             )
+        if RULES[self.settings.rule].takes_away:
+            raise ValueError(
+                f"Practice teaches a manner, and rule={self.settings.rule!r} takes one away. Fit its direction from "
+                "pairs, with method='mean'."
+            )
         check_target_kl(self.target_kl)
         layers = resolve_layers(self.settings.layers, layout.depth)
         settings = replace(self.settings, layers=layers, scale=_TURNING_SCALE if self.settings.rule == "mlp" else 1.0)
@@ -126,8 +132,8 @@ class Practice:
                 divergence = Divergence(predictor, sample_continuations(self.runner, contexts))
                 kl = divergence(edit.with_settings(decay=None)).kl
             else:
-                curve = calibrate(predictor, edit, contexts, self.target_kl)
-                settings, kl = replace(settings, scale=curve.scale), curve.kl
+                settings, curve = calibrate(predictor, settings, found.vector, contexts, self.target_kl)
+                kl = curve.kl
         recipe = Recipe(
             method=method,
             read=None,

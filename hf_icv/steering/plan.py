@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hf_icv.models.layout import Layout
 from hf_icv.steering.frame import Frame
-from hf_icv.steering.rules import RULES, Part, Rule
+from hf_icv.steering.rules import RULES, Part, Rule, Term
 from hf_icv.steering.settings import Settings
 
 Site: TypeAlias = tuple[Part, int]
@@ -32,6 +32,13 @@ class Edit:
 
     def with_settings(self, **changes: Any) -> Self:
         return replace(self, settings=replace(self.settings, **changes))
+
+    def term(self, layer: int, weight: Tensor, device: torch.device) -> Term:
+        """What the rule needs at one block, given the pass's λ."""
+        ceilings = self.settings.ceilings
+        if ceilings is None and self.settings.rule == "cap":
+            raise ValueError("rule='cap' needs ceilings. Call calibrate, or set the config's ceilings={block: τ}.")
+        return Term(weight.to(device), self.directions[layer].to(device), None if ceilings is None else ceilings[layer])
 
     def lambdas(self, frame: Frame) -> Tensor:
         """λ for each token, to broadcast over [rows, tokens, hidden]."""
@@ -67,15 +74,15 @@ class Plan:
 
     def apply(self, part: Part, layer: int, hidden: Tensor, lambdas: Sequence[Tensor]) -> Tensor:
         """`hidden` [rows, tokens, hidden] after the site's edits."""
-        device = hidden.device
         if self.positional and (framed := max(weight.shape[1] for weight in lambdas)) not in (1, hidden.shape[1]):
             raise ValueError(
                 f"Block {layer} has {hidden.shape[1]} positions for {framed} tokens, so a decay and tokens='generated' "
                 "cannot tell where the prompt ends. Steer all tokens with no decay."
             )
         for rule, members in self.sites[part, layer]:
-            terms = [(lambdas[index].to(device), self.edits[index].directions[layer].to(device)) for index in members]
-            hidden = rule.apply(hidden, terms)
+            hidden = rule.apply(
+                hidden, [self.edits[index].term(layer, lambdas[index], hidden.device) for index in members]
+            )
         return hidden
 
 

@@ -10,9 +10,16 @@ from typing import Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-Terms: TypeAlias = Sequence[tuple[Tensor, Tensor]]
+
+class Term(NamedTuple):
+    weight: Tensor
+    direction: Tensor
+    ceiling: float | None = None
+
+
+Terms: TypeAlias = Sequence[Term]
 Part: TypeAlias = Literal["block", "mlp"]
-RuleName: TypeAlias = Literal["norm", "add", "mlp"]
+RuleName: TypeAlias = Literal["remove", "cap", "norm", "add", "mlp"]
 
 _TINY = 1e-20  # keeps an all-zero activation, as padding can have, from becoming 0 / 0
 
@@ -34,30 +41,49 @@ def turn(hidden: Tensor, terms: Terms) -> Tensor:
     wide = _widen(hidden)
     length = _length(wide)
     scaled = []
-    for weight, direction in terms:
+    for weight, direction, _ in terms:
         unit = direction / _length(direction).clamp_min(_TINY)
         # The formula times ‖m‖, which turns the cosine into a dot product and the rest into `keep_norm`.
         against = torch.relu(-weight.sign() * (wide * unit).sum(dim=-1, keepdim=True))
-        scaled.append((weight * (length + against), unit))
+        scaled.append(Term(weight * (length + against), unit))
     return keep_norm(hidden, scaled)
+
+
+def project_out(hidden: Tensor, terms: Terms) -> Tensor:
+    """h − λ ⟨h, u⟩ u with u = unit(v), or under a ceiling τ, h − λ max(⟨h, u⟩ − τ, 0) u.
+
+    The terms act one after another, since together they would take out twice what their directions share.
+    """
+    wide = _widen(hidden)
+    for weight, direction, ceiling in terms:
+        unit = direction / _length(direction).clamp_min(_TINY)
+        along = (wide * unit).sum(dim=-1, keepdim=True)
+        wide = wide - weight * (along if ceiling is None else torch.relu(along - ceiling)) * unit
+    return wide.to(hidden.dtype)
 
 
 class Rule(NamedTuple):
     part: Part
     """The part of a block whose output it changes."""
     apply: Callable[[Tensor, Terms], Tensor]
+    uses_length: bool = True
+    """Whether a longer vector does more, so that adapters can be summed into one."""
+    takes_away: bool = False
+    """Whether λ = 1 is its whole effect, so that there is no dose to find."""
 
 
 # In the order in which they act where they meet.
 RULES: dict[RuleName, Rule] = {
+    "remove": Rule("block", project_out, uses_length=False, takes_away=True),
+    "cap": Rule("block", project_out, uses_length=False, takes_away=True),
     "add": Rule("block", add),
     "norm": Rule("block", keep_norm),
-    "mlp": Rule("mlp", turn),
+    "mlp": Rule("mlp", turn, uses_length=False),
 }
 
 
 def _shift(hidden: Tensor, terms: Terms) -> Tensor:
-    for weight, direction in terms:
+    for weight, direction, _ in terms:
         hidden = torch.addcmul(hidden, weight, direction)
     return hidden
 

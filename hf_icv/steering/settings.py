@@ -61,6 +61,14 @@ def _decay(name: str, value: Any) -> LambdaDecay | None:
     return value
 
 
+def _ceilings(name: str, value: Any) -> dict[int, float] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping) or not value or any(layer < 0 for layer in check_layers(value)):
+        raise ValueError(f"{name} must map blocks, counted from 0, to numbers, as in {{12: 3.5}}, not {value!r}.")
+    return {int(layer): _number(f"{name}[{layer}]", value[layer]) for layer in sorted(value)}
+
+
 def _checked(check: Check, *, stored_as: Any = None) -> dict[str, Any]:
     """`stored_as` is the type in `config.json`, where that is not the field's own."""
     return {"check": check, "stored_as": stored_as}
@@ -76,6 +84,7 @@ class Settings:
     layers: list[int] | None = field(default=None, metadata=_checked(_layers, stored_as=_StoredLayers))
     tokens: Tokens = field(default="all", metadata=_checked(_one_of(get_args(Tokens))))
     decay: LambdaDecay | None = field(default=None, metadata=_checked(_decay, stored_as=_StoredDecay))
+    ceilings: dict[int, float] | None = field(default=None, metadata=_checked(_ceilings))
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -84,7 +93,16 @@ class Settings:
 
     def layers_among(self, available: list[int], depth: int) -> list[int]:
         """The blocks to steer, given those that the vector has and the model's depth."""
-        layers = available if self.layers is None else resolve_layers(self.layers, depth)
+        chosen = self.layers or self.ceilings
+        layers = available if chosen is None else resolve_layers(chosen, depth)
+        if self.ceilings is not None and self.rule != "cap":
+            raise ValueError(
+                f"ceilings are for rule='cap', and would do nothing under rule={self.rule!r}. Set them to None."
+            )
+        if self.ceilings is not None and (bare := [layer for layer in layers if layer not in self.ceilings]):
+            raise ValueError(
+                f"The config caps layers {bare}, which have no ceilings. Call calibrate, or give them some."
+            )
         if missing := [layer for layer in layers if layer not in available]:
             raise ValueError(
                 f"The config steers layers {missing}, but the vector has only {available}. "

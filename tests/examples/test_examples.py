@@ -16,6 +16,7 @@ SHOWN = {
     "arithmetic.py": "seaside - cheerful: 'When I opened",
     "decay.py": "decaying: 'Here is",
     "chat.py": "random vector",
+    "take_away.py": "cap: ",
     "train.py": "Base weights unchanged: True",
 }
 

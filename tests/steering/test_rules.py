@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_icv.steering.rules import RULES
+from hf_icv.steering.rules import RULES, Term
 from tests.support.oracles import apply_rule
 from tests.support.tiny import assert_close
 
@@ -14,8 +14,11 @@ pytestmark = pytest.mark.parametrize("rule", RULES)
 def test_each_rule_matches_its_formula(rule, seed, strengths):
     torch.manual_seed(seed)
     hidden, directions = 3 * torch.randn(4, 16), torch.randn(len(strengths), 16)
-    actual = RULES[rule].apply(hidden, list(zip(torch.tensor(strengths)[:, None], directions, strict=True)))
-    terms = list(zip(strengths, directions.double().numpy(), strict=True))
+    ceiling = [0.5] if rule == "cap" else []
+    actual = RULES[rule].apply(
+        hidden, [Term(torch.tensor([x]), v, *ceiling) for x, v in zip(strengths, directions, strict=True)]
+    )
+    terms = [(x, v, *ceiling) for x, v in zip(strengths, directions.double().numpy(), strict=True)]
     for row, h in zip(actual, hidden.double().numpy(), strict=True):
         assert_close(row, torch.tensor(apply_rule(rule, h, terms)), 1e-5)
 
@@ -24,7 +27,7 @@ def test_each_rule_matches_its_formula(rule, seed, strengths):
 def test_zero_strength_or_direction_returns_the_activation_exactly(rule, dtype):
     torch.manual_seed(0)
     hidden = (torch.randn(50, 64) * torch.logspace(-3, 4, 50)[:, None]).to(dtype)
-    for terms in ([(torch.zeros(1), torch.randn(64))], [(torch.ones(1), torch.zeros(64))]):
+    for terms in ([Term(torch.zeros(1), torch.randn(64))], [Term(torch.ones(1), torch.zeros(64))]):
         result = RULES[rule].apply(hidden, terms)
         assert result.dtype == dtype
         assert torch.equal(result, hidden)
@@ -34,9 +37,9 @@ def test_zero_strength_or_direction_returns_the_activation_exactly(rule, dtype):
 def test_zero_activations_and_shifts_that_cancel_stay_finite(rule, strength):
     direction = torch.tensor([3.0, 4.0])
     hidden = torch.stack([torch.zeros(2), -direction])
-    assert RULES[rule].apply(hidden, [(torch.tensor([strength]), direction)]).isfinite().all()
+    assert RULES[rule].apply(hidden, [Term(torch.tensor([strength]), direction)]).isfinite().all()
 
 
 def test_norms_do_not_overflow_in_float16(rule):
     hidden = torch.full((1, 64), 20_000.0, dtype=torch.float16)
-    assert RULES[rule].apply(hidden, [(torch.ones(1), torch.ones(64))]).isfinite().all()
+    assert RULES[rule].apply(hidden, [Term(torch.ones(1), torch.ones(64))]).isfinite().all()

@@ -17,6 +17,11 @@ def block_outputs(model, ids):
 def apply_rule(rule, h, terms):
     """One activation vector under (λ, v) terms."""
     norm = np.linalg.norm
+    if rule in ("remove", "cap"):
+        for strength, v, *ceiling in terms:
+            along = h @ v / norm(v)
+            h = h - strength * (max(along - ceiling[0], 0) if rule == "cap" else along) * v / norm(v)
+        return h
     if rule == "mlp":
         turned = h / norm(h)
         for strength, v in terms:
