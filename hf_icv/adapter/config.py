@@ -220,13 +220,16 @@ class SteeringConfig(PreTrainedConfig):
             if name in kwargs:
                 setattr(self, name, kwargs.pop(name))
 
-    def carried_onto(self, current: Self, where: str) -> Self:
-        """If `AutoConfig` read this from `where`, the `current` config there with the changes made to this one.
+    def was_read_from(self, where: str) -> bool:
+        """Whether `AutoConfig` read this from that folder or repo."""
+        return self._read_from is not None and self._read_from[0] == where
+
+    def carried_onto(self, current: Self) -> Self:
+        """The `current` config of the place that this was read from, with the changes made to this one since.
 
         An Auto class reads the config before the adapter is loaded, and a save can come between the two.
         """
-        if self._read_from is None or self._read_from[0] != where:
-            return self
+        assert self._read_from is not None
         read = self.from_stored(self._read_from[1])._compared()
         for name, value in self._compared().items():
             if value != read[name]:

@@ -1,6 +1,5 @@
 """`SteeredBase`: what every kind of steered model does. It wraps, runs `forward`, saves and loads."""
 
-import copy
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -209,9 +208,10 @@ class SteeredBase(AdapterVerbs):
         head, from_auto = kwargs.pop("_head", None), kwargs.pop("_from_auto", False)
         source = Source(name, **take_hub_options(kwargs))
         stored, vector = read_adapter(source)
-        if config is not None and from_auto:
-            config = config.carried_onto(copy.deepcopy(stored), source.name)
-        config = stored if config is None else config.bound_to(stored.base())
+        if config is not None and from_auto and config.was_read_from(source.name):
+            config = config.carried_onto(stored)
+        else:
+            config = stored if config is None else config.bound_to(stored.base())
         config.take_overrides(kwargs)
         if config.chat_template_kwargs and source.seems_to_have("tokenizer_config.json"):
             warnings.warn(

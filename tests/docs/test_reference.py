@@ -47,6 +47,7 @@ PLUMBING = {
     "SteeringConfig.layers_among",
     "SteeringConfig.take_overrides",
     "SteeringConfig.to_stored",
+    "SteeringConfig.was_read_from",
 }
 
 

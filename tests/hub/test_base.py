@@ -96,8 +96,9 @@ def record_and_override_revisions(old, new):
     steer(first).save_pretrained("adapter")
     for load in (SteeredModelForCausalLM.from_pretrained, AutoModelForCausalLM.from_pretrained):
         assert torch.equal(load("adapter")(IDS).logits, steer(first)(IDS).logits)
-        with pytest.warns(UserWarning, match="other weights"):
-            assert torch.equal(load("adapter", base_revision="main")(IDS).logits, steer(second)(IDS).logits)
+        for latest in ("main", None):
+            with pytest.warns(UserWarning, match="other weights"):
+                assert torch.equal(load("adapter", base_revision=latest)(IDS).logits, steer(second)(IDS).logits)
 
 
 def push_what_nobody_could_load(base_folder):
