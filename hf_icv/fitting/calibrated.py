@@ -14,7 +14,6 @@ from hf_icv.fitting.neutral import NEUTRAL_PROMPTS
 from hf_icv.models.capture import Read
 from hf_icv.models.chat import has_chat_template
 from hf_icv.models.core import Tokenizer
-from hf_icv.models.layout import resolve_layers
 from hf_icv.models.prompts import Prompt
 from hf_icv.models.runner import Runner
 from hf_icv.models.workers import Workers
@@ -45,7 +44,9 @@ def fit_and_calibrate(
     layout, replies = runner.layout, are_replies(given)
     chat = replies and has_chat_template(tokenizer)
     check_target_kl(target_kl)
-    layers = resolve_layers(settings.layers or _usual_layers(layout.depth, replies), layout.depth)
+    layers = layout.resolve(
+        settings.layers or [n for n in _usual_layers(layout.depth, replies) if n not in layout.idle]
+    )
     settings = replace(settings, layers=layers)
     steerable_layers(settings, layers, layout)
     prompts = _usual_prompts(given) if prompts is None else prompts

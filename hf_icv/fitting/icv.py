@@ -9,7 +9,6 @@ from hf_icv.fitting.methods import Method, prepare_fit
 from hf_icv.models.capture import Read
 from hf_icv.models.chat import text_tokenizer
 from hf_icv.models.core import Model, Tokenizer, warn_if_steered
-from hf_icv.models.layout import resolve_layers
 from hf_icv.models.runner import Runner
 from hf_icv.models.workers import ALONE, Workers
 from hf_icv.steering.vector import SteeringVector
@@ -55,7 +54,7 @@ def fit_icv(
     """
     warn_if_steered(model)
     runner = Runner(model, batch_size=batch_size, blocks=blocks)
-    learner = Learner(runner, resolve_layers(layers, runner.layout.depth), Workers.of_job() if distributed else ALONE)
+    learner = Learner(runner, runner.layout.resolve(layers), Workers.of_job() if distributed else ALONE)
     given = check_demonstrations(pairs, sources, targets)
     tokenizer = text_tokenizer(tokenizer, chat_template_kwargs)
     examples, objective = prepare_fit(tokenizer, given, learner, method, read, lead_in, seed)

@@ -18,7 +18,6 @@ from hf_icv.fitting.teachers import ModelTeacher, Teacher
 from hf_icv.models.chat import has_chat_template, prompt_ids
 from hf_icv.models.core import Tokenizer
 from hf_icv.models.encoding import Encoded, Reply
-from hf_icv.models.layout import resolve_layers
 from hf_icv.models.prompts import Messages, Prompt
 from hf_icv.models.runner import Runner
 from hf_icv.models.workers import Workers
@@ -90,7 +89,7 @@ class Practice:
                 "pairs, with method='mean'."
             )
         check_target_kl(self.target_kl)
-        layers = resolve_layers(self.settings.layers, layout.depth)
+        layers = layout.resolve(self.settings.layers)
         settings = replace(self.settings, layers=layers, scale=_TURNING_SCALE if self.settings.rule == "mlp" else 1.0)
         steerable_layers(settings, layers, layout)
         room = writing.REPLY_TOKENS if self.prompts is None else CONTINUATION_TOKENS

@@ -26,7 +26,7 @@ def continue_greedily(runner: Runner, prompts: Sequence[tuple[int, ...]], new_to
     rows = packed_rows(texts, longest + _ROW_TOKENS, min(runner.batch_size or _ROW_TEXTS, _ROW_TEXTS))
     # Only `generate` tells a steered model where the prompt ends, which a decay needs.
     decays = any(config.decay for config in getattr(runner.model, "steering_config", {}).values())
-    packs, tried = longest <= _LONGEST_PACKED and not decays and not runner.layout.task.has_encoder, False
+    packs, tried = longest <= _LONGEST_PACKED and not decays and runner.layout.task.packs, False
     with evaluating(runner.model), tqdm(total=len(texts), desc=what, unit="reply", leave=False) as bar:
         # The row with the longest prompt goes first, as the trial for the others.
         for row in sorted(rows, key=lambda row: -max(map(len, row.columns.values()))):

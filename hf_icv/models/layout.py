@@ -36,6 +36,15 @@ class Layout:
     context: int | None
     looks_ahead: bool
     """Whether a token sees those after it, as in an encoder."""
+    idle: tuple[int, ...]
+    """Blocks that text does not pass through, such as those that only attend to an image."""
+
+    def resolve(self, layers: Iterable[int] | None) -> list[int]:
+        """As `resolve_layers`, among the blocks that text passes through."""
+        resolved = resolve_layers(layers, self.depth)
+        if layers is not None and (idle := [layer for layer in resolved if layer in self.idle]):
+            raise ValueError(f"Blocks {idle} run only when there is an image, so they cannot be read or steered.")
+        return [layer for layer in resolved if layer not in self.idle]
 
     def check_room(self, prompt: int, answer: int, what: str) -> None:
         """Refuse a prompt and an answer of these lengths if the model's context cannot hold them."""
@@ -125,7 +134,11 @@ def _try_blocks(task: Task, core: Core, path: str) -> Layout | str:
                     f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}"
                 ) from error
 
-    for index, block in enumerate(blocks):
+    # Mllama's cross-attention blocks stand between the others, and are skipped when there is no image.
+    crossing = getattr(core.config.get_text_config(decoder=True), "cross_attention_layers", None) or ()
+    idle = tuple(index for index, block in enumerate(blocks) if index in crossing and not outputs[block])
+    running = {index: block for index, block in enumerate(blocks) if index not in idle}
+    for index, block in running.items():
         if len(outputs[block]) != 1:
             return f"block {index} runs {len(outputs[block])} times in one forward pass instead of once"
         shape = tuple(getattr(outputs[block][0], "shape", ()))
@@ -141,7 +154,7 @@ def _try_blocks(task: Task, core: Core, path: str) -> Layout | str:
         fits = len(seen) == 1 and isinstance(seen[0], Tensor) and seen[0].shape == whole.shape
         return fits and seen[0] is not whole
 
-    first, again = outputs[blocks[-1]][0][:, 0].float()
+    first, again = outputs[running[max(running)]][0][:, 0].float()
     config = core.config.get_text_config(decoder=True)
     limits = (getattr(config, name, None) for name in _CONTEXT_NAMES)
     return Layout(
@@ -149,7 +162,8 @@ def _try_blocks(task: Task, core: Core, path: str) -> Layout | str:
         path=path,
         depth=len(blocks),
         width=outputs[blocks[0]][0].shape[-1],
-        mlps={index: mlp for index, mlp in mlps.items() if is_branch(index)},
+        mlps={index: mlp for index, mlp in mlps.items() if index in running and is_branch(index)},
         context=next((limit for limit in limits if isinstance(limit, int) and limit > 0), None),
+        idle=idle,
         looks_ahead=not (core.can_generate() or task.has_encoder or torch.allclose(first, again, rtol=1e-6)),
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_icv.models.batches import Batch, Row, group_rows, packed_rows, plain_rows
-from hf_icv.models.core import Core, Model, input_device, unwrap, without_cache
+from hf_icv.models.core import Model, input_device, unwrap, without_cache
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.hooks import watching
 from hf_icv.models.layout import find_layout
@@ -45,7 +45,6 @@ class Runner:
             raise ValueError(f"batch_size must be a positive integer or None, not {batch_size!r}.")
         self.model = model
         self.layout = find_layout(model, blocks)
-        _refuse_prefix_lm(unwrap(model))
         self.batch_size = batch_size
         self.repeated = repeated
         self.always_packs = False
@@ -146,7 +145,7 @@ class Runner:
         longest = max((len(text.ids) for text in texts), default=1)
         longest += -longest % 32  # few distinct sizes, so few trials
         limit = min(max(_SHORTEST_ROW, 3 * longest), self.layout.context or _LONGEST_ROW, _LONGEST_ROW)
-        if limit <= longest or self.layout.task.has_encoder or self.layout.looks_ahead:
+        if limit <= longest or not self.layout.task.packs or self.layout.looks_ahead:
             return plain
         packed = packed_rows(texts, limit, self.batch_size)
         saved = sum(len(row.tokens) for row in plain) - sum(len(row.tokens) for row in packed)
@@ -178,17 +177,8 @@ class Runner:
         def read(rows: list[Row]) -> Tensor:
             batch = self.layout.task.collate(rows, self.device, self.dtype)
             last = batch.slots[-1][1:]
-            return self.read_blocks(batch, [self.layout.depth - 1], lambda hidden: hidden[last].float())[0]
+            return self.read_blocks(batch, self.layout.resolve(None)[-1:], lambda hidden: hidden[last].float())[0]
 
         with evaluating(self.model):
             packed, plain = read([row]), read(plain_rows([text]))
         return self.agree(packed, plain)
-
-
-def _refuse_prefix_lm(core: Core) -> None:
-    config = core.config.get_text_config(decoder=True)
-    if core.can_generate() and getattr(config, "use_bidirectional_attention", None) is True:
-        raise ValueError(
-            f"{type(core).__name__} reads a text in both directions, so its tokens would see the answer that they are "
-            "to predict. It can be steered with a vector that you bring, but not fitted or measured."
-        )

@@ -48,7 +48,7 @@ def continue_prompts(
         for first in range(0, len(prompts), size):
             group = prompts[first : first + size]
             ids, mask = (_padded(rows, side, device) for rows in (group, [(1,) * len(prompt) for prompt in group]))
-            inputs = {"input_ids": ids, "attention_mask": mask}
+            inputs = task.prompt_inputs(ids, mask)
             output = generate(
                 model,
                 **inputs,

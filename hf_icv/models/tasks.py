@@ -20,6 +20,8 @@ class Task:
 
     has_encoder: ClassVar[bool] = False
     """Whether a prompt goes to a stack of its own, and not through the blocks that are steered."""
+    packs: ClassVar[bool] = True
+    """Whether it is worth a trial to pack several texts into one row."""
 
     def encode_prompt(self, tokenizer: Tokenizer, prompt: Prompt, *, chat: bool) -> tuple[int, ...]:
         """The tokens that the model is given."""
@@ -52,6 +54,10 @@ class Task:
         """Arguments of `forward` that send `ids` [rows, tokens] through the blocks."""
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
+    def prompt_inputs(self, ids: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        """Arguments of `generate` for padded prompts."""
+        return {"input_ids": ids, "attention_mask": mask}
+
     def collate(self, rows: Sequence[Row], device: torch.device, dtype: torch.dtype) -> Batch:
         """Encoded texts as one forward pass."""
         return collate(rows, device, dtype)
@@ -80,11 +86,25 @@ class CausalLM(Task):
         return encode_reply(tokenizer, text, prompt, chat=chat)
 
 
+class PrefixLM(CausalLM):
+    """A decoder that reads its prompt in both directions, as PaliGemma does, and must be told where that ends."""
+
+    packs = False
+
+    def prompt_inputs(self, ids: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        return super().prompt_inputs(ids, mask) | {"token_type_ids": torch.zeros_like(ids)}
+
+    def collate(self, rows: Sequence[Row], device: torch.device, dtype: torch.dtype) -> Batch:
+        batch = super().collate(rows, device, dtype)
+        batch.inputs["token_type_ids"] = (batch.offsets > 0).long()
+        return batch
+
+
 @dataclass(frozen=True)
 class EncoderDecoder(Task):
     """An encoder reads the prompt, and the decoder's blocks are steered. Its first token counts as the prompt's end."""
 
-    has_encoder = True
+    has_encoder, packs = True, False
 
     first_token: int
 
@@ -120,7 +140,10 @@ def task_of(model: Model) -> Task:
         )
     if core.config.is_encoder_decoder:
         return EncoderDecoder(_first_decoder_token(core))
-    return CausalLM() if core.can_generate() else Task()
+    if not core.can_generate():
+        return Task()
+    both_ways = getattr(core.config.get_text_config(decoder=True), "use_bidirectional_attention", None) is True
+    return PrefixLM() if both_ways else CausalLM()
 
 
 def _first_decoder_token(core: Core) -> int:

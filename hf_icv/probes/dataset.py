@@ -12,7 +12,6 @@ from torch import Tensor
 from hf_icv.models.capture import capture
 from hf_icv.models.chat import has_chat_template, text_tokenizer
 from hf_icv.models.core import Tokenizer, require_head, unwrap
-from hf_icv.models.layout import resolve_layers
 from hf_icv.models.runner import Runner
 from hf_icv.models.store import by_layer
 from hf_icv.models.workers import ALONE, Workers
@@ -75,7 +74,7 @@ def prepare(
             f"Too few examples: there are {len(examples)} statements. A probe needs at least "
             f"{_FEWEST_EXAMPLES}, and some dozens to be of use."
         )
-    layers = resolve_layers(config.layers, runner.layout.depth)
+    layers = runner.layout.resolve(config.layers)
     templates = check_templates(config.templates) if isinstance(examples[0], str) else ()
     contrasts = workers.agree(
         lambda: encode_contrasts(tokenizer, examples, templates, config.chat, runner.layout),

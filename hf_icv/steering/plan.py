@@ -88,7 +88,7 @@ class Plan:
 
 def steerable_layers(settings: Settings, available: list[int], layout: Layout) -> list[int]:
     """The blocks to steer among those `available` in a vector, once each is known to have the rule's part."""
-    layers = settings.layers_among(available, layout.depth)
+    layers = layout.resolve(settings.layers_among(available, layout.depth))
     if RULES[settings.rule].part == "mlp" and (missing := [layer for layer in layers if layer not in layout.mlps]):
         raise ValueError(
             f"rule='mlp' needs an MLP whose output is added to the residual stream, and blocks {missing} "

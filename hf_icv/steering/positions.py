@@ -67,7 +67,7 @@ def _reports_positions(model: Model, task: Task, use_cache: bool) -> bool:
             ends.append(int(positions_of(inputs, args, kwargs)[0, -1]))
 
     ids = torch.ones(1, 3, dtype=torch.long, device=input_device(model))
-    prompt = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    prompt = task.prompt_inputs(ids, torch.ones_like(ids))
     with evaluating(model), watching_calls(unwrap(model), record):
         generate(
             model,

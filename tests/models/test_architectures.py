@@ -67,7 +67,7 @@ def test_blocks_can_be_named_and_the_name_is_saved(tokenizer, prompt, tmp_path):
     ("auto_class", "model_type"),
     [
         *[("AutoModelForSeq2SeqLM", name) for name in ("t5", "bart", "t5gemma", "encoder-decoder")],
-        *[("AutoModelForImageTextToText", name) for name in ("smolvlm", "qwen2_vl")],
+        *[("AutoModelForImageTextToText", name) for name in ("smolvlm", "qwen2_vl", "mllama", "paligemma")],
         *[("AutoModelForSequenceClassification", name) for name in ("bert", "fnet", "bart", "t5gemma", "gpt2")],
         ("AutoModel", "t5"),
     ],
@@ -80,10 +80,16 @@ def test_the_other_kinds_of_model_fit_and_steer(auto_class, model_type):
     ("auto_class", "model_type", "cause"),
     [
         ("AutoModelForImageTextToText", "blip", "does not run on text alone.*pixel_values"),
-        ("AutoModelForImageTextToText", "paligemma", "both directions"),
         ("AutoModel", "xlm", "no ModuleList of whole blocks"),
     ],
 )
 def test_other_kinds_that_cannot_work_are_refused_with_the_cause(auto_class, model_type, cause):
     with pytest.raises(ValueError, match=cause):
         zoo.check(zoo.build(model_type, getattr(transformers, auto_class)))
+
+
+def test_blocks_that_only_an_image_passes_through_keep_their_numbers_and_are_left_out(tokenizer):
+    model = zoo.build("mllama", transformers.AutoModelForImageTextToText)
+    assert list(fit_icv(model, tokenizer, PAIRS).directions) == [0, 2, 3]
+    with pytest.raises(ValueError, match=r"Blocks \[1\] run only when there is an image"):
+        steer(model)

@@ -79,6 +79,7 @@ CHANGES = {
     "inkling2_loop_text": {"unpadded_vocab_size": 128},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 4},
     "xmod": {"default_language": "en_XX"},
+    "mllama": {"text_config": {"cross_attention_layers": [1]}},
     "chameleon": {"vocabulary_map": {"<image>": 120}},
     "encoder-decoder": {"decoder": {"is_decoder": True, "add_cross_attention": True}},
     "florence2": {"vision_config": {"embed_dim": [32] * 4, "num_heads": [4] * 4, "num_groups": [4] * 4}},
@@ -183,13 +184,19 @@ def check_forward(model, blocks, vector):
 
 
 def check_generation(model, blocks, vector):
-    plain = generate(model, INPUTS, 4)[1]
+    def with_types(inputs, prompt=5):
+        """PaliGemma's processor tells it which tokens are the prompt."""
+        types = (torch.arange(inputs["input_ids"].shape[1]) >= prompt).long()[None]
+        return inputs | {"token_type_ids": types} if model.config.model_type == "paligemma" else inputs
+
+    prompt = with_types(INPUTS)
+    plain = generate(model, prompt, 4)[1]
     steered = get_steered_model(model, SteeringConfig(strength=3, decay=ExponentialDecay(0.5)), vector)
-    sequences, cached = generate(steered, INPUTS, 4)
+    sequences, cached = generate(steered, prompt, 4)
     tolerance = 1e-4 * float(plain.clamp_min(-1e4).abs().max())  # some rule out their image tokens
     assert (cached - plain)[:, 0].abs().max() > 10 * tolerance, "steering does nothing"
-    assert torch.equal(generate(steered, INPUTS, 4, steering_strength=0)[1], plain), "strength 0 is not the base"
-    assert_close(generate(steered, INPUTS, 4, use_cache=False)[1], cached, tolerance)
+    assert torch.equal(generate(steered, prompt, 4, steering_strength=0)[1], plain), "strength 0 is not the base"
+    assert_close(generate(steered, prompt, 4, use_cache=False)[1], cached, tolerance)
     steered.unload()
 
     ids, seq2seq = sequences[:, :-1], model.config.is_encoder_decoder
@@ -199,12 +206,12 @@ def check_generation(model, blocks, vector):
     steps = (torch.arange(ids.shape[1]) - (ids.shape[1] - 4)).clamp_min(0)
     # Through `generate`, since RoBERTa's family numbers positions differently there than in `forward`.
     with plain_hooks(blocks, vector, 3 * 0.5 ** steps[:, None]):
-        assert_close(generate(model, inputs, 1, use_cache=False)[1][:, 0], cached[:, -1], tolerance)
+        assert_close(generate(model, with_types(inputs), 1, use_cache=False)[1][:, 0], cached[:, -1], tolerance)
 
     ids = INPUTS["input_ids"][0].tolist()
     answer = torch.tensor([[1, *ids[1:]] if seq2seq else ids])
     inputs = {"input_ids": INPUTS["input_ids"], "decoder_input_ids": answer} if seq2seq else INPUTS
-    expected = model(**inputs).logits[0, :-1].log_softmax(dim=-1).gather(1, answer[0, 1:, None]).sum()
+    expected = model(**with_types(inputs, 1)).logits[0, :-1].log_softmax(dim=-1).gather(1, answer[0, 1:, None]).sum()
     text = Encoded((*ids, *ids[1:]), len(ids)) if seq2seq else Encoded(tuple(ids), 1)
     with mock.patch.object(likelihood, "_LOGITS_AT_ONCE", 1):  # the head takes one token at a time
         assert_close(likelihood.log_likelihoods(Runner(model), [text])[0], expected, 1e-3)
@@ -223,6 +230,6 @@ def plain_hooks(blocks, vector, lambdas):
         return hook
 
     with contextlib.ExitStack() as hooks:
-        for block, direction in zip(blocks, vector.directions.values(), strict=True):
-            hooks.enter_context(block.register_forward_hook(edit(direction)))
+        for layer, direction in vector.directions.items():
+            hooks.enter_context(blocks[layer].register_forward_hook(edit(direction)))
         yield
