@@ -4,7 +4,8 @@ import os
 from functools import partial
 from typing import Any
 
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
+from wrapt import register_post_import_hook
 
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.model import KINDS
@@ -21,9 +22,16 @@ def register() -> None:
         for head in kind.heads:
             loader = _stand_in(kind.__name__, partial(kind.from_pretrained, _head=head))
             head.auto_class.register(SteeringConfig, loader, exist_ok=True)
-    for auto_class in (AutoTokenizer, AutoProcessor):
-        loader = _stand_in(f"Base{auto_class.__name__}", partial(_load_from_base, auto_class))
-        auto_class.register(SteeringConfig, loader, exist_ok=True)
+    _register_from_base(AutoTokenizer)
+    # Importing `AutoProcessor` takes seconds, so wait until someone else does.
+    register_post_import_hook(
+        lambda module: _register_from_base(module.AutoProcessor), "transformers.models.auto.processing_auto"
+    )
+
+
+def _register_from_base(auto_class: Any) -> None:
+    loader = _stand_in(f"Base{auto_class.__name__}", partial(_load_from_base, auto_class))
+    auto_class.register(SteeringConfig, loader, exist_ok=True)
 
 
 def _stand_in(name: str, from_pretrained: Any) -> Any:

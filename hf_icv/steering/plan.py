@@ -74,7 +74,8 @@ class Plan:
 
     def apply(self, part: Part, layer: int, hidden: Tensor, lambdas: Sequence[Tensor]) -> Tensor:
         """`hidden` [rows, tokens, hidden] after the site's edits."""
-        if self.positional and (framed := max(weight.shape[1] for weight in lambdas)) not in (1, hidden.shape[1]):
+        framed = max(weight.shape[1] for weight in lambdas) if self.positional else 1
+        if framed != 1 and framed != hidden.shape[1]:  # Dynamo gets `in` wrong for symbolic sizes
             raise ValueError(
                 f"Block {layer} has {hidden.shape[1]} positions for {framed} tokens, so a decay and tokens='generated' "
                 "cannot tell where the prompt ends. Steer all tokens with no decay."

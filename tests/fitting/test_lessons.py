@@ -7,8 +7,9 @@ from hf_icv.fitting.demonstrations import check_pairs
 from hf_icv.fitting.lessons import instructed_lessons, rewritten_lessons
 from hf_icv.fitting.pool import practice_prompts
 from hf_icv.fitting.teachers import FunctionTeacher
+from hf_icv.models.layout import find_layout
 from hf_icv.models.prompts import as_turns, question_of
-from tests.support.tiny import CHAT_TEMPLATE, make_tokenizer
+from tests.support.tiny import CHAT_TEMPLATE, make_model, make_tokenizer
 
 ANSWERS = {prompt: source for prompt, source, _ in pairs_of("capitals")}
 PROMPTS = list(map(as_turns, ANSWERS))
@@ -61,8 +62,12 @@ def test_a_teacher_that_ignores_the_instruction_is_reported_with_a_sample(obey, 
     )
 
 
+def layout_with_context(tokens):
+    return find_layout(make_model(max_position_embeddings=tokens))
+
+
 def test_the_pool_is_varied_and_apart_from_the_benchmark():
-    pool = practice_prompts(make_tokenizer(chat=True), None, None, 0)
+    pool = practice_prompts(make_tokenizer(chat=True), None, layout_with_context(4096), 0)
     development, test = ({question_of(q.messages) for q in questions(split)} for split in ("development", "test"))
     asked = set(map(question_of, pool))
     assert len(asked | development | test) == len(pool) + len(development) + len(test)
@@ -73,7 +78,7 @@ def test_the_pool_is_varied_and_apart_from_the_benchmark():
 def test_the_pool_suits_a_short_context_and_a_template_with_no_system_role():
     tokenizer = make_tokenizer()
     tokenizer.chat_template = "{{ raise_exception('No') if messages[0].role == 'system' }}" + CHAT_TEMPLATE
-    pool = practice_prompts(tokenizer, None, 200, 48)
+    pool = practice_prompts(tokenizer, None, layout_with_context(200), 48)
     assert any("\n\n" in turns[0]["content"] for turns in pool)
     assert max(len(tokenizer.apply_chat_template(turns, return_dict=False)) for turns in pool) <= 200 - 48
 
@@ -81,7 +86,7 @@ def test_the_pool_suits_a_short_context_and_a_template_with_no_system_role():
 def test_the_pool_suits_a_template_for_one_exchange():
     tokenizer = make_tokenizer()
     tokenizer.chat_template = "{{ raise_exception('No') if messages | length > 2 }}" + CHAT_TEMPLATE
-    assert {len(turns) for turns in practice_prompts(tokenizer, None, None, 48)} == {1, 2}
+    assert {len(turns) for turns in practice_prompts(tokenizer, None, layout_with_context(4096), 48)} == {1, 2}
 
 
 @pytest.mark.parametrize(("replies", "ended"), [(["Paris", "Rome"], [True, True]), (["A.", "It is"], [True, False])])
