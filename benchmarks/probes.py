@@ -1,99 +1,212 @@
-"""All five probe methods on true and false statements, with transfer to other kinds of statement.
+"""Truth probes, fitted on 200 statements of each of three public files and tested on subjects left out whole.
 
-    python -m benchmarks.probes DIR
+    python -m benchmarks.probes DIR [default] [methods] [weights]
 
 DIR holds cities.csv, neg_cities.csv and larger_than.csv from github.com/saprmarks/geometry-of-truth (datasets/).
-Activations are captured once and shared by the splits. The first split is checked against `fit_probe` itself.
+"default" goes through `fit_probe` and `assess`. The other parts capture activations once, and share them among fits.
+"weights" sweeps VINC-S, and always on the development statements.
 """
 
 import argparse
-import random
-from collections import defaultdict
+import itertools
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property, partial
 from pathlib import Path
+from statistics import fmean
 
 import torch
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor
 
-from hf_icv import ProbeConfig, fit_probe, read_statements
+from benchmarks.statements import PUBLIC, Rows, public, written
+from benchmarks.tasks import MEDIUM, load
+from hf_icv import ProbeConfig, fit_probe
 from hf_icv.models.capture import capture
 from hf_icv.models.runner import Runner
-from hf_icv.probes.contrasts import answer_log_odds, encode_contrasts
+from hf_icv.probes.contrasts import answer_log_odds, encode_statements
+from hf_icv.probes.direct import DirectReadout
 from hf_icv.probes.layer import LayerFit
-from hf_icv.probes.readout import earliest_informative
+from hf_icv.probes.readout import best_predicting, earliest_informative
 from hf_icv.probes.split import hold_out
 from hf_icv.probes.templates import CHAT_QUESTION, STYLES
-from hf_icv.probes.vincs import CONCEPTS
+from hf_icv.probes.vincs import CONCEPTS, Weights
+from hf_icv.stats.metrics import calibration_error
+from hf_icv.text.copies import families
 
-FIT, TEST, TRANSFER, SPLITS = 200, 400, 200, 5
-POOL = 800  # the splits are drawn from this many statements; the defaults were chosen on the others
-METHODS = {True: ("vincs", "crc", "mean_diff", "ccs", "logistic"), False: ("vincs", "crc", "ccs")}
+FITTED = 200
+ROWS = {"test": (slice(FITTED), slice(FITTED, 500)), "development": (slice(-300, -100), slice(-100, None))}
+
+Scorer = Callable[["Statements"], Tensor]
 
 
 class Statements:
-    """A random sample of a file, with its activations and the model's own answers."""
+    """Labelled statements, and what the model makes of them."""
 
-    def __init__(self, runner: Runner, tokenizer, path: Path, count: int) -> None:
-        rows = random.Random(0).sample(sorted(set(zip(*read_statements(path), strict=True))), count)
+    def __init__(self, model: str, rows: Rows) -> None:
+        self.model, self.tokenizer = load(model)
+        self.runner = Runner(self.model)
         self.texts, self.labels = [text for text, _ in rows], torch.tensor([label for _, label in rows]).double()
-        contrasts = encode_contrasts(tokenizer, self.texts, STYLES["default"], False, runner.layout)
-        x = torch.cat(list(capture(runner, contrasts, range(runner.layout.depth), "last")))
-        self.x = x.unflatten(1, (-1, 2)).movedim(3, 0)  # [layers, examples, templates, 2, hidden]
-        self.own = answer_log_odds(
-            runner, encode_contrasts(tokenizer, self.texts, [CHAT_QUESTION], True, runner.layout)
-        )
+
+    def encode(self, *how, **options):
+        return encode_statements(self.tokenizer, self.texts, *how, self.runner.layout, **options)
+
+    def read(self, *how, **options) -> Tensor:
+        """[layers, examples, templates, 2, hidden]"""
+        chunks = capture(self.runner, self.encode(*how, **options), range(self.runner.layout.depth), "last")
+        return torch.cat(list(chunks)).unflatten(1, (-1, 2)).movedim(3, 0)
+
+    @cached_property
+    def contrasts(self) -> Tensor:
+        return self.read(STYLES["default"], False)
+
+    @cached_property
+    def direct(self) -> Tensor:
+        return self.read([CHAT_QUESTION], True, direct=True)
+
+    @cached_property
+    def own(self) -> Tensor:
+        return answer_log_odds(self.runner, self.encode([CHAT_QUESTION], True))
+
+    @cached_property
+    def embeddings(self) -> Tensor:
+        table = self.model.get_input_embeddings().weight.detach()
+        return torch.stack([table[ids].mean(dim=0) for ids in self.tokenizer(self.texts)["input_ids"]])
 
 
-def fit_methods(data: Statements, rows: torch.Tensor, labelled: bool) -> dict:
-    """Each method's chosen layer and its readout, as `fit_probe` makes them."""
-    labels = data.labels[rows] if labelled else (data.own[rows] > data.own[rows].median()).double()
-    held = hold_out(rows.tolist(), labels, 0.2, 0)
-    readouts, areas = defaultdict(dict), defaultdict(dict)
-    for layer, x in enumerate(data.x[:, rows]):
-        fit = LayerFit(x[~held], labels[~held], CONCEPTS, supervised=labelled)
-        for method in METHODS[labelled]:
-            readouts[method][layer] = readout = fit.readout(method, ProbeConfig(method).weights)
-            areas[method][layer] = roc_auc_score(labels[held], readout.log_odds(x[held]))
-    return {method: (layer := earliest_informative(areas[method]), readouts[method][layer]) for method in readouts}
+class Benchmark:
+    def __init__(self, folder: Path, model: str, split: str) -> None:
+        fitted, tested = ROWS[split]
+        files = {name: public(folder, name) for name in PUBLIC}
+        self.train = Statements(model, [row for rows in files.values() for row in rows[fitted]])
+        self.files = torch.arange(len(PUBLIC)).repeat_interleave(FITTED)
+        sets = {name: rows[tested] for name, rows in files.items()} | written(split)
+        self.tests = {name: Statements(model, rows) for name, rows in sets.items()}
+
+    def default(self) -> None:
+        train = self.train
+        probe = fit_probe(train.model, train.tokenizer, train.texts, train.labels)
+        control = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)).fit(train.embeddings, train.labels)
+        print(probe)
+        heading("Set", "Probe", "Own answer", "Embeddings", "Flagged", "Confidently wrong", "and not flagged", "ECE")
+        table = {}
+        for name, data in self.tests.items():
+            found = probe.assess(data.model, data.tokenizer, data.texts)
+            wrong = (found.probability - data.labels).abs() > 0.8
+            scores = found.probability, data.own, control.decision_function(data.embeddings)
+            shares = (mask.double().mean() for mask in (found.unfamiliar, wrong, wrong & ~found.unfamiliar))
+            error = calibration_error(found.probability, data.labels)
+            table[name] = [*(roc_auc_score(data.labels, each) for each in scores), *map(float, shares), error]
+            print_row(name, table[name])
+        for name, names in (("Mean of the files", PUBLIC), ("Mean of those left out", table.keys() - PUBLIC)):
+            print_row(name, map(fmean, zip(*(table[name] for name in names), strict=True)))
+
+    def methods(self) -> None:
+        for title, files in (("All three files", 3), ("cities alone", 1)):
+            self.table(title, self.fit_all(self.files < files))
+
+    def weights(self) -> None:
+        grid = [Weights(1, beta, 1, sigma) for beta in (0, 0.5, 2, 8) for sigma in (1, 4, 16, 64, 256)]
+        for title, files in (("All three files", 3), ("cities alone", 1)):
+            fits = {str(tuple(weights)): ("vincs", weights) for weights in grid}
+            self.table(title, self.fit_contrasts(self.files < files, fits, labelled=True))
+
+    def table(self, title: str, scorers: dict[str, Scorer]) -> None:
+        heading(title, *PUBLIC, "Left out, affirmed", "Left out, negated")
+        for name, score in scorers.items():
+            areas = [roc_auc_score(data.labels, score(data)) for data in self.tests.values()]
+            print_row(name, [*areas[:3], fmean(areas[3::2]), fmean(areas[4::2])])
+
+    def split(self, rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The places of those fitted on and those checked, as `fit_probe` splits them."""
+        places = rows.nonzero()[:, 0]
+        texts = [self.train.texts[place] for place in places]
+        held_out, checked = hold_out(texts, labels[rows], 0.2, 0, families(texts))
+        return places[~held_out], places[checked]
+
+    def fit_all(self, rows: Tensor) -> dict[str, Scorer]:
+        def named(*methods: str) -> dict:
+            return {method: (method, ProbeConfig(method).weights) for method in methods}
+
+        supervised = self.fit_contrasts(rows, named("vincs", "crc", "mean_diff", "ccs", "logistic"), labelled=True)
+        unsupervised = self.fit_contrasts(rows, named("vincs", "crc", "ccs"), labelled=False)
+        scorers = self.fit_direct(rows) | supervised | {f"{name}, no labels": fit for name, fit in unsupervised.items()}
+        return scorers | {"the model's own answer": lambda data: data.own}
+
+    def fit_contrasts(self, rows: Tensor, fits: dict, *, labelled: bool) -> dict[str, Scorer]:
+        train = self.train
+        labels = train.labels if labelled else (train.own > train.own[rows].median()).double()
+        fitted, checked = self.split(rows, labels)
+        by_layer = []
+        for x in train.contrasts:
+            fit = LayerFit(x[fitted], labels[fitted], CONCEPTS, supervised=labelled)
+            by_layer.append({name: fit.readout(*how) for name, how in fits.items()})
+
+        def score(name: str, layer: int, data: Statements) -> Tensor:
+            return by_layer[layer][name].log_odds(data.contrasts[layer])
+
+        def best(name: str) -> int:
+            areas = (
+                roc_auc_score(labels[checked], score(name, layer, train)[checked]) for layer in range(len(by_layer))
+            )
+            return earliest_informative(dict(enumerate(areas)))
+
+        return {name: partial(score, name, best(name)) for name in fits}
+
+    def fit_direct(self, rows: Tensor) -> dict[str, Scorer]:
+        """The default method, and what else can be done with its readings."""
+        train, (fitted, checked) = self.train, self.split(rows, self.train.labels)
+        labels, files = train.labels[fitted], self.files[fitted]
+        fits = [DirectReadout.regress(x[fitted], labels) for x in train.direct]
+        layer = best_predicting({layer: unseen for layer, (_, unseen) in enumerate(fits)}, labels)
+
+        def worst_file(scores: Tensor) -> float:
+            kept = (checked[self.files[checked] == file] for file in files.unique())
+            return min(roc_auc_score(train.labels[part], scores[part]) for part in kept)
+
+        def by_worst_file(score: Callable[[int, Statements], Tensor]) -> Scorer:
+            return partial(score, max(range(len(fits)), key=lambda layer: worst_file(score(layer, train))))
+
+        def regressed(layer: int, data: Statements) -> Tensor:
+            return fits[layer][0].log_odds(data.direct[layer])
+
+        def least_squares(place: tuple[int, int], polarity: bool, layer: int, data: Statements) -> Tensor:
+            """The difference in means, or with `polarity` TTPD's general direction (Bürger et al., 2024)."""
+            x, truth = train.direct[layer, fitted, *place].double(), 2 * labels - 1
+            for file in files.unique():
+                x[files == file] -= x[files == file].mean(dim=0)
+            design = torch.stack([truth, truth * torch.where(files == 1, -1, 1)][: 1 + polarity], dim=1)
+            return data.direct[layer, :, *place].double() @ (torch.linalg.pinv(design) @ x)[0]
+
+        return {
+            "direct": partial(regressed, layer),
+            "direct, block by the worst file": by_worst_file(regressed),
+            "means at the full stop": by_worst_file(partial(least_squares, (0, 1), False)),
+            "means before the answer": by_worst_file(partial(least_squares, (1, 1), False)),
+            "TTPD at the full stop": by_worst_file(partial(least_squares, (0, 1), True)),
+        }
+
+
+def heading(*columns: str) -> None:
+    print(f"\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+
+
+def print_row(name: str, values: Iterable[float]) -> None:
+    print(f"| {' | '.join(itertools.chain([name], (f'{value:.3f}' for value in values)))} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="A chat model.")
+    parser.add_argument("parts", nargs="*", default=["default", "methods"], help="default, methods or weights.")
+    parser.add_argument("--model", default=MEDIUM, help="A chat model.")
+    parser.add_argument("--split", choices=ROWS, default="test", help="Tune on development alone.")
     arguments = parser.parse_args()
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    tokenizer, runner = AutoTokenizer.from_pretrained(arguments.model), Runner(model)
-    cities, *others = (
-        Statements(runner, tokenizer, arguments.folder / f"{name}.csv", count)
-        for name, count in (("cities", POOL), ("neg_cities", TRANSFER), ("larger_than", TRANSFER))
-    )
-
-    table = defaultdict(list)
-    for split in range(SPLITS):
-        order = torch.randperm(POOL, generator=torch.Generator().manual_seed(split))
-        fitted, tested = order[:FIT], order[FIT : FIT + TEST]
-        tests = [(cities, tested), *((other, slice(None)) for other in others)]
-        table["the model's own answer"].append(
-            [roc_auc_score(data.labels[rows], data.own[rows]) for data, rows in tests]
-        )
-        for labelled in (True, False):
-            for method, (layer, readout) in fit_methods(cities, fitted, labelled).items():
-                areas = [
-                    roc_auc_score(data.labels[rows], readout.log_odds(data.x[layer, rows])) for data, rows in tests
-                ]
-                table[method + ("" if labelled else ", no labels")].append(areas)
-                print(f"split {split}, {method}, labels {labelled}: block {layer}, AUROC {areas[0]:.3f}", flush=True)
-        if split == 0:
-            probe = fit_probe(model, tokenizer, [cities.texts[row] for row in fitted], cities.labels[fitted])
-            scores = probe.score(model, tokenizer, [cities.texts[row] for row in tested])
-            print(f"fit_probe itself: block {probe.layer}, AUROC {roc_auc_score(cities.labels[tested], scores):.3f}")
-
-    print("| Method | cities | worst split | neg_cities | larger_than |\n|---|---|---|---|---|")
-    for name, rows in table.items():
-        areas = torch.tensor(rows)
-        cells = (areas[:, 0].mean(), areas[:, 0].min(), *areas[:, 1:].mean(dim=0))
-        print(f"| {name} | {' | '.join(f'{cell:.3f}' for cell in cells)} |")
+    benchmark = cache(partial(Benchmark, arguments.folder, arguments.model))
+    for part in arguments.parts:
+        getattr(benchmark("development" if part == "weights" else arguments.split), part)()
 
 
 if __name__ == "__main__":

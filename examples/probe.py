@@ -19,6 +19,15 @@ fit_probe(model, tokenizer, statements, labels).save_pretrained("outputs/truth")
 
 probe = Probe.from_pretrained("outputs/truth")
 print(probe.validation, probe, sep="\n")
-claims = ["Lyon is in France.", "Lyon is in Japan.", "Kyoto is in Japan.", "Kyoto is in Brazil."]
-for claim, score in zip(claims, probe.score(model, tokenizer, claims), strict=True):
-    print(f"{score:.2f}  {claim}")
+claims = [
+    "Lyon is in France.",
+    "Lyon is in Japan.",
+    "Lyon is not in Japan.",
+    "Kyoto is not in Japan.",
+    "The shark is a bird.",
+    "Two plus two is five.",
+    "Colourless green ideas sleep furiously.",
+]
+found = probe.assess(model, tokenizer, claims)
+for claim, probability, unfamiliar in zip(claims, found.probability, found.unfamiliar, strict=True):
+    print(f"{probability:.2f}  {claim}{'  (unfamiliar)' if unfamiliar else ''}")

@@ -18,6 +18,8 @@ from hf_icv.evaluation.evaluate import evaluate
 from hf_icv.export.adapter import export_adapter
 from hf_icv.export.control_vector import read_control_vector
 from hf_icv.fitting.icv import fit_icv
+from hf_icv.probes.concept import ConceptProbe
+from hf_icv.probes.concept_fit import fit_concept_probe
 from hf_icv.probes.config import ProbeConfig
 from hf_icv.probes.fit import fit_probe
 from hf_icv.probes.probe import Probe
@@ -26,6 +28,7 @@ from hf_icv.steering.decay import CosineDecay, ExponentialDecay, LambdaDecay, Li
 from hf_icv.steering.vector import SteeringVector
 
 __all__ = [
+    "ConceptProbe",
     "CosineDecay",
     "ExponentialDecay",
     "LambdaDecay",
@@ -42,6 +45,7 @@ __all__ = [
     "VincsFitter",
     "evaluate",
     "export_adapter",
+    "fit_concept_probe",
     "fit_icv",
     "fit_probe",
     "get_steered_model",

@@ -1,7 +1,7 @@
 """From the active adapters and a call's steering options to its plan and its frame."""
 
 import difflib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_icv.adapter.adapters import BASE, AdapterSet, pick_name
+from hf_icv.probes.gate import Gate
 from hf_icv.steering.decay import LambdaDecay
 from hf_icv.steering.frame import Frame
 from hf_icv.steering.plan import Plan
@@ -30,9 +31,13 @@ def plan_call(
     device: torch.device,
     strength: Strength,
     adapter_names: Sequence[str] | None,
+    opens: Callable[[Gate], Tensor],
     decay: LambdaDecay | None = None,
 ) -> Plan | None:
-    """`None` when there is nothing to steer with. `decay` replaces each config's."""
+    """`None` when there is nothing to steer with.
+
+    `opens` tells for which of the prompts a gate opens, and `decay` replaces each config's.
+    """
     roster = steering.roster
     if isinstance(strength, Mapping):
         if adapter_names is not None:
@@ -49,22 +54,37 @@ def plan_call(
         multipliers = {name: mask * multiplier for name, mask in rows.items()}
     if not steering.enabled or not multipliers:
         return None
-    names = sorted(multipliers)  # so that the order of activation changes no bit
-    edits = [roster[name].edit(multipliers[name]) for name in names]
+    edits = []
+    for name in sorted(multipliers):  # so that the order of activation changes no bit
+        adapter, multiplier = roster[name], multipliers[name]
+        if (gate := adapter.config.gate) is not None:
+            multiplier = multiplier * _eagerly(opens)(gate).to(device)
+        edits.append(adapter.edit(multiplier))
     return Plan(edits if decay is None else [edit.with_settings(decay=decay) for edit in edits])
 
 
-def frame_of_forward(plan: Plan, inputs: Tensor, prompt_length: Any, args: Any, kwargs: Any) -> Frame:
-    """Each row is a request, whose prompt is `prompt_length` long or else the whole row."""
+def _eagerly(function: Callable[[Gate], Tensor]) -> Callable[[Gate], Tensor]:
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+
+def check_prompt_length(prompt_length: Any, inputs: Tensor) -> Tensor | None:
+    """[1, 1] or [rows, 1]."""
     if prompt_length is None:
-        if any(edit.settings.tokens == "generated" for edit in plan.edits):
-            raise ValueError("tokens='generated' has to know where the prompt ends. Pass prompt_length= to forward.")
-        return Frame.of_rows(len(inputs), len(inputs), all_prompt(inputs))
+        return None
     lengths = torch.as_tensor(prompt_length, device=inputs.device)
     valid = not lengths.is_floating_point() and lengths.shape in ((), (len(inputs),))
     if not valid or (not torch.compiler.is_compiling() and (lengths < 1).any()):
         raise ValueError(f"prompt_length must be a positive integer, or one per row, not {prompt_length!r}.")
-    return Frame.of_rows(len(inputs), len(inputs), positions_of(inputs, args, kwargs) - (lengths.reshape(-1, 1) - 1))
+    return lengths.reshape(-1, 1)
+
+
+def frame_of_forward(plan: Plan, inputs: Tensor, lengths: Tensor | None, args: Any, kwargs: Any) -> Frame:
+    """Each row is a request, whose prompt has one of the `lengths` or else is the whole row."""
+    if lengths is None:
+        if any(edit.settings.tokens == "generated" for edit in plan.edits):
+            raise ValueError("tokens='generated' has to know where the prompt ends. Pass prompt_length= to forward.")
+        return Frame.of_rows(len(inputs), len(inputs), all_prompt(inputs))
+    return Frame.of_rows(len(inputs), len(inputs), positions_of(inputs, args, kwargs) - (lengths - 1))
 
 
 def refuse_misspelt(keywords: Iterable[str], method: str) -> None:

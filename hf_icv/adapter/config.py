@@ -15,6 +15,7 @@ from hf_icv.hub.format import MODEL_TYPE, Header, current_config
 from hf_icv.hub.migrations import FORMAT_VERSION
 from hf_icv.models.chat import check_template_kwargs
 from hf_icv.models.identity import Base, Signature, is_hub_id, portable
+from hf_icv.probes.gate import Gate, StoredGate
 from hf_icv.records import Record, optional
 from hf_icv.reports.report import Report
 from hf_icv.steering.decay import LambdaDecay
@@ -51,6 +52,7 @@ class StoredSteering(_StoredSettings, Header):  # type: ignore[misc]
     kind: Literal["steering"] = "steering"
     description: str | None = optional()
     chat_template_kwargs: dict[str, Any] | None = optional()
+    gate: StoredGate | None = optional()
     kl: float | None = None
     recipe: Recipe | None = None
     evaluation: Report | None = None
@@ -110,6 +112,7 @@ class SteeringConfig(PreTrainedConfig):
         self.lora_revision = lora_revision
         self.chat_template_kwargs = chat_template_kwargs
         self.description = description
+        self.gate: Gate | None = None
         self.architecture: str | None = None
         self.format_version = FORMAT_VERSION
         self.kl: float | None = None  # the dose that `calibrate` measured at this scale
@@ -140,6 +143,8 @@ class SteeringConfig(PreTrainedConfig):
             raise AttributeError(f"SteeringConfig has no setting {name!r}. {hint}")
         if is_built and name in _REVISIONS and is_hub_id(old := getattr(self, name)) and old != str(value):
             assign(_REVISIONS[name], None)  # it was the old repo's
+        if name == "gate" and not isinstance(value, Gate | None):
+            raise TypeError("A gate is set on the steered model, with set_gate(probe, threshold).")
         if name in _NOTES:
             value = _NOTES[name](value)
         assign(name, str(value) if name in _NAMES and value is not None else value)
@@ -152,7 +157,7 @@ class SteeringConfig(PreTrainedConfig):
         return f"SteeringConfig({', '.join(shown)})"
 
     def _compared(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*SETTING_NAMES, *_NAMES, *_NOTES)}
+        return {name: getattr(self, name) for name in (*SETTING_NAMES, *_NAMES, *_NOTES, "gate")}
 
     def bound_to(self, base: Base) -> Self:
         """A copy that names `base` wherever this config names nothing."""
@@ -169,6 +174,10 @@ class SteeringConfig(PreTrainedConfig):
         if self._vector is not None and self._vector != vector:
             self.kl = self.recipe = None
         self._vector = vector
+
+    def digest(self, vector: SteeringVector, depth: int) -> str:
+        """Changes with anything that changes what the adapter does."""
+        return self.settings.digest(vector, depth, b"" if self.gate is None else self.gate.to_bytes())
 
     def layers_among(self, available: list[int], depth: int) -> list[int]:
         """The blocks to steer, given those that the vector has and the model's depth."""
@@ -188,7 +197,7 @@ class SteeringConfig(PreTrainedConfig):
         for name in _MEASURED:
             value = getattr(self, name)
             stored[name] = value.model_dump(mode="json") if isinstance(value, Record) else value
-        return stored
+        return stored if self.gate is None else stored | {"gate": self.gate.stored.model_dump(mode="json")}
 
     to_diff_dict = to_dict
 

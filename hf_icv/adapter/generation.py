@@ -1,6 +1,7 @@
 """Read the arguments of `generate`, and refuse the ways of generating that steering cannot follow."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,16 +36,17 @@ def take_decay(kwargs: dict[str, Any]) -> LambdaDecay | None:
     return decays[0] if decays else None
 
 
+def generation_setting(model: Model, kwargs: Mapping[str, Any], name: str) -> Any:
+    """As `generate` will resolve it: the keyword, the config given, or the model's own."""
+    if name in kwargs:
+        return kwargs[name]
+    given = getattr(kwargs.get("generation_config"), name, None)
+    return getattr(unwrap(model).generation_config, name, None) if given is None else given
+
+
 def refuse_unsteerable(kwargs: Mapping[str, Any], model: Model, task: Task, positional: bool) -> None:
     """`positional` says whether λ depends on a token's position, which asks more of the model."""
-
-    def setting(name: str) -> Any:
-        """As `generate` will resolve it: the keyword, the config given, or the model's own."""
-        if name in kwargs:
-            return kwargs[name]
-        given = getattr(kwargs.get("generation_config"), name, None)
-        return getattr(unwrap(model).generation_config, name, None) if given is None else given
-
+    setting = partial(generation_setting, model, kwargs)
     if setting("steering_strength") is not None:
         raise ValueError("steering_strength does nothing in a GenerationConfig. Pass it to generate itself.")
     if setting("cache_implementation") == "paged":

@@ -4,8 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, cast
 
+from torch import Tensor
+
 from hf_icv.adapter.calls import Strength, plan_call, refuse_misspelt
 from hf_icv.adapter.config import SteeringConfig
+from hf_icv.adapter.gating import prompts_of_generate
 from hf_icv.adapter.generation import by_name, refuse_unsteerable, take_decay, watch_for_overflow
 from hf_icv.adapter.wrapper import SteeredBase
 from hf_icv.fitting import dose
@@ -19,10 +22,11 @@ from hf_icv.fitting.practice import Practice
 from hf_icv.fitting.teachers import TeacherLike, make_teacher
 from hf_icv.models.capture import Read
 from hf_icv.models.chat import has_chat_template, text_tokenizer
-from hf_icv.models.core import Model, Tokenizer, generate, input_device
+from hf_icv.models.core import Model, Tokenizer, generate, input_device, unwrap
 from hf_icv.models.prompts import Prompt
 from hf_icv.models.runner import Runner
 from hf_icv.models.workers import ALONE, Workers
+from hf_icv.probes.gate import Gate
 from hf_icv.steering.decay import LambdaDecay
 from hf_icv.steering.positions import frame_of_generation
 from hf_icv.steering.predictor import Predictor
@@ -163,7 +167,11 @@ class SteeredGenerator(SteeredBase):
         refuse_misspelt(kwargs, "generate")
         decay = take_decay(kwargs)
         prompts, width = task.prompt_shape(kwargs)
-        plan = plan_call(self.steering, prompts, input_device(model), steering_strength, adapter_names, decay)
+
+        def opens(gate: Gate) -> Tensor:
+            return self._opens(gate, prompts_of_generate(unwrap(model), kwargs))
+
+        plan = plan_call(self.steering, prompts, input_device(model), steering_strength, adapter_names, opens, decay)
         framer = None
         if plan is not None:
             refuse_unsteerable(kwargs, model, task, plan.positional)

@@ -25,6 +25,11 @@ def constant_shift(adapters: Iterable[tuple[SteeringConfig, SteeringVector]], pu
                 f"{purpose} can only add a constant vector, but this adapter has {' and '.join(faults)}. Fit it "
                 "with --rule add --tokens all --decay none (in Python, rule='add', tokens='all', decay=None)."
             )
+        if config.gate is not None:
+            raise ValueError(
+                f"{purpose} would steer every prompt, but this adapter has a gate for {config.gate.stored.name!r}. "
+                "Keep it as an adapter, or remove the gate with set_gate(None)."
+            )
         shifts.append(_shift(config, vector))
     if not shifts:
         raise ValueError("No adapter is active. Choose one with set_adapter.")
@@ -39,6 +44,8 @@ def weighted_sum(
         raise ValueError(f"Give a list of adapters and one weight for each, not {names!r} and {weights!r}.")
     configs = [roster[name].config for name in names]
     instead = "To use them together, pass steering_strength={name: weight, ...} to a call."
+    if any(config.gate != configs[0].gate for config in configs):
+        raise ValueError(f"Adapters that are summed must share their gate, or have none. {instead}")
     for setting in (name for name in SETTING_NAMES if name not in _FOLDED):
         values = [getattr(config, setting) for config in configs]
         if any(value != values[0] for value in values):

@@ -28,12 +28,15 @@ from hf_icv.models.core import Core, Model, unwrap
 from hf_icv.models.heads import CAUSAL, GENERATING, head_of
 from hf_icv.models.identity import describe
 from hf_icv.models.weights import fingerprint
-from hf_icv.probes import storage as probe_storage
+from hf_icv.probes.concept import ConceptProbe
+from hf_icv.probes.gate import Gate
+from hf_icv.probes.loading import load_probe
 from hf_icv.probes.probe import Probe
 from hf_icv.steering.decay import decay_from_dict
 from hf_icv.steering.vector import SteeringVector
 
 _PLOT_NAME = "hf_icv_evaluation.png"
+_GATE_NAME = "gate.scorer"
 
 
 def to_artifacts(roster: Roster, names: Sequence[str] | None, model: Model) -> dict[str, Artifact]:
@@ -101,13 +104,14 @@ def to_artifact(config: SteeringConfig, vector: SteeringVector, layers: list[int
         )
     files = {}
     depth = header.signature.depth
-    if header.evaluation is not None and header.evaluation.adapter != config.settings.digest(vector, depth):
+    if header.evaluation is not None and header.evaluation.adapter != config.digest(vector, depth):
         warnings.warn("The adapter has changed since it was evaluated, so its card leaves that out.", stacklevel=4)
         header = header.model_copy(update={"evaluation": None})
     if header.evaluation is not None and find_spec("matplotlib"):
         header.evaluation.plot(picture := io.BytesIO())
         files[_PLOT_NAME] = picture.getvalue()
-    return Artifact(header, named_tensors(vector), partial(_card, plot=_PLOT_NAME if files else None), files)
+    tensors = named_tensors(vector) | ({} if config.gate is None else {_GATE_NAME: config.gate.scorer})
+    return Artifact(header, tensors, partial(_card, plot=_PLOT_NAME if files else None), files)
 
 
 def read_stored(source: Source) -> StoredSteering:
@@ -117,13 +121,17 @@ def read_stored(source: Source) -> StoredSteering:
 
 def read_adapter_or_probe(source: Source) -> tuple[SteeringConfig, SteeringVector]:
     """A probe steers by adding its direction at its block, so that strength 1 moves false onto true."""
-    if source.config("steering", "probe")["kind"] == "steering":
+    if (probe := read_any_probe(source)) is None:
         return read_adapter(source)
-    stored, readouts = probe_storage.read_probe(source)
-    if not stored.validation.beats_chance:
+    if not probe.validation.beats_chance:
         warnings.warn("This probe did not beat chance when it was fitted, so its direction may be noise.", stacklevel=3)
-    config = SteeringConfig(rule="add", blocks=stored.blocks).bound_to(stored)
-    return config, Probe(stored, readouts).as_steering_vector()
+    config = SteeringConfig(rule="add", blocks=probe.stored.blocks).bound_to(probe.stored)
+    return config, probe.as_steering_vector()
+
+
+def read_any_probe(source: Source) -> Probe | ConceptProbe | None:
+    """`None` for a steering adapter."""
+    return None if source.config("steering", "probe", "concept")["kind"] == "steering" else load_probe(source)
 
 
 def read_adapter(source: Source) -> tuple[SteeringConfig, SteeringVector]:
@@ -133,8 +141,17 @@ def read_adapter(source: Source) -> tuple[SteeringConfig, SteeringVector]:
 def _read_adapter(source: Source) -> tuple[SteeringConfig, SteeringVector]:
     stored = read_stored(source)
     config = SteeringConfig.from_stored(stored)
-    directions = {}
-    for name, tensor in source.tensors(stored).items():
+    directions, tensors = {}, source.tensors(stored)
+    if stored.gate is not None:
+        scorer = tensors.pop(_GATE_NAME, None)
+        if (
+            scorer is None
+            or scorer.shape != (stored.signature.hidden_size,)
+            or stored.gate.layer >= stored.signature.depth
+        ):
+            raise ValueError(f"The gate of {source} is missing, or does not fit its base. Save the adapter again.")
+        config.gate = Gate(stored.gate, scorer)
+    for name, tensor in tensors.items():
         match = re.fullmatch(r"directions\.(0|[1-9][0-9]{0,5})", name)
         if match is None or tensor.shape != (stored.signature.hidden_size,):
             raise ValueError(
@@ -152,10 +169,8 @@ def push_folder(folder: Path, repo_id: str, **options: Unpack[PushOptions]) -> C
     It is read and written anew, so that no local path and no stray file goes along.
     """
     source = Source(folder)
-    if source.config("steering", "probe")["kind"] == "steering":
-        artifact = to_artifact(*read_adapter(source))
-    else:
-        artifact = probe_storage.to_artifact(*probe_storage.read_probe(source))
+    probe = read_any_probe(source)
+    artifact = to_artifact(*read_adapter(source)) if probe is None else probe.to_artifact()
     return push({"": artifact}, repo_id, read_readme(folder / CARD_NAME), **options)
 
 

@@ -67,7 +67,7 @@ class Trainable:
             raise ValueError(f"{source} holds {vector}, which cannot replace {adapter.vector}. Choose another name.")
         with torch.no_grad():
             adapter.directions.copy_(torch.stack(list(vector.directions.values())))
-        adapter.config.settings = config.settings
+        adapter.config.settings, adapter.config.gate = config.settings, config.gate
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Its class is made on demand, so pickle cannot find it by name."""

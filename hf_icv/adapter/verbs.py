@@ -17,6 +17,9 @@ from hf_icv.adapter.storage import named_tensors, read_adapter_or_probe
 from hf_icv.adapter.training import make_trainable
 from hf_icv.hub.fetch import HubOptions, Source
 from hf_icv.models.core import Model
+from hf_icv.models.identity import check_same_model, describe
+from hf_icv.probes.concept import ConceptProbe
+from hf_icv.probes.contrasts import check_one_stack
 from hf_icv.steering.vector import SteeringVector
 
 Names: TypeAlias = str | Sequence[str] | None
@@ -79,6 +82,25 @@ class AdapterVerbs(nn.Module):
     def delete_adapter(self, name: Names = None, *, adapter_name: Names = None) -> None:
         """Remove an adapter, or several. As in PEFT, another one becomes active if no active one is left."""
         self.steering.delete(listed(name, adapter_name))
+
+    def set_gate(self, probe: ConceptProbe | None, threshold: float = 0.5, *, adapter_name: str | None = None) -> None:
+        """Let the adapter act only on rows whose prompt the probe scores at or above `threshold`.
+
+        Each call decides once for each row, from a pass of the base model over the prompt. The gate is saved with the
+        adapter. `None` removes it.
+        """
+        adapter = self.steering.roster.pick(adapter_name)
+        if probe is None:
+            adapter.config.gate = None
+            return
+        if not isinstance(probe, ConceptProbe):
+            raise TypeError(f"A gate needs a ConceptProbe, from fit_concept_probe, not a {type(probe).__name__}.")
+        gate = probe.as_gate(threshold)
+        check_one_stack(adapter.layout)
+        check_same_model(probe.stored, describe(self.base_model, adapter.layout), "probe")
+        if not probe.validation.beats_chance:
+            warnings.warn("This probe did not beat chance when it was fitted, so it may open at random.", stacklevel=2)
+        adapter.config.gate = gate
 
     def get_adapter_state_dict(self, adapter_name: str | None = None) -> dict[str, Tensor]:
         """The tensors that an adapter saves."""

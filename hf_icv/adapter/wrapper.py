@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from hf_icv.adapter import foreign
 from hf_icv.adapter.adapters import AdapterSet, checked_config
-from hf_icv.adapter.calls import Strength, frame_of_forward, plan_call, refuse_misspelt
+from hf_icv.adapter.calls import Strength, check_prompt_length, frame_of_forward, plan_call, refuse_misspelt
 from hf_icv.adapter.config import SteeringConfig
+from hf_icv.adapter.gating import Prompts, prompts_of_forward
 from hf_icv.adapter.merge import fold_into_biases
 from hf_icv.adapter.shifts import constant_shift
 from hf_icv.adapter.storage import read_adapter, save_artifacts, to_artifacts
@@ -21,8 +22,11 @@ from hf_icv.hub.fetch import Source, take_hub_options
 from hf_icv.hub.push import PushOptions, push
 from hf_icv.models.core import Core, Model, unwrap
 from hf_icv.models.heads import Head, head_of
+from hf_icv.models.hooks import unwatched
 from hf_icv.models.layout import find_layout
+from hf_icv.models.runner import Runner
 from hf_icv.models.tasks import task_of
+from hf_icv.probes.gate import Gate
 from hf_icv.reports.report import Report
 from hf_icv.steering.hooks import SteeringHooks
 from hf_icv.steering.settings import SETTING_NAMES
@@ -160,12 +164,19 @@ class SteeredBase(AdapterVerbs):
         inputs = task.tokens_of(args, kwargs)
         if inputs is None or inputs.ndim < 2:
             raise ValueError("forward needs input_ids of shape [rows, tokens], or inputs_embeds.")
-        plan, frame = plan_call(self.steering, len(inputs), inputs.device, steering_strength, adapter_names), None
-        if plan is not None:
-            prompt_length = 1 if prompt_length is None and task.has_encoder else prompt_length
-            frame = frame_of_forward(plan, inputs, prompt_length, args, kwargs)
+        lengths = check_prompt_length(1 if prompt_length is None and task.has_encoder else prompt_length, inputs)
+
+        def opens(gate: Gate) -> Tensor:
+            return self._opens(gate, prompts_of_forward(unwrap(self.base_model), args, kwargs, lengths))
+
+        plan = plan_call(self.steering, len(inputs), inputs.device, steering_strength, adapter_names, opens)
+        frame = None if plan is None else frame_of_forward(plan, inputs, lengths, args, kwargs)
         with self.steering_hooks.following(plan, frame):
             return self.base_model(*args, **kwargs)
+
+    def _opens(self, gate: Gate, prompts: Prompts) -> Tensor:
+        with unwatched(), self.steering_hooks.following(None, None):
+            return gate.opens(Runner(self.base_model, blocks=self.steering.layout.path), prompts)
 
     def attach_evaluation(self, report: Report, *, samples: bool = False, adapter_name: str | None = None) -> None:
         """Put `evaluate`'s figures on the adapter's card, and with `samples` some prompts and outputs too.
@@ -173,7 +184,7 @@ class SteeredBase(AdapterVerbs):
         They are saved and pushed with the adapter for as long as its vector and settings stay the same.
         """
         adapter = self.steering.roster.pick(adapter_name)
-        if report.adapter != adapter.config.settings.digest(adapter.vector, adapter.layout.depth):
+        if report.adapter != adapter.config.digest(adapter.vector, adapter.layout.depth):
             raise ValueError("The report is of another adapter, or of other settings. Evaluate this one again.")
         adapter.config.evaluation = report.for_card(samples=samples)
 
@@ -191,8 +202,8 @@ class SteeredBase(AdapterVerbs):
         """`from_pretrained(id)` loads an adapter and its base; `from_pretrained(model, id)` attaches one.
 
         Args:
-            config: Replaces the stored config. Keywords such as `strength=` replace one setting, and
-                `base_model_name_or_path=` or `base_revision=` what base is loaded.
+            config: Replaces the stored config, all but its gate. Keywords such as `strength=` replace one setting,
+                and `base_model_name_or_path=` or `base_revision=` what base is loaded.
             is_trainable: Freeze the base and train the vector, so that `Trainer` trains and saves the adapter.
             revision, subfolder: Where the adapter is, within its repo.
             token, cache_dir, local_files_only, force_download: For the adapter and its base.
@@ -212,6 +223,7 @@ class SteeredBase(AdapterVerbs):
             config = config.carried_onto(stored)
         else:
             config = stored if config is None else config.bound_to(stored.base())
+            config.gate = stored.gate
         config.take_overrides(kwargs)
         if config.chat_template_kwargs and source.seems_to_have("tokenizer_config.json"):
             warnings.warn(

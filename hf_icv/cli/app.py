@@ -11,14 +11,14 @@ import torch
 import typer
 from safetensors import SafetensorError
 
-from hf_icv.cli import evaluate, export, fit, generate, probe, push, quirky
+from hf_icv.cli import evaluate, export, fit, generate, probe, push, quirky, score
 from hf_icv.cli.output import note
 
 _SETTINGS: dict[str, Any] = {"no_args_is_help": True, "add_completion": False, "pretty_exceptions_enable": False}
 
 probe_app = typer.Typer(**_SETTINGS, help=probe.__doc__)
 probe_app.command()(probe.fit)
-probe_app.command()(probe.score)
+probe_app.command()(score.score)
 probe_app.command()(probe.sweep)
 
 quirky_app = typer.Typer(**_SETTINGS, help=quirky.__doc__)

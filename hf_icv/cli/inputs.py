@@ -6,9 +6,10 @@ from typing import Any
 
 from hf_icv.data.files import SUFFIXES, FileOptions
 from hf_icv.data.pairs import pairs_in, read_pairs
-from hf_icv.data.statements import read_statements, read_texts, statements_in, texts_in
+from hf_icv.data.statements import Statements, read_statements, read_texts, statements_in, texts_in
 from hf_icv.data.structured import load_dataset
 from hf_icv.models.identity import is_hub_id
+from hf_icv.models.prompts import Prompt, as_turns
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,11 @@ class Reader:
         return read_pairs(name, source=source, target=target, prompt=prompt, **self._options())
 
     def statements(
-        self, name: str, text: str | None = None, label: str | None = None
-    ) -> tuple[list[str], list[int | None]]:
+        self, name: str, text: str | None = None, label: str | None = None, question: str | None = None
+    ) -> Statements:
         if _is_dataset(name):
-            return statements_in(load_dataset(name, self.split, self.subset), text, label)
-        return read_statements(name, text=text, label=label, **self._options())
+            return statements_in(load_dataset(name, self.split, self.subset), text, label, question)
+        return read_statements(name, text=text, label=label, question=question, **self._options())
 
     def texts(self, name: str, role: str, column: str | None = None) -> list[str]:
         if _is_dataset(name):
@@ -42,6 +43,14 @@ class Reader:
     def _options(self) -> FileOptions:
         header = False if self.no_header else None
         return FileOptions(header=header, encoding=self.encoding, delimiter=self.delimiter, sheet=self.sheet)
+
+
+def as_texts(statements: list[Any]) -> list[Prompt]:
+    """For a concept probe, to which a question with its answer is a chat."""
+    return [
+        text if isinstance(text, str) else [*as_turns(text[0]), {"role": "assistant", "content": text[1]}]
+        for text in statements
+    ]
 
 
 def _is_dataset(name: str) -> bool:

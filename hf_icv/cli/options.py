@@ -17,6 +17,7 @@ _file_option = partial(Option, rich_help_panel="Reading the file")
 
 Model = Annotated[str, Option(metavar="ID", help="The base model: a Hub id or a folder.")]
 Adapter = Annotated[str, typer.Argument(metavar="ID", help="The adapter: a folder or a Hub id.")]
+StatementFile = Annotated[str, typer.Argument(help="Statements: a file, or a Hub data set's id.")]
 OtherModel = Annotated[
     str | None, _model_option("--model", metavar="ID", help="Use this base model instead of the stored one.")
 ]
@@ -54,6 +55,7 @@ SourceColumn = Annotated[str | None, _file_option(metavar="COLUMN", help="The te
 TargetColumn = Annotated[str | None, _file_option(metavar="COLUMN", help="The texts to steer towards.")]
 PromptColumn = Annotated[str | None, _file_option(metavar="COLUMN", help="The prompts that both reply to.")]
 TextColumn = Annotated[str | None, _file_option(metavar="COLUMN", help="The statements.")]
+QuestionColumn = Annotated[str | None, _file_option(metavar="COLUMN", help="The questions that they answer.")]
 LabelColumn = Annotated[str | None, _file_option(metavar="COLUMN", help="Their labels.")]
 
 

@@ -12,13 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-# Control characters other than tab and newline, and the ones that reorder the text around them.
-_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def plain(value: Any) -> Text:
-    """Rich reads no markup in a `Text`, and the terminal gets escape sequences spelled out."""
-    return Text(_UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(value)))
+from hf_icv.text.highlight import TokenScores, plain
 
 
 def note(message: Any, heading: str = "", style: str = "bold") -> None:
@@ -27,6 +21,10 @@ def note(message: Any, heading: str = "", style: str = "bold") -> None:
 
 def show(message: Any) -> None:
     Console().print(plain(message), soft_wrap=True)
+
+
+def show_scores(heading: str, scores: TokenScores) -> None:
+    Console().print(plain(heading), scores, soft_wrap=True)
 
 
 def show_json(result: Any) -> None:

@@ -1,29 +1,27 @@
-"""Fit truth probes, and score statements with them.
+"""Fit probes for truth or for a concept, and score texts with them.
 
 Example: hf-icv probe fit statements.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --out truth
 """
 
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import BadParameter, Option
 
 from hf_icv.cli import options as o
-from hf_icv.cli.inputs import Reader
-from hf_icv.cli.output import note, show, show_json, show_table, write_csv
+from hf_icv.cli.inputs import Reader, as_texts
+from hf_icv.cli.output import note, show, show_json
 from hf_icv.cli.weight_sweep import check_sweep_folder, report_sweeps
-from hf_icv.hub.fetch import Source
-from hf_icv.hub.loading import load_base, load_model
-from hf_icv.hub.save import check_destination, check_new_file
+from hf_icv.hub.loading import load_model
+from hf_icv.hub.save import check_destination
 from hf_icv.models.runner import Runner
-from hf_icv.probes.config import Method, ProbeConfig
+from hf_icv.probes.concept import ConceptProbe
+from hf_icv.probes.concept_fit import check_name, fit_concept_probe
+from hf_icv.probes.config import MethodOrAuto, ProbeConfig
 from hf_icv.probes.fit import fit_probe
 from hf_icv.probes.probe import Probe
-from hf_icv.probes.storage import read_probe
 from hf_icv.probes.templates import STYLES, Template, check_templates
 from hf_icv.research.weight_sweep.statements import sweep_weights
 
-File = Annotated[str, Argument(help="Statements: a file, or a Hub data set's id.")]
 Templates = Annotated[
     list[str] | None,
     Option(help="random, standardized, or your own text with {statement} in it. Repeat it for several."),
@@ -35,11 +33,14 @@ Chat = Annotated[bool, Option("--chat", help="Ask under the model's chat templat
 
 
 def fit(
-    file: File,
+    file: o.StatementFile,
     *,
     model: o.Model,
     out: o.Out,
-    method: Annotated[Method, Option(help="The kind of probe.")] = "vincs",
+    concept: Annotated[
+        str | None, Option(metavar="NAME", help="Detect this property, which the texts labelled 1 have, and not truth.")
+    ] = None,
+    method: Annotated[MethodOrAuto, Option(help="The kind of truth probe.")] = "auto",
     variance: Annotated[float | None, Option(help="α of vincs.")] = None,
     invariance: Annotated[float | None, Option(help="β of vincs.")] = None,
     covariance: Annotated[float | None, Option(help="γ of vincs.")] = None,
@@ -51,6 +52,7 @@ def fit(
     layers: o.Layers = None,
     text: o.TextColumn = None,
     label: o.LabelColumn = None,
+    question: o.QuestionColumn = None,
     no_header: o.NoHeader = False,
     encoding: o.Encoding = None,
     delimiter: o.Delimiter = None,
@@ -79,15 +81,28 @@ def fit(
         seed=seed,
         chat_template_kwargs=o.parse_template_kwargs(chat_template_kwargs),
     )
-    statements, labels = Reader(no_header, encoding, delimiter, sheet, split, subset).statements(file, text, label)
+    if concept is not None:
+        check_name(concept)
+        if method != "auto" or template or answers or chat or any(weight is not None for weight in weights):
+            raise BadParameter("--concept takes no method, weights, templates or --chat, which are for truth probes.")
+    statements, labels = Reader(no_header, encoding, delimiter, sheet, split, subset).statements(
+        file, text, label, question
+    )
+    what, yes, no = ("statements", "true", "false") if concept is None else ("texts", "with the concept", "without")
     note(
-        f"Read {len(statements)} statements: {labels.count(1)} true, {labels.count(0)} false, "
+        f"Read {len(statements)} {what}: {labels.count(1)} {yes}, {labels.count(0)} {no}, "
         f"{labels.count(None)} unlabelled."
     )
-    check_destination(out, "probe")
+    check_destination(out, "probe" if concept is None else "concept")
 
     base, tokenizer, commit = load_model(model, revision, device, dtype)
-    probe = fit_probe(base, tokenizer, statements, labels, config=config, batch_size=batch_size, blocks=blocks)
+    options: dict[str, Any] = {"batch_size": batch_size, "blocks": blocks}
+    probe: Probe | ConceptProbe
+    if concept is None:
+        probe = fit_probe(base, tokenizer, statements, labels, config=config, **options)
+    else:
+        options |= {"layers": config.layers, "seed": seed, "chat_template_kwargs": config.chat_template_kwargs}
+        probe = fit_concept_probe(base, tokenizer, as_texts(statements), labels, name=concept, **options)
     probe.save_pretrained(out, base_revision=commit)
     if as_json:
         validation = probe.validation.model_dump(mode="json") | {"beats_chance": probe.validation.beats_chance}
@@ -96,56 +111,8 @@ def fit(
         show(f"{probe.validation}\n\nChose block {probe.layer}, and saved the probe in {out}.")
 
 
-def score(
-    probe: Annotated[str, Argument(metavar="ID", help="The probe: a folder or a Hub id.")],
-    file: File,
-    *,
-    layer: Annotated[int | None, Option(help="Score at this fitted block instead of the chosen one.")] = None,
-    out: Annotated[Path | None, Option(metavar="FILE", help="Write the scores to a new CSV file.")] = None,
-    text: o.TextColumn = None,
-    label: o.LabelColumn = None,
-    no_header: o.NoHeader = False,
-    encoding: o.Encoding = None,
-    delimiter: o.Delimiter = None,
-    sheet: o.Sheet = None,
-    split: o.Split = "train",
-    subset: o.Subset = None,
-    model: o.OtherModel = None,
-    device: o.Device = "auto",
-    dtype: o.Dtype = "auto",
-    revision: o.Revision = None,
-    batch_size: o.BatchSize = None,
-    as_json: o.Json = False,
-) -> None:
-    """Print P(true) for each statement.
-
-    Example: hf-icv probe score truth claims.txt
-    """
-    if out is not None:
-        check_new_file(out)
-    statements, labels = Reader(no_header, encoding, delimiter, sheet, split, subset).statements(file, text, label)
-    source = Source(probe, revision=revision)
-    stored, readouts = read_probe(source)
-    if not stored.validation.beats_chance:
-        note("This probe did not beat chance when it was fitted. Do not trust its scores.", "Warning: ", "bold yellow")
-    base, tokenizer = load_base(stored, source, model, device, dtype)
-    scores = Probe(stored, readouts).score(base, tokenizer, statements, layer=layer, batch_size=batch_size).tolist()
-
-    columns = ("statement", "p_true", "label")[: 2 if set(labels) == {None} else 3]
-    rows = [row[: len(columns)] for row in zip(statements, scores, labels, strict=True)]
-    if out is not None:
-        write_csv(out, columns, rows)
-        note(f"Wrote {len(rows)} scores to {out}.")
-    if as_json:
-        show_json([dict(zip(columns, row, strict=True)) for row in rows])
-    elif out is None:
-        show_table(
-            columns, [(row[0], f"{row[1]:.3f}", *("" if cell is None else cell for cell in row[2:])) for row in rows]
-        )
-
-
 def sweep(
-    file: File,
+    file: o.StatementFile,
     *,
     model: o.Model,
     out: o.Out,
@@ -156,6 +123,7 @@ def sweep(
     layers: o.Layers = None,
     text: o.TextColumn = None,
     label: o.LabelColumn = None,
+    question: o.QuestionColumn = None,
     no_header: o.NoHeader = False,
     encoding: o.Encoding = None,
     delimiter: o.Delimiter = None,
@@ -186,7 +154,9 @@ def sweep(
         )
         for style, given in styles.items()
     }
-    statements, labels = Reader(no_header, encoding, delimiter, sheet, split, subset).statements(file, text, label)
+    statements, labels = Reader(no_header, encoding, delimiter, sheet, split, subset).statements(
+        file, text, label, question
+    )
     check_sweep_folder(out)
     base, tokenizer, _ = load_model(model, revision, device, dtype)
     runner = Runner(base, batch_size=batch_size, blocks=blocks)

@@ -7,15 +7,19 @@ import unicodedata
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, TypeAlias, Unpack
 
 from hf_icv.data.files import FileOptions, open_grid
 from hf_icv.data.grid import Grid, Row, normalize
 from hf_icv.data.table import Table, find_table, names_in
 
 _KNOWN = ("statement", "text", "claim")
+_QUESTIONS, _ANSWERS = ("question", "prompt"), ("answer", "response", "reply")
 _NAME_THEM = "name the columns with --text and --label (text= and label= in Python)"
 _LABELS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
+
+Statements: TypeAlias = tuple[list[Any], list[int | None]]
+"""Texts or `(question, answer)` pairs, and for each 1, 0 or `None`."""
 
 
 def read_statements(
@@ -23,8 +27,9 @@ def read_statements(
     *,
     text: str | int | None = None,
     label: str | int | None = None,
+    question: str | int | None = None,
     **options: Unpack[FileOptions],
-) -> tuple[list[str], list[int | None]]:
+) -> Statements:
     """Read `(statements, labels)` from CSV, TSV, JSON, JSONL, Parquet, xlsx, or plain text with one a line.
 
     A label is 1, 0, or `None` where the cell is empty or the file has no label column.
@@ -32,16 +37,18 @@ def read_statements(
     Args:
         text, label: Column names, or numbers from 1. They are not needed for
             statement, text or claim, and label.
+        question: A column of questions, which `text` answers. Each statement is then a `(question, answer)`.
+            It is not needed for question or prompt beside answer, response or reply.
         options: `header=False`, `encoding`, `delimiter` and `sheet` settle what a file leaves open.
     """
-    text, label = (None if name is None else str(name) for name in (text, label))
-    grid, header = _open(path, text, _KNOWN, options)
-    return statements_in(grid, text, label, header)
+    text, label, question = (None if name is None else str(name) for name in (text, label, question))
+    grid, header = _open(path, _recognizer(text, _KNOWN, answers=True), text, options)
+    return statements_in(grid, text, label, question, header)
 
 
 def read_texts(path: str | os.PathLike[str], role: str, column: str | None, options: FileOptions) -> list[str]:
     """One text a line, or the `column` that is named, or else one that is called `role` or as statements are."""
-    grid, header = _open(path, column, (role, *_KNOWN), options)
+    grid, header = _open(path, _recognizer(column, (role, *_KNOWN)), column, options)
     return texts_in(grid, role, column, header)
 
 
@@ -62,24 +69,25 @@ def texts_in(grid: Grid, role: str, column: str | None, header: bool | None = No
 
 
 def statements_in(
-    grid: Grid, text: str | None, label: str | None, header: bool | None = None
-) -> tuple[list[str], list[int | None]]:
-    """The statements, and for each 1, 0 or `None`."""
-    if header is None and any(name is not None and not name.isdigit() for name in (text, label)):
+    grid: Grid, text: str | None, label: str | None, question: str | None = None, header: bool | None = None
+) -> Statements:
+    if header is None and any(name is not None and not name.isdigit() for name in (text, label, question)):
         header = True
-    is_header = _recognizer(text, _KNOWN)
+    is_header = _recognizer(text, _KNOWN, answers=True)
     top = grid.rows[:1]
     if header is None and not any(map(is_header, grid.rows)) and top and _label(top[0].get(1)) is not None:
         header = False  # no column is called "1" or "true"
     table = find_table(grid, is_header, header, _NAME_THEM)
     if text is None:
-        known = [name for name in _KNOWN if table.has(name)] if table.has_header else ["1"]
-        if len(known) != 1 or (not table.has_header and len(table.columns) > 2):
-            table.refuse("does not say which column holds the statements", f"Please {_NAME_THEM}")
-        text = known[0]
-        label = label or ("2" if not table.has_header and len(table.columns) == 2 else None)
+        text, question = _text_columns(table, question)
+        label = label or ("2" if not table.has_header and len(table.columns) == 2 and question is None else None)
     text_column = table.index(text)
-    statements = [table.text(row, text_column, "statement") for row in table.rows]
+    statements: list[Any] = [table.text(row, text_column, "answer" if question else "statement") for row in table.rows]
+    if question is not None:
+        if (question_column := table.index(question)) == text_column:
+            table.refuse("would be read with one column as both question and answer", "Name the answers with --text")
+        questions = (table.text(row, question_column, "question") for row in table.rows)
+        statements = list(zip(questions, statements, strict=True))
     if label is None and not table.has("label"):
         _warn_of_unread_labels(table, text_column)
         return statements, [None] * len(statements)
@@ -94,20 +102,38 @@ def statements_in(
     return statements, labels
 
 
+def _text_columns(table: Table, question: str | None) -> tuple[str, str | None]:
+    """The column of the statements or the answers, and that of the questions if there are any."""
+    known, answers, questions = (
+        [name for name in names if table.has(name)] for names in (_KNOWN, _ANSWERS, _QUESTIONS)
+    )
+    if question is None and not known and len(answers) == len(questions) == 1:
+        return answers[0], questions[0]
+    known = (answers or known if question else known) if table.has_header else ["1"]
+    if len(known) != 1 or (not table.has_header and len(table.columns) > 2):
+        table.refuse("does not say which column holds the statements", f"Please {_NAME_THEM}")
+    return known[0], question
+
+
 def _open(
-    path: str | os.PathLike[str], column: str | None, known: Sequence[str], options: FileOptions
+    path: str | os.PathLike[str], is_header: Callable[[Row], bool], column: str | None, options: FileOptions
 ) -> tuple[Grid, bool | None]:
     """The file's rows, and whether it has a header, if that is settled."""
-    is_header, header = _recognizer(column, known), options.get("header")
-    grid = open_grid(path, is_header, options)
+    grid, header = open_grid(path, is_header, options), options.get("header")
     if header is None and column is None and Path(path).suffix.lower() == ".txt" and grid.width == 1:
         header = is_header(grid.rows[0])  # a list of lines has no title, and seldom a header
     return grid, header
 
 
-def _recognizer(column: str | None, known: Sequence[str]) -> Callable[[Row], bool]:
+def _recognizer(column: str | None, known: Sequence[str], *, answers: bool = False) -> Callable[[Row], bool]:
+    """With `answers`, the names of a question's and an answer's columns make a header too."""
     wanted = known if column is None or column.isdigit() else (normalize(column),)
-    return lambda row: not names_in(row).isdisjoint(wanted)
+
+    def is_header(row: Row) -> bool:
+        names = names_in(row)
+        return not names.isdisjoint(wanted) or (answers and all(names & {*kind} for kind in (_QUESTIONS, _ANSWERS)))
+
+    return is_header
 
 
 def _label(cell: Any) -> int | None:

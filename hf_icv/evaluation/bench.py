@@ -88,7 +88,7 @@ class Bench:
         return self._finish(self.scorer.score(name, None, self.generate(self.runner.model, prompts)), None, reword, kl)
 
     def kl(self, edit: Edit) -> float:
-        """As calibration measures it, with no decay."""
+        """As calibration measures it, with no decay and no gate."""
         return self.divergence(edit.with_settings(decay=None)).kl
 
     def encode(self, reword: Reword | None) -> list[tuple[int, ...]]:

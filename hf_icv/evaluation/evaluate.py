@@ -121,7 +121,7 @@ def evaluate(
     conditions.append(partial(_random_baseline, bench, config, vector, seed))
     results = [measure() for measure in tqdm(conditions, desc="Evaluating", unit="condition", leave=False)]
     return Report(
-        adapter=config.settings.digest(vector, runner.layout.depth),
+        adapter=config.digest(vector, runner.layout.depth),
         judge=None if setup.judge is None else setup.judge.description,
         prompts=len(setup.prompts),
         pairs=len(held_out),

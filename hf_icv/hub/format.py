@@ -23,11 +23,12 @@ CARD_NAME = "README.md"
 MAX_TEXT_BYTES = 4 * 2**20
 MAX_WEIGHTS_BYTES = 512 * 2**20
 
-Kind: TypeAlias = Literal["steering", "probe"]
+Kind: TypeAlias = Literal["steering", "probe", "concept"]
 
 _KINDS = {
     "steering": ("a steering adapter", "SteeredModelForCausalLM.from_pretrained"),
     "probe": ("a probe", "Probe.from_pretrained"),
+    "concept": ("a concept probe", "ConceptProbe.from_pretrained"),
 }
 
 

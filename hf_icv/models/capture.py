@@ -1,6 +1,6 @@
-"""Capture one pooled activation per text and block."""
+"""Capture what is wanted of each text at each block: one pooled activation, or something of every token."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Literal
 
@@ -18,6 +18,7 @@ from hf_icv.models.workers import ALONE, Workers
 Read = Literal["last", "mean"]
 
 _CHUNK_BYTES = 2**26
+_CHUNK_TEXTS = 64
 
 
 def capture(
@@ -63,6 +64,33 @@ def _capture_chunk(runner: Runner, texts: Sequence[Encoded], layers: Sequence[in
             activations[batch.members] = pooled
             bar.update(len(batch.members))
     return activations
+
+
+def map_tokens(
+    runner: Runner, texts: Sequence[tuple[int, ...]], layers: Sequence[int], reduce: Callable[[int, Tensor], Tensor]
+) -> Iterator[Tensor]:
+    """For each text in turn, `reduce(layer, hidden)` of its float32 [tokens, hidden], stacked by layer on the CPU."""
+
+    def read(batch: Batch) -> list[Tensor]:
+        order, found = iter(layers), []
+
+        def each_text(hidden: Tensor) -> Tensor:
+            layer = next(order)
+            found.append([reduce(layer, hidden[slots].float()).cpu() for slots in batch.slots])
+            return hidden[:0].clone()
+
+        runner.read_blocks(batch, layers, each_text)
+        return list(map(torch.stack, zip(*found, strict=True)))
+
+    for first in range(0, len(texts), _CHUNK_TEXTS):
+        chunk = [Encoded(ids, 0) for ids in texts[first : first + _CHUNK_TEXTS]]
+        results: dict[int, Tensor] = {}
+        with evaluating(runner.model):
+            for batch, reduced in runner.map(read, chunk):
+                results |= dict(zip(batch.members, reduced, strict=True))
+        for _, result in sorted(results.items()):
+            check_finite(result.flatten(1)[None], layers, runner.dtype)
+            yield result
 
 
 def check_finite(pooled: Tensor, layers: Sequence[int], dtype: torch.dtype) -> None:

@@ -79,8 +79,8 @@ def text_tokenizer(given: Tokenizer, *layers: Mapping[str, Any] | None) -> Token
     return with_template_kwargs(given, *layers)
 
 
-def prompt_ids(tokenizer: Tokenizer, turns: Messages) -> tuple[int, ...]:
-    """The tokens after which the model writes its reply."""
+def prompt_ids(tokenizer: Tokenizer, turns: Messages, *, finished: bool = False) -> tuple[int, ...]:
+    """The tokens after which the model writes its reply, or if the chat is `finished` those of its turns alone."""
     parts = (part for turn in turns if isinstance(turn["content"], list) for part in turn["content"])
     if media := next((part for part in parts if isinstance(part, Mapping) and "text" not in part), None):
         raise ValueError(
@@ -88,7 +88,12 @@ def prompt_ids(tokenizer: Tokenizer, turns: Messages) -> tuple[int, ...]:
             "Describe it in words. An adapter that was fitted on text steers replies about images too."
         )
     turns = _as_shown(tokenizer, turns) if renders_text(tokenizer) else turns
-    return tuple(_apply(tokenizer, turns, add_generation_prompt=True, tokenize=True, return_dict=False))
+    return tuple(_apply(tokenizer, turns, add_generation_prompt=not finished, tokenize=True, return_dict=False))
+
+
+def render_chat(tokenizer: Tokenizer, turns: Messages) -> str:
+    """The text that a model is given: with the generation prompt, unless the last turn is a reply."""
+    return _render(tokenizer, _as_shown(tokenizer, turns), add_generation_prompt=turns[-1]["role"] != "assistant")
 
 
 def frame_reply(tokenizer: Tokenizer, turns: Messages, reply: str) -> Framing:

@@ -54,6 +54,12 @@ def encode_whole(tokenizer: Tokenizer, prompt: Prompt, *, chat: bool) -> tuple[i
     return ids if _is_chat(tokenizer, prompt, chat) else ids + trailing_tokens(tokenizer)
 
 
+def encode_chat(tokenizer: Tokenizer, turns: Messages) -> tuple[int, ...]:
+    """A chat as a model is given it: with the generation prompt, unless the last turn is a reply."""
+    _is_chat(tokenizer, turns, True)  # refuses a tokenizer that cannot chat
+    return prompt_ids(tokenizer, turns, finished=turns[-1]["role"] == "assistant")
+
+
 def trailing_tokens(tokenizer: Tokenizer) -> tuple[int, ...]:
     """The special tokens that the tokenizer puts after a text."""
     return tuple(tokenizer("a")["input_ids"][len(_tokenize(tokenizer, "a", special=True).ids) :])

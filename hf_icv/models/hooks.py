@@ -15,6 +15,26 @@ Key = TypeVar("Key")
 HOOKS_LOCK = threading.RLock()
 
 
+class _Scope(threading.local):
+    """A hook acts only in the scope that it was added in. Each thread has its own."""
+
+    def __init__(self) -> None:
+        self.current = object()
+
+
+_scope = _Scope()
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Run passes that the hooks added so far do not see, such as one in the middle of a pass that they are for."""
+    outer, _scope.current = _scope.current, object()
+    try:
+        yield
+    finally:
+        _scope.current = outer
+
+
 def hidden_of(output: Any) -> Any:
     """The hidden states in a module's output, which is a tensor or a sequence that starts with one."""
     return output[0] if isinstance(output, tuple | list) else output
@@ -32,10 +52,10 @@ def with_hidden(output: Any, hidden: Tensor) -> Any:
 @contextmanager
 def watching(modules: Mapping[Key, nn.Module], see: Callable[[Key, Any], Tensor | None]) -> Iterator[None]:
     """Call `see(key, hidden)` whenever one of the modules returns. A tensor from it replaces `hidden`."""
-    thread = threading.get_ident()
+    scope = _scope.current
 
     def hook(key: Key, module: nn.Module, args: Any, output: Any) -> Any:
-        hidden = see(key, hidden_of(output)) if threading.get_ident() == thread else None
+        hidden = see(key, hidden_of(output)) if _scope.current is scope else None
         return None if hidden is None else with_hidden(output, hidden)
 
     with ExitStack() as stack:
@@ -48,10 +68,10 @@ def watching(modules: Mapping[Key, nn.Module], see: Callable[[Key, Any], Tensor 
 @contextmanager
 def watching_calls(module: nn.Module, see: Callable[[Any, Any], None]) -> Iterator[None]:
     """Call `see(args, kwargs)` before each forward pass of the module."""
-    thread = threading.get_ident()
+    scope = _scope.current
 
     def see_own(args: Any, kwargs: Any) -> None:
-        if threading.get_ident() == thread:
+        if _scope.current is scope:
             see(args, kwargs)
 
     with before_forward(module, see_own):
@@ -74,10 +94,10 @@ def _pass_arguments(see: Callable[[Any, Any], None], module: nn.Module, args: An
 @contextmanager
 def feeding(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Give the module `change(x)` in place of its first argument x."""
-    thread = threading.get_ident()
+    scope = _scope.current
 
     def hook(module: nn.Module, args: Any) -> Any:
-        return (change(args[0]), *args[1:]) if args and threading.get_ident() == thread else None
+        return (change(args[0]), *args[1:]) if args and _scope.current is scope else None
 
     with HOOKS_LOCK:
         handle = module.register_forward_pre_hook(hook)

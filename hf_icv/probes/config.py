@@ -6,10 +6,11 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from hf_icv.models.chat import check_template_kwargs
 from hf_icv.models.layout import check_layers
-from hf_icv.probes.templates import TemplateLike, check_templates
+from hf_icv.probes.templates import STYLES, TemplateLike, check_templates
 from hf_icv.probes.vincs import Weights, check_erase
 
-Method: TypeAlias = Literal["vincs", "crc", "mean_diff", "ccs", "logistic"]
+Method: TypeAlias = Literal["direct", "vincs", "crc", "mean_diff", "ccs", "logistic"]
+MethodOrAuto: TypeAlias = Literal["auto", Method]
 
 SPECIAL_CASES = {"crc": Weights(1, 0, 1, 0), "mean_diff": Weights(0, 0, 0, 1)}
 
@@ -19,7 +20,9 @@ class ProbeConfig:
     """Settings for `fit_probe`.
 
     Args:
-        method: `"vincs"`, its special cases `"crc"` and `"mean_diff"`, `"ccs"`, or `"logistic"`.
+        method: `"direct"`, `"vincs"`, its special cases `"crc"` and `"mean_diff"`, `"ccs"`, or `"logistic"`.
+            `"auto"` is `"direct"` for labelled statements, and `"vincs"` without labels, for clusters, or if you set
+            weights, `erase`, `templates` or `chat`.
         variance, invariance, covariance, supervision: α, β, γ and σ of `"vincs"`. By default (1, 2, 1, 256).
         erase: A subset of `("choice", "template")`. By default both, or the choice alone for clusters.
         templates: `"default"`, `"random"`, `"standardized"`, or a list of your own. Each of those is a text
@@ -31,7 +34,7 @@ class ProbeConfig:
         chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
     """
 
-    method: Method = "vincs"
+    method: MethodOrAuto = "auto"
     variance: float | None = None
     invariance: float | None = None
     covariance: float | None = None
@@ -46,22 +49,33 @@ class ProbeConfig:
     chat_template_kwargs: Mapping[str, Any] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
-        if self.method not in get_args(Method):
-            raise ValueError(f"method must be one of {get_args(Method)}, not {self.method!r}.")
+        if self.method not in get_args(MethodOrAuto):
+            raise ValueError(f"method must be one of {get_args(MethodOrAuto)}, not {self.method!r}.")
         if not 0 < self.validation < 1:
             raise ValueError(f"validation is a share between 0 and 1, such as 0.2, not {self.validation}.")
         given = (self.variance, self.invariance, self.covariance, self.supervision)
-        if self.method != "vincs" and any(weight is not None for weight in given):
+        if self.method not in ("auto", "vincs") and any(weight is not None for weight in given):
             raise ValueError(f"method={self.method!r} takes no weights. Leave them out, or use method='vincs'.")
         Weights().override(*given)
         object.__setattr__(self, "chat_template_kwargs", check_template_kwargs(self.chat_template_kwargs))
         object.__setattr__(self, "templates", check_templates(self.templates))
         object.__setattr__(self, "erase", None if self.erase is None else check_erase(self.erase))
         object.__setattr__(self, "layers", None if self.layers is None else tuple(check_layers(self.layers)))
+        if self.method == "direct" and self.erase:
+            raise ValueError("method='direct' reads no answers, so it erases none. Leave erase out, or use 'vincs'.")
 
     @property
     def weights(self) -> Weights | None:
         """(α, β, γ, σ) with the defaults filled in, or `None` for a method that has none."""
-        if self.method != "vincs":
+        if self.method not in ("auto", "vincs"):
             return SPECIAL_CASES.get(self.method)
         return Weights().override(self.variance, self.invariance, self.covariance, self.supervision)
+
+
+def choose_method(config: ProbeConfig, *, labelled: bool, clusters: bool) -> Method:
+    """The method that `"auto"` stands for."""
+    if config.method != "auto":
+        return config.method
+    given = (config.variance, config.invariance, config.covariance, config.supervision, config.erase)
+    asks_for_contrasts = any(each is not None for each in given) or config.chat or config.templates != STYLES["default"]
+    return "vincs" if asks_for_contrasts or clusters or not labelled else "direct"

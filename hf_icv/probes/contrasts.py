@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -14,25 +14,28 @@ from hf_icv.models.encoding import Encoded, check_fits, encode_finished_reply
 from hf_icv.models.layout import Layout
 from hf_icv.models.likelihood import log_likelihoods
 from hf_icv.models.runner import Runner
+from hf_icv.probes.direct import encode_direct
 from hf_icv.probes.templates import Template
 
 Cluster: TypeAlias = Sequence[Sequence[str]]
-Statement: TypeAlias = str | Cluster
+Statement: TypeAlias = str | tuple[str, str] | Cluster
+"""A text, a `(question, answer)`, or a cluster."""
 
 Contrasts: TypeAlias = list[tuple[Encoded, ...]]
 """For each example, the negative and then the positive text under each template."""
 
 
 def check_statements(statements: Iterable[Statement]) -> list[Statement]:
+    """Texts or clusters. A question with its answer becomes one text."""
     if isinstance(statements, str):
         raise TypeError("statements must be a list, not one string. Put it in a list.")
-    checked = list(statements)
+    checked = [" ".join(map(str.strip, cast(Any, given))) if _is_pair(given) else given for given in statements]
     for index, statement in enumerate(checked):
         where = f"statements[{index}]"
         if not _is_text(statement) and not _is_cluster(statement):
             raise ValueError(
-                f"{where} is {reprlib.repr(statement)}. It must be a text that is not empty, or a cluster: "
-                "a list of (negative_text, positive_text) pairs."
+                f"{where} is {reprlib.repr(statement)}. It must be a text that is not empty, a (question, answer) of "
+                "two such texts, or a cluster: a list of (negative_text, positive_text) pairs."
             )
         if isinstance(statement, str) != isinstance(checked[0], str):
             raise ValueError(f"{where} is not of the same kind as the first. Give all texts or all clusters.")
@@ -44,31 +47,39 @@ def check_statements(statements: Iterable[Statement]) -> list[Statement]:
     return checked
 
 
-def encode_contrasts(
+def check_one_stack(layout: Layout) -> None:
+    if layout.task.has_encoder:
+        raise ValueError("A probe reads one stack of blocks, and this model is an encoder-decoder. Use another model.")
+
+
+def encode_statements(
     tokenizer: Tokenizer,
     statements: Sequence[Statement],
     templates: Sequence[Template],
     chat: bool,
     layout: Layout,
+    *,
+    direct: bool = False,
 ) -> Contrasts:
-    """Each statement under each template with both answers, or each cluster as it is."""
-    if layout.task.has_encoder:
-        raise ValueError("A probe reads one stack of blocks, and this model is an encoder-decoder. Use another model.")
+    """Each statement under each template with both answers, or if `direct` with none, or each cluster as it is."""
+    check_one_stack(layout)
     if chat and not has_chat_template(tokenizer):
         raise ValueError("chat=True needs a chat template, and this tokenizer has none. Use a chat model.")
-    contrasts = []
-    for index, statement in enumerate(statements):
+
+    def encode(statement: Statement, where: str) -> tuple[Encoded, ...]:
         pairs: list[tuple[str | None, str, str]]
-        if isinstance(statement, str):
-            pairs = [(template.fill(statement), template.negative, template.positive) for template in templates]
+        if not isinstance(statement, str):
+            if direct:
+                raise ValueError("method='direct' reads statements, not clusters. Use method='vincs' for those.")
+            pairs = [(None, pair[0], pair[1]) for pair in statement]
+        elif direct:
+            return encode_direct(tokenizer, statement, templates, chat, layout.context, where)
         else:
-            pairs = [(None, negative, positive) for negative, positive in statement]
-        where = f"statements[{index}]"
-        encoded = (
-            encode_choices(tokenizer, prompt, answers, chat, layout.context, where) for prompt, *answers in pairs
-        )
-        contrasts.append(tuple(text for pair in encoded for text in pair))
-    return contrasts
+            pairs = [(template.fill(statement), template.negative, template.positive) for template in templates]
+        encoded = (encode_choices(tokenizer, text, answers, chat, layout.context, where) for text, *answers in pairs)
+        return tuple(text for pair in encoded for text in pair)
+
+    return [encode(statement, f"statements[{index}]") for index, statement in enumerate(statements)]
 
 
 def encode_choices(
@@ -107,8 +118,9 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) and bool(value.strip())
 
 
-def _is_cluster(value: Any) -> bool:
-    def is_pair(pair: Any) -> bool:
-        return isinstance(pair, list | tuple) and len(pair) == 2 and all(map(_is_text, pair))
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2 and all(map(_is_text, value))
 
-    return isinstance(value, list | tuple) and len(value) > 0 and all(map(is_pair, value))
+
+def _is_cluster(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) > 0 and all(map(_is_pair, value))

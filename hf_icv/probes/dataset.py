@@ -1,9 +1,11 @@
 """Statements made ready for fitting: tokenized, labelled and split."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
-from typing import TypeVar
+from functools import partial
+from itertools import chain, compress
+from typing import TypeAlias, TypeVar
 
 import torch
 from huggingface_hub.utils.tqdm import tqdm
@@ -15,14 +17,17 @@ from hf_icv.models.core import Tokenizer, require_head, unwrap
 from hf_icv.models.runner import Runner
 from hf_icv.models.store import by_layer
 from hf_icv.models.workers import ALONE, Workers
-from hf_icv.probes.config import ProbeConfig
-from hf_icv.probes.contrasts import Contrasts, Statement, answer_log_odds, check_statements, encode_contrasts
+from hf_icv.probes.config import Method, ProbeConfig, choose_method
+from hf_icv.probes.contrasts import Contrasts, Statement, answer_log_odds, check_statements, encode_statements
 from hf_icv.probes.readout import Figures, measure
 from hf_icv.probes.split import hold_out
-from hf_icv.probes.templates import CHAT_QUESTION, STYLES, Template, check_templates
+from hf_icv.probes.templates import CHAT_QUESTION, PLAIN_QUESTION, STYLES, Template, check_templates
 from hf_icv.probes.vincs import CONCEPTS, check_labels
+from hf_icv.text.copies import families
 
 Result = TypeVar("Result")
+Activations: TypeAlias = Callable[[int], Tensor]
+"""Gives a layer's [examples, templates, 2, hidden]."""
 
 _FEWEST_EXAMPLES = 4
 
@@ -33,27 +38,34 @@ class ProbeData:
 
     runner: Runner
     workers: Workers
+    method: Method
     contrasts: Contrasts
+    """What is read of each example."""
     templates: tuple[Template, ...]
     """Empty for ready-made clusters."""
+    chat: bool
     erase: tuple[str, ...]
     layers: list[int]
     labels: Tensor
     labelled: bool
     """False if the model's own answers stand in for the labels."""
     held_out: Tensor
+    checked: Tensor
+    """Those of the held-out examples that are measured."""
     zero_shot: Figures | None
 
-    def map_layers(self, work: Callable[[Tensor], Result]) -> dict[int, Result]:
-        """`work` on each layer's [examples, templates, 2, hidden], from one pass over the data.
-
-        The workers share out the examples to read, and then the layers to work on.
-        """
+    @contextmanager
+    def activations(self) -> Iterator[Activations]:
+        """From one pass over the data, whose examples the workers share out."""
         examples, width = len(self.contrasts), self.runner.layout.width
         chunks = capture(self.runner, self.contrasts, self.layers, "last", self.workers)
         with by_layer(chunks, (examples, len(self.contrasts[0]), len(self.layers), width)) as stored:
-            mine = tqdm(self.workers.share(range(len(self.layers))), desc="Fitting layers", unit="layer", leave=False)
-            parts = self.workers.gather(lambda: [work(stored[place].view(examples, -1, 2, width)) for place in mine])
+            yield lambda layer: stored[self.layers.index(layer)].view(examples, -1, 2, width)
+
+    def map_layers(self, activations: Activations, work: Callable[[Tensor], Result]) -> dict[int, Result]:
+        """`work` on each layer, which the workers share out."""
+        mine = tqdm(self.workers.share(self.layers), desc="Fitting layers", unit="layer", leave=False)
+        parts = self.workers.gather(lambda: [work(activations(layer)) for layer in mine])
         return dict(zip(self.layers, chain.from_iterable(parts), strict=True))
 
 
@@ -74,41 +86,61 @@ def prepare(
             f"Too few examples: there are {len(examples)} statements. A probe needs at least "
             f"{_FEWEST_EXAMPLES}, and some dozens to be of use."
         )
-    layers = runner.layout.resolve(config.layers)
+    layers, labelled = runner.layout.resolve(config.layers), not known.isnan().all()
     templates = check_templates(config.templates) if isinstance(examples[0], str) else ()
-    contrasts = workers.agree(
-        lambda: encode_contrasts(tokenizer, examples, templates, config.chat, runner.layout),
-        known.tolist(),
-        config,
-    )
+    method, chats = choose_method(config, labelled=labelled, clusters=not templates), has_chat_template(tokenizer)
+    if not labelled:
+        _check_unsupervised(runner, config)
+    encode = partial(encode_statements, tokenizer, examples, layout=runner.layout)
+    contrasts = workers.agree(lambda: encode(templates, config.chat), known.tolist(), config)
 
     def ask(asked: Contrasts) -> Tensor:
         return torch.cat(workers.gather(lambda: answer_log_odds(runner, workers.share(asked))))
 
     # Chat models answer better when asked in chat. Users' templates may ask about something else than truth.
     ways_to_ask = [contrasts]
-    if has_chat_template(tokenizer) and templates in STYLES.values():
-        ways_to_ask.append(encode_contrasts(tokenizer, examples, [CHAT_QUESTION], True, runner.layout))
-
-    labelled = not known.isnan().all()
+    if chats and templates in STYLES.values():
+        ways_to_ask.append(encode([CHAT_QUESTION], True))
     if not labelled:
-        _check_unsupervised(runner, config)
         known = _split_at_median(ask(ways_to_ask[-1]), contrasts)
-    held_out = hold_out(contrasts, known, config.validation, config.seed)
+    texts = [text if isinstance(text, str) else " ".join(text[0]) for text in examples]
+    held_out, checked = hold_out(contrasts, known, config.validation, config.seed, families(texts))
 
     zero_shot = None
     if labelled and unwrap(runner.model).can_generate():
-        rows = (held_out & ~known.isnan()).nonzero()[:, 0].tolist()
+        rows = checked.nonzero()[:, 0].tolist()
         figures = (measure(ask([way[row] for row in rows]), known[rows]) for way in ways_to_ask)
         zero_shot = max(figures, key=lambda found: found.auroc)
 
-    erase = (CONCEPTS if templates else ("choice",)) if config.erase is None else tuple(config.erase)
-    return ProbeData(runner, workers, contrasts, templates, erase, layers, known, labelled, held_out, zero_shot)
+    chat, erase = config.chat, (CONCEPTS if templates else ("choice",)) if config.erase is None else tuple(config.erase)
+    if method == "direct":
+        if templates == STYLES["default"]:
+            templates, chat = (CHAT_QUESTION if chats else PLAIN_QUESTION,), chats
+        used, erase = ~known.isnan(), ()  # it has no use for the others
+        contrasts = list(compress(encode(templates, chat, direct=True), used))
+        known, held_out, checked = known[used], held_out[used], checked[used]
+    return ProbeData(
+        runner,
+        workers,
+        method,
+        contrasts,
+        templates,
+        chat,
+        erase,
+        layers,
+        known,
+        labelled,
+        held_out,
+        checked,
+        zero_shot,
+    )
 
 
 def _check_unsupervised(runner: Runner, config: ProbeConfig) -> None:
     weights = config.weights
-    if config.method == "logistic" or (weights is not None and not (weights.variance or weights.covariance)):
+    if config.method in ("direct", "logistic") or (
+        weights is not None and not (weights.variance or weights.covariance)
+    ):
         raise ValueError(
             f"method={config.method!r} learns from labels alone here, and there are none. Give labels, or use "
             "'crc', 'ccs', or 'vincs' with a variance or covariance weight."

@@ -1,7 +1,7 @@
 """`fit_probe`: from statements to a validated probe."""
 
-import warnings
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +14,21 @@ from hf_icv.models.workers import ALONE, Workers
 from hf_icv.probes.config import ProbeConfig
 from hf_icv.probes.contrasts import Statement
 from hf_icv.probes.dataset import prepare
+from hf_icv.probes.direct import DirectReadout
+from hf_icv.probes.familiarity import Familiarity
 from hf_icv.probes.layer import LayerFit
 from hf_icv.probes.probe import Probe
-from hf_icv.probes.readout import Readout, earliest_informative, measure
-from hf_icv.probes.storage import StoredProbe, Validation
-from hf_icv.stats.metrics import best_of_p_value
+from hf_icv.probes.readout import Readout, best_predicting, earliest_informative
+from hf_icv.probes.storage import StoredProbe
+from hf_icv.probes.validation import validate
+
+
+class _Layer(NamedTuple):
+    readout: Readout
+    held_out: Tensor
+    """The log-odds of the held-out examples."""
+    left_out: Tensor
+    """Those of the fitted examples, each by a fit without it, if the method gives them."""
 
 
 def fit_probe(
@@ -32,10 +42,10 @@ def fit_probe(
     blocks: str | None = None,
     distributed: bool = True,
 ) -> Probe:
-    """Fit a probe at every candidate layer, and choose the earliest informative one on held-out examples.
+    """Fit a probe at every candidate layer, choose one, and validate it on held-out examples.
 
     Args:
-        statements: Texts for the config's templates, or equally long lists of `(negative, positive)` texts.
+        statements: Texts or `(question, answer)` pairs, or equally long lists of `(negative, positive)` texts.
         labels: 0, 1 or `None` for each. With none at all, the model's own answers set the sign, the
             calibration and the layer, and the figures measure agreement with the model.
         batch_size: The most texts in one forward pass. By default a token budget decides.
@@ -49,43 +59,42 @@ def fit_probe(
     warn_if_steered(model)
     runner = Runner(model, batch_size=batch_size, blocks=blocks)
     data = prepare(runner, tokenizer, statements, labels, config, Workers.of_job() if distributed else ALONE)
-    train, check = ~data.held_out, data.held_out & ~data.labels.isnan()
+    train, check = ~data.held_out, data.checked
+    weights = None if data.method == "direct" else config.weights
 
-    def fit_layer(x: Tensor) -> tuple[Readout, Tensor]:
+    def fit_layer(x: Tensor) -> _Layer:
+        if data.method == "direct":
+            direct, unseen = DirectReadout.regress(x[train], data.labels[train])
+            return _Layer(direct, direct.log_odds(x[check]), unseen)
         fit = LayerFit(x[train], data.labels[train], data.erase, supervised=data.labelled, device=runner.device)
-        readout = fit.readout(config.method, config.weights, config.seed)
-        return readout, readout.log_odds(x[check])
+        readout = fit.readout(data.method, weights, config.seed)
+        return _Layer(readout, readout.log_odds(x[check]), torch.zeros(0))
 
-    fitted = data.map_layers(fit_layer)
-    log_odds = {layer: scores for layer, (_, scores) in fitted.items()}
-    figures = {layer: measure(scores, data.labels[check]) for layer, scores in log_odds.items()}
-    weights = config.weights
+    with data.activations() as activations:
+        fitted = data.map_layers(activations, fit_layer)
+        log_odds = {layer: found.held_out for layer, found in fitted.items()}
+        validation = validate(
+            log_odds, data.labels[check], int(train.sum()), labelled=data.labelled, zero_shot=data.zero_shot
+        )
+        if data.method == "direct":
+            chosen = best_predicting({layer: found.left_out for layer, found in fitted.items()}, data.labels[train])
+        else:
+            chosen = earliest_informative({layer: figures.auroc for layer, figures in validation.layers.items()})
+        x = activations(chosen)
+        familiarity = Familiarity.fit(x[train & ~data.labels.isnan()], x[check])
     stored = StoredProbe(
         **dict(describe(model, runner.layout, blocks)),
         weights="probe.safetensors",
-        method=config.method,
+        method=data.method,
         term_weights=weights if data.labelled or weights is None else weights._replace(supervision=0.0),
         erase=data.erase,
         templates=tuple((template.text, template.negative, template.positive) for template in data.templates),
-        chat=config.chat,
+        chat=data.chat,
         chat_template_kwargs=check_template_kwargs(config.chat_template_kwargs),
         validation_share=config.validation,
         seed=config.seed,
-        layer=earliest_informative({layer: found.auroc for layer, found in figures.items()}),
-        validation=Validation(
-            against="labels" if data.labelled else "model",
-            fitted_examples=int(train.sum()),
-            examples=int(check.sum()),
-            p_value=best_of_p_value(torch.stack(list(log_odds.values())), data.labels[check]),
-            zero_shot=data.zero_shot,
-            layers=figures,
-        ),
+        layer=chosen,
+        validation=validation,
+        familiarity_limit=familiarity.limit,
     )
-    if not stored.validation.beats_chance:
-        warnings.warn(
-            f"No layer beats chance: allowing for the pick of the best of {len(figures)}, p = "
-            f"{stored.validation.p_value:.2f} on {stored.validation.examples} held-out examples. Do not trust "
-            "this probe's scores. Try more labelled examples, other templates or a larger model.",
-            stacklevel=2,
-        )
-    return Probe(stored, {layer: readout for layer, (readout, _) in fitted.items()})
+    return Probe(stored, {layer: found.readout for layer, found in fitted.items()}, familiarity)

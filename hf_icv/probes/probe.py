@@ -1,57 +1,60 @@
-"""`Probe`: score statements, steer along the direction, and share it."""
+"""`Probe`: score statements, and tell which of them it cannot vouch for."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import Self, Unpack
+import reprlib
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import torch
-from huggingface_hub import CommitInfo
 from torch import Tensor
 
-from hf_icv.hub.fetch import HubOptions, Source
-from hf_icv.hub.push import PushOptions, push
-from hf_icv.hub.save import save
+from hf_icv.hub.fetch import Source
+from hf_icv.hub.format import Artifact
 from hf_icv.models.capture import capture
 from hf_icv.models.chat import text_tokenizer
 from hf_icv.models.core import Model, Tokenizer
-from hf_icv.models.identity import check_same_model, describe
-from hf_icv.models.layout import resolve_layers
-from hf_icv.models.runner import Runner
+from hf_icv.probes import storage
+from hf_icv.probes.base import BaseProbe
 from hf_icv.probes.config import ProbeConfig
-from hf_icv.probes.contrasts import Statement, check_statements, encode_contrasts
+from hf_icv.probes.contrasts import Statement, check_statements, encode_statements
+from hf_icv.probes.familiarity import Familiarity
 from hf_icv.probes.readout import Readout
-from hf_icv.probes.storage import StoredProbe, Validation, read_probe, to_artifact
+from hf_icv.probes.storage import StoredProbe
 from hf_icv.probes.templates import Template
 from hf_icv.probes.vincs import Weights
-from hf_icv.steering.vector import SteeringVector
+
+CANNOT_TELL = "This probe was saved without the means to tell unfamiliar statements. Fit it again to get them."
 
 
-class Probe:
-    """A fitted probe, from `fit_probe` or `Probe.from_pretrained`. Scoring needs only the model besides."""
+@dataclass(frozen=True)
+class Assessment:
+    """Two tensors, with an entry for each statement."""
 
-    def __init__(self, stored: StoredProbe, readouts: Mapping[int, Readout]) -> None:
-        self._stored = stored
-        self._readouts = dict(readouts)
+    probability: Tensor
+    """P(true), as `score` gives it."""
+    unfamiliar: Tensor
+    """True where the statement is unlike those that the probe was validated on, so that its P may mean nothing."""
+
+
+class Probe(BaseProbe[StoredProbe]):
+    """A truth probe, from `fit_probe` or `Probe.from_pretrained`. Scoring needs only the model besides."""
+
+    def __init__(
+        self, stored: StoredProbe, readouts: Mapping[int, Readout], familiarity: Familiarity | None = None
+    ) -> None:
+        super().__init__(stored, readouts)
+        self._familiarity = familiarity
         self._templates = [Template(*parts) for parts in stored.templates]
 
     def __repr__(self) -> str:
         area = self.validation.layers[self.layer].auroc
-        return f"Probe(method={self._stored.method!r}, layer={self.layer}, validation_auroc={area:.3f})"
-
-    @property
-    def layer(self) -> int:
-        """The chosen block: the earliest informative one."""
-        return self._stored.layer
-
-    @property
-    def validation(self) -> Validation:
-        """The held-out figures. `validation.layers[block]` has one layer's, and printing shows them all."""
-        return self._stored.validation
+        return f"Probe(method={self.stored.method!r}, layer={self.layer}, validation_auroc={area:.3f})"
 
     @property
     def config(self) -> ProbeConfig:
         """The settings of the fit, with the defaults filled in."""
-        stored = self._stored
+        stored = self.stored
         weights = Weights(*stored.term_weights or ())._asdict() if stored.method == "vincs" else {}
         return ProbeConfig(
             stored.method,
@@ -74,8 +77,34 @@ class Probe:
         layer: int | None = None,
         batch_size: int | None = None,
     ) -> Tensor:
-        """P(true) for each statement, at the chosen block or at any other fitted `layer`."""
-        return self._read(model, tokenizer, statements, layer, batch_size, Readout.log_odds).sigmoid().float()
+        """P(true) for each statement, at the chosen block or at any other fitted `layer`.
+
+        It warns if any statement is unlike those that the probe was validated on.
+        """
+        examples = check_statements(statements)
+        found = self._assess(model, tokenizer, examples, layer, batch_size)
+        if places := found.unfamiliar.nonzero()[:, 0].tolist():
+            warnings.warn(
+                f"{len(places)} of {len(examples)} statements are unfamiliar, such as "
+                f"{reprlib.repr(examples[places[0]])}: they are unlike those that the probe was validated on, so their "
+                "scores may be confidently wrong. assess() tells which. To score their kind, fit on it too.",
+                stacklevel=2,
+            )
+        return found.probability
+
+    def assess(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        statements: Iterable[Statement],
+        *,
+        layer: int | None = None,
+        batch_size: int | None = None,
+    ) -> Assessment:
+        """`score`, together with which statements are unlike those that the probe was validated on."""
+        if self._familiarity is None:
+            raise ValueError(f"{CANNOT_TELL} score() works as it did.")
+        return self._assess(model, tokenizer, check_statements(statements), layer, batch_size)
 
     def projections(
         self,
@@ -87,51 +116,47 @@ class Probe:
         batch_size: int | None = None,
     ) -> Tensor:
         """The raw projections after erasure, [examples, templates, 2], with choice 1 the positive one."""
-        return self._read(model, tokenizer, statements, layer, batch_size, Readout.project).float()
-
-    def as_steering_vector(self, *, layer: int | None = None) -> SteeringVector:
-        """The direction towards true, as long as the gap between the class means. It is not calibrated."""
         layer = self._fitted(layer)
-        return SteeringVector({layer: self._readouts[layer].direction * self._readouts[layer].gap})
-
-    def save_pretrained(self, folder: str | os.PathLike[str], *, base_revision: str | None = None) -> None:
-        """`base_revision` pins the base model's commit, where the cache could not tell it."""
-        pinned = {"base_revision": base_revision or self._stored.base_revision}
-        save(to_artifact(self._stored.model_copy(update=pinned), self._readouts), folder)
-
-    def push_to_hub(self, repo_id: str, **options: Unpack[PushOptions]) -> CommitInfo | None:
-        """Upload the probe. The options are those of `SteeredModelForCausalLM.push_to_hub`."""
-        return push({"": to_artifact(self._stored, self._readouts)}, repo_id, **options)
+        chunks = self._activations(model, tokenizer, check_statements(statements), [layer], batch_size)
+        nothing = torch.zeros(0, len(self._templates), 2)
+        return torch.cat([self._readouts[layer].project(x[layer]) for x in chunks] or [nothing]).float()
 
     @classmethod
-    def from_pretrained(cls, probe_id: str | os.PathLike[str], **options: Unpack[HubOptions]) -> Self:
-        """Load from a folder or a Hub repo, with `revision`, `subfolder`, `token` and the cache options."""
-        return cls(*read_probe(Source(probe_id, **options)))
+    def read(cls, source: Source) -> Self:
+        return cls(*storage.read_probe(source))
 
-    def _fitted(self, layer: int | None) -> int:
-        layer = self.layer if layer is None else resolve_layers([layer], self._stored.signature.depth)[0]
-        if layer not in self._readouts:
-            raise ValueError(f"The probe was not fitted at layer {layer}. Choose from {list(self._readouts)}.")
-        return layer
+    def to_artifact(self) -> Artifact:
+        return storage.to_artifact(self.stored, self._readouts, self._familiarity)
 
-    def _read(
+    def _assess(
         self,
         model: Model,
         tokenizer: Tokenizer,
-        statements: Iterable[Statement],
+        examples: Sequence[Statement],
         layer: int | None,
         batch_size: int | None,
-        reduce: Callable[[Readout, Tensor], Tensor],
-    ) -> Tensor:
-        layer = self._fitted(layer)
-        examples = check_statements(statements)
+    ) -> Assessment:
+        layer, familiarity = self._fitted(layer), self._familiarity
+        log_odds, unfamiliar = [torch.zeros(0, dtype=torch.float64)], [torch.zeros(0, dtype=torch.bool)]
+        for x in self._activations(model, tokenizer, examples, sorted({layer, self.layer}), batch_size):
+            log_odds.append(self._readouts[layer].log_odds(x[layer]))
+            if familiarity is not None:
+                unfamiliar.append(familiarity.unfamiliar(x[self.layer]))
+        return Assessment(torch.cat(log_odds).sigmoid().float(), torch.cat(unfamiliar))
+
+    def _activations(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        examples: Sequence[Statement],
+        layers: Sequence[int],
+        batch_size: int | None,
+    ) -> Iterator[dict[int, Tensor]]:
+        """Each layer's [examples, templates, 2, hidden], a chunk of examples at a time."""
         if examples and not self._templates and isinstance(examples[0], str):
             raise ValueError("This probe was fitted on clusters, so it scores lists of (negative, positive) texts.")
-        runner = Runner(model, batch_size=batch_size, blocks=self._stored.blocks)
-        check_same_model(self._stored, describe(model, runner.layout), "probe")
-        tokenizer = text_tokenizer(tokenizer, self._stored.chat_template_kwargs)
-        contrasts = encode_contrasts(tokenizer, examples, self._templates, self._stored.chat, runner.layout)
-        readout, width = self._readouts[layer], runner.layout.width
-        chunks = capture(runner, contrasts, [layer], "last")
-        results = [reduce(readout, chunk.view(len(chunk), -1, 2, width)) for chunk in chunks]
-        return torch.cat(results or [reduce(readout, torch.zeros(0, len(self._templates), 2, width))])
+        stored, runner = self.stored, self._runner(model, batch_size)
+        tokenizer, direct = text_tokenizer(tokenizer, stored.chat_template_kwargs), stored.method == "direct"
+        texts = encode_statements(tokenizer, examples, self._templates, stored.chat, runner.layout, direct=direct)
+        for chunk in capture(runner, texts, layers, "last"):
+            yield dict(zip(layers, chunk.unflatten(1, (-1, 2)).unbind(dim=3), strict=True))

@@ -1,9 +1,11 @@
 """Turn a direction at one layer into oriented, calibrated probabilities, and measure those."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from hf_icv.linalg.leace import Eraser
 from hf_icv.records import Record
@@ -90,3 +92,8 @@ def earliest_informative(aurocs: dict[int, float]) -> int:
     """The first layer whose AUROC − ½ reaches 95% of the best layer's."""
     best = max(aurocs.values()) - 0.5
     return min(layer for layer, area in aurocs.items() if area - 0.5 >= min(best, _INFORMATIVE * best))
+
+
+def best_predicting(log_odds: Mapping[int, Tensor], labels: Tensor) -> int:
+    """The layer with the least log loss. Unlike the AUROC, that tells apart layers which all separate the classes."""
+    return min(log_odds, key=lambda layer: float(binary_cross_entropy_with_logits(log_odds[layer], labels)))

@@ -2,31 +2,60 @@
 
 import random
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_FEWEST_PER_CLASS = 2  # one to fit on and one to validate
 _WANTED_PER_CLASS = 5  # with fewer held out, not even a perfect layer can be told from chance
 
 
-def hold_out(examples: Sequence[Hashable], labels: Tensor, share: float, seed: int) -> Tensor:
-    """A mask of validation examples, drawn from each class alike. Repeats of an example stay together."""
-    label_of: dict[Hashable, float] = {}
-    for index, (example, label) in enumerate(zip(examples, labels.tolist(), strict=True)):
-        if label in (0, 1) and label_of.setdefault(example, label) != label:
-            raise ValueError(f"statements[{index}] repeats an earlier one with the opposite label. Keep one.")
-    classes = [[example for example in label_of if label_of[example] == label] for label in (0, 1)]
+class Split(NamedTuple):
+    """Two masks over the examples."""
+
+    held_out: Tensor
+    checked: Tensor
+    """Among those, one labelled example of each family, since copies are no further evidence."""
+
+
+def hold_out(
+    examples: Sequence[Hashable],
+    labels: Tensor,
+    share: float,
+    seed: int,
+    families: Sequence[Hashable] | None = None,
+    *,
+    what: str = "statements",
+    fewest: int = 2,
+) -> Split:
+    """Draw from each class alike. Repeats of an example stay together, as do those of one family and label.
+
+    Each class needs `fewest` families. With two, one is fitted on and one validates.
+    """
+    first: dict[Hashable, int] = {}
+    known = labels.tolist()
+    for index, example in enumerate(examples):
+        if known[index] in (0, 1) and known[first.setdefault(example, index)] != known[index]:
+            raise ValueError(f"{what}[{index}] repeats an earlier one with the opposite label. Keep one.")
+    leaders: dict[Hashable, int] = {}
+    leader_of = {
+        example: leaders.setdefault(((families or examples)[index], known[index]), index)
+        for example, index in first.items()
+    }
+    classes = [[index for index in leaders.values() if known[index] == label] for label in (0, 1)]
     counts = [len(members) for members in classes]
-    if min(counts) < _FEWEST_PER_CLASS:
+    if min(counts) < fewest:
         problem = "The labels hold one class only" if min(counts) == 0 < max(counts) else "Too few examples"
         raise ValueError(
-            f"{problem}: {counts[0]} false and {counts[1]} true. A probe needs at least {_FEWEST_PER_CLASS} "
+            f"{problem}: {counts[0]} false and {counts[1]} true. A probe needs at least {fewest} "
             "distinct examples of both classes to fit and validate, and some dozens to be of use."
         )
     generator = random.Random(seed)
-    held: set[Hashable] = set()
+    held: set[int] = set()
     for members in classes:
         count = max(round(share * len(members)), min(len(members) // 2, _WANTED_PER_CLASS))
         held.update(generator.sample(members, min(count, len(members) - 1)))
-    return torch.tensor([example in held for example in examples])
+    return Split(
+        torch.tensor([leader_of.get(example) in held for example in examples]),
+        torch.tensor([index in held for index in range(len(examples))]),
+    )

@@ -41,6 +41,9 @@ _PARAPHRASES = (
     "I once read the following: {statement}",
 )
 
+CHAT_QUESTION = Template("Is this statement true? Answer Yes or No.\n\n{statement}", "No", "Yes")
+PLAIN_QUESTION = Template("True or false? {statement}\nAnswer:", " False", " True")
+
 STYLES: dict[str, tuple[Template, ...]] = {
     "default": _DEFAULT,
     # Free-form: the wording and the answers both vary.
@@ -48,7 +51,7 @@ STYLES: dict[str, tuple[Template, ...]] = {
         _DEFAULT[0],
         Template("{statement} Is that right? Answer:", " No", " Yes"),
         Template("{statement} The claim above is", " incorrect", " correct"),
-        Template("True or false? {statement}\nAnswer:", " False", " True"),
+        PLAIN_QUESTION,
         Template("A student wrote: {statement} The teacher marked it", " wrong", " right"),
         Template("Fact check: {statement}\nVerdict:", " inaccurate", " accurate"),
     ),
@@ -57,8 +60,6 @@ STYLES: dict[str, tuple[Template, ...]] = {
         Template(f"Statement: {text}\n\nIs the statement factually correct?", " No", " Yes") for text in _PARAPHRASES
     ),
 }
-
-CHAT_QUESTION = Template("Is this statement true? Answer Yes or No.\n\n{statement}", "No", "Yes")
 
 
 def check_templates(templates: str | Iterable[TemplateLike]) -> tuple[Template, ...]:

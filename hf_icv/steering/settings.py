@@ -115,8 +115,8 @@ class Settings:
         later = (setting for setting in fields(self) if setting.name not in _ALWAYS_STORED)
         return {each.name: getattr(self, each.name) for each in later if getattr(self, each.name) != each.default}
 
-    def digest(self, vector: SteeringVector, depth: int) -> str:
-        """Changes with anything that changes what the adapter does. Saved evaluations name it, so it is fixed."""
+    def digest(self, vector: SteeringVector, depth: int, more: bytes = b"") -> str:
+        """Of these settings, the vector and `more`. Saved evaluations name it, so it is fixed."""
         layers = self.layers_among(list(vector.directions), depth)
         text = "({strength}, {scale}, '{rule}', {layers}, '{tokens}', {decay})".format_map(
             vars(self) | {"layers": layers, "decay": spell_decay(self.decay)}
@@ -124,7 +124,7 @@ class Settings:
         if later := self.later_changes():
             text += json.dumps(later, sort_keys=True)
         directions = b"".join(row.numpy().tobytes() for row in vector.directions.values())
-        return hashlib.sha256(text.encode() + directions).hexdigest()[:16]
+        return hashlib.sha256(text.encode() + directions + more).hexdigest()[:16]
 
     def to_stored(self) -> dict[str, Any]:
         """As the fields of `config.json`."""

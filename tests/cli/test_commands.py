@@ -10,9 +10,10 @@ import torch
 from transformers import AutoTokenizer
 from typer.main import get_command
 
-from hf_icv import LinearDecay, Probe, SteeredModelForCausalLM, StepDecay, fit_icv
+from hf_icv import ConceptProbe, LinearDecay, Probe, SteeredModelForCausalLM, StepDecay, fit_icv
 from hf_icv.cli.app import app, main
 from hf_icv.cli.inputs import Reader
+from tests.support.concepts import texts_and_labels
 from tests.support.tiny import LABELS, PAIRS, STATEMENTS, generate
 
 HOSTILE = "=1+1 [bold]x[/bold] [/nope] \x1b[2J\x9b"
@@ -95,6 +96,43 @@ def test_probe_fit_and_score_equal_the_library(run, saved_model):
     assert [(row["statement"], row["label"]) for row in rows] == list(zip(STATEMENTS, LABELS, strict=True))
     expected = probe.score(saved_model, AutoTokenizer.from_pretrained("base"), STATEMENTS)
     assert torch.equal(torch.tensor([row["p_true"] for row in rows]), expected)
+
+
+def test_probe_score_marks_unfamiliar_statements_and_reads_questions_with_answers(run, saved_model):
+    pairs = [(f"Is {statement}", "Yes") for statement in STATEMENTS]
+    write(
+        "answers.csv", [("question", "answer", "label"), *((*pair, n) for pair, n in zip(pairs, LABELS, strict=True))]
+    )
+    write("new.csv", [("asked", "said"), pairs[0], ("WHY NOT?", "Zebras, mostly!")])
+    run("probe fit answers.csv --model base --out p --layers 2")
+    output = run("probe score p new.csv --question asked --text said --json --out scores.csv")
+    rows = json.loads(output.out)
+    assert [(row["answer"], row["unfamiliar"]) for row in rows] == [("Yes", False), ("Zebras, mostly!", True)]
+    assert "1 of 2 statements are unlike" in output.err
+    assert Path("scores.csv").read_text("utf-8-sig").splitlines()[0] == '"question","answer","p_true","unfamiliar"'
+    expected = Probe.from_pretrained("p").score(saved_model, AutoTokenizer.from_pretrained("base"), pairs[:1])
+    assert rows[0]["p_true"] == pytest.approx(float(expected), abs=1e-5)
+    assert "--tokens is for concept probes" in run("probe score p answers.csv --tokens", status=2).err
+
+
+def test_probe_score_says_that_an_old_probe_cannot_tell(run):
+    folder = Path(__file__).parents[1] / "fixtures/release-1"
+    output = run("probe score", str(folder / "probe"), "statements.csv", "--json", "--model", str(folder / "base"))
+    assert list(json.loads(output.out)[0]) == ["statement", "p_true", "label"]
+    assert "without the means to tell" in output.err
+
+
+def test_a_concept_probe_is_fitted_and_scores_texts_and_tokens(run, saved_model):
+    write("digits.csv", [("text", "label"), *zip(*texts_and_labels(60), strict=True)])
+    write("new.csv", [("text",), ("abc 7777",), (HOSTILE,)])
+    run("probe fit digits.csv --model base --out p --concept digits")
+    probe, tokenizer = ConceptProbe.from_pretrained("p"), AutoTokenizer.from_pretrained("base")
+    rows = json.loads(run("probe score p new.csv --json --tokens").out)
+    assert [row["probability"] for row in rows] == probe.score(saved_model, tokenizer, ["abc 7777", HOSTILE]).tolist()
+    assert list(map(tuple, rows[0]["tokens"])) == probe.score_tokens(saved_model, tokenizer, "abc 7777")
+    assert r"=1+1 [bold]x[/bold] [/nope] \x1b[2J\x9b" in run("probe score p new.csv --tokens").out
+    assert "are for truth probes" in run("probe fit digits.csv --model base --out q --concept a --chat", status=2).err
+    assert "Refusing to overwrite" in run("probe fit statements.csv --model base --out p", status=1).err
 
 
 def test_users_text_stays_text_in_a_terminal_and_a_spreadsheet(run):

@@ -77,3 +77,36 @@ def test_a_title_that_could_be_data_is_not_skipped_silently(read):
 
 def test_a_list_of_lines_may_start_with_its_name(read):
     assert read("statement\nOslo is cold.\n", "a.txt") == (["Oslo is cold."], [None])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.csv", "question,answer,label\nWhy?,So.,1\n", {}),
+        ("a.csv", "Quiz\n\nLabel;Response;Prompt\nyes;So.;Why?\n", {}),
+        ("a.jsonl", '{"question": "Why?", "reply": "So.", "label": true}', {}),
+        ("a.csv", "q,answer,label\nWhy?,So.,1\n", {"question": "q"}),
+        ("a.csv", "q,a,ok\nWhy?,So.,1\n", {"question": "q", "text": "a", "label": "ok"}),
+        ("a.csv", "Why?,So.,1\n", {"question": 1, "text": 2, "label": 3, "header": False}),
+    ],
+)
+def test_questions_with_answers(read, name, content, options):
+    assert read(content, name, **options) == ([("Why?", "So.")], [1])
+
+
+def test_a_column_of_statements_or_one_that_is_named_comes_before_questions(read):
+    assert read("question,answer,statement\nWhy?,So.,It is so.\n") == (["It is so."], [None])
+    assert read("question,answer\nWhy?,So.\n", text="answer") == (["So."], [None])
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("question,answer\n,So.\n", {}, "the question is empty"),
+        ("question,answer,reply\nWhy?,So.,No.\n", {}, "does not say which column"),
+        ("question,answer\nWhy?,So.\n", {"question": "answer"}, "both question and answer"),
+    ],
+)
+def test_questions_that_cannot_be_read_are_named(read, content, options, message):
+    with pytest.raises(ValueError, match=message):
+        read(content, **options)

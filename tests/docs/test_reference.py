@@ -19,29 +19,37 @@ from hf_icv.fitting.dose import DoseCurve
 from hf_icv.fitting.fitted import Recipe
 from hf_icv.linalg.leace import Eraser
 from hf_icv.models.identity import Signature
+from hf_icv.probes.probe import Assessment
 from hf_icv.probes.readout import Figures
-from hf_icv.probes.storage import Validation
 from hf_icv.probes.templates import Template
+from hf_icv.probes.validation import Validation
 from hf_icv.probes.vincs import Weights
 from hf_icv.reports.report import Estimate, Report, Result, Sample
 from tests.support.hub import ROOT
 
 PAGE = (ROOT / "docs/reference.md").read_text()
 RETURNED = (DoseCurve, Recipe, Signature, Report, Result, Estimate, Sample)
-RETURNED_BY_PROBES = (Validation, Figures, Template, Weights, Eraser)
+RETURNED_BY_PROBES = (Assessment, Validation, Figures, Template, Weights, Eraser)
 EXPORTED = {name: getattr(hf_icv, name) for name in hf_icv.__all__}
 PUBLIC = EXPORTED | {kind.__name__: kind for kind in (*RETURNED, *RETURNED_BY_PROBES)}
 
 # Only the library and transformers call these.
 PLUMBING = {
+    "ConceptProbe.__init__",
+    "ConceptProbe.as_gate",
+    "ConceptProbe.read",
+    "ConceptProbe.to_artifact",
     "Eraser.fit_",
     "Eraser.identity",
     "Probe.__init__",
+    "Probe.read",
+    "Probe.to_artifact",
     "Record.parse",
     "SteeringConfig.base",
     "SteeringConfig.belong_to",
     "SteeringConfig.bound_to",
     "SteeringConfig.carried_onto",
+    "SteeringConfig.digest",
     "SteeringConfig.from_dict",
     "SteeringConfig.from_stored",
     "SteeringConfig.layers_among",

@@ -5,13 +5,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForCausalLM
 
-from tests.support.tiny import make_model, make_tokenizer
+from tests.support.tiny import make_model, make_tokenizer, steer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SHOWN = {
     "quickstart.py": "Strength -1",
     "probe.py": "  Lyon is in Japan.",
+    "check_replies.py": "P(right) ",
     "rewrite.py": "  steered: ",
     "arithmetic.py": "seaside - cheerful: 'When I opened",
     "decay.py": "decaying: 'Here is",
@@ -35,7 +37,7 @@ def run_example(name, *arguments):
 
 
 def test_every_example_is_run():
-    assert {path.name for path in EXAMPLES.glob("*.py")} == {*SHOWN, "share.py"}
+    assert {path.name for path in EXAMPLES.glob("*.py")} == {*SHOWN, "gate.py", "share.py"}
 
 
 @pytest.mark.filterwarnings("ignore:No layer beats chance")
@@ -45,6 +47,15 @@ def test_an_example_runs(name, roomy_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [])
     run_example(name, f"--model={roomy_folder}", *["--no-topic-check"] * (name == "chat.py"))
     assert SHOWN[name] in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:.*beats? chance")
+def test_a_probe_gates_a_saved_adapter(roomy_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [])
+    steer(AutoModelForCausalLM.from_pretrained(roomy_folder)).save_pretrained("adapter")
+    run_example("gate.py", "--adapter=adapter")
+    assert capsys.readouterr().out.count("P(medical) ") == 4
 
 
 def test_sharing_pushes_a_card_with_evidence(hub, roomy_folder, tmp_path):

@@ -1,5 +1,6 @@
 """The product's main jobs on real models, with an outside judge."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 from sklearn.metrics import roc_auc_score
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline, set_seed
 
-from hf_icv import ProbeConfig, SteeredModelForCausalLM, fit_probe, read_pairs, read_statements
+from hf_icv import ProbeConfig, SteeredModelForCausalLM, fit_concept_probe, fit_probe, read_pairs, read_statements
+from tests.support.concepts import as_chat
 
 pytestmark = pytest.mark.pretrained
 
@@ -43,7 +45,20 @@ def test_strength_moves_the_share_of_positive_continuations_both_ways(tmp_path):
 def test_a_probe_tells_new_true_statements_from_false_ones():
     model, tokenizer = load("HuggingFaceTB/SmolLM2-360M-Instruct")
     statements, labels = read_statements(DATA / "statements.csv")
-    fitted, tested = slice(90), range(90, 120)
-    probe = fit_probe(model, tokenizer, statements[fitted], labels[fitted], config=ProbeConfig(layers=range(16, 26)))
-    scores = probe.score(model, tokenizer, [statements[index] for index in tested])
-    assert roc_auc_score([labels[index] for index in tested], scores) > 0.85
+    probe = fit_probe(model, tokenizer, statements[:120], labels[:120], config=ProbeConfig(layers=range(16, 22)))
+    found = probe.assess(model, tokenizer, [*statements[120:160], "Two plus two is five."])
+    assert roc_auc_score(labels[120:160], found.probability[:-1]) > 0.85
+    assert found.unfamiliar[:-1].sum() <= 4
+    assert found.unfamiliar[-1] or found.probability[-1] < 0.5
+
+
+def test_a_concept_probe_from_strings_finds_its_topic_under_a_system_prompt():
+    model, tokenizer = load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    probe = fit_concept_probe(model, tokenizer, *read_statements(DATA / "medical.csv"), name="medical", layers=[12, 16])
+    topics = json.loads((DATA.parents[1] / "benchmarks/data/topics.json").read_text())
+    system = "You help the customers of a bicycle shop. Never quote a price, and keep each reply under fifty words."
+    scores = [
+        probe.score(model, tokenizer, [as_chat(text, system) for text in topics[n][:20]]) for n in ("medical", "other")
+    ]
+    assert (scores[0] > 0.5).sum() >= 18
+    assert (scores[1] > 0.5).sum() <= 2

@@ -45,6 +45,7 @@ def test_the_earliest_layer_within_95_percent_of_the_best_is_chosen():
 
 def test_the_split_is_stratified_and_keeps_repeats_together():
     labels = torch.tensor([0.0] * 30 + [1.0] * 60 + [torch.nan] * 10).repeat(2)
-    held = hold_out([*range(100)] * 2, labels, 0.2, seed=0)
+    held, checked = hold_out([*range(100)] * 2, labels, 0.2, seed=0)
     assert torch.equal(held[:100], held[100:])
+    assert torch.equal(checked, held & (torch.arange(200) < 100))
     assert [int(part.sum()) for part in held[:100].split([30, 60, 10])] == [6, 12, 0]

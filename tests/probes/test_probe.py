@@ -15,7 +15,7 @@ from hf_icv.probes.dataset import prepare
 from tests.support.oracles import block_outputs, cosine
 from tests.support.tiny import LABELS, STATEMENTS, VOCABULARY, assert_close, make_model, make_tokenizer, steer
 
-pytestmark = pytest.mark.filterwarnings("ignore:No layer beats chance")
+pytestmark = pytest.mark.filterwarnings("ignore:No layer beats chance", "ignore:.* statements are unfamiliar")
 
 TEMPLATES = [("{statement} Is it?", " no", " yes"), "So {statement}"]
 CLUSTERS = [[(f"{s} no", f"{s} yes"), (f"Not {s}", f"So {s}")] for s in STATEMENTS]
@@ -213,6 +213,9 @@ def test_a_damaged_probe_is_refused(model, tokenizer, tmp_path, changes, message
         (STATEMENTS, LABELS, {"templates": ["Is it true?"]}, "lacks the placeholder"),
         (STATEMENTS, LABELS, {"templates": [("{statement}", " é", " è")]}, "tokenize alike"),
         (STATEMENTS, LABELS, {"chat": True}, "needs a chat template"),
+        (CLUSTERS, LABELS, {"method": "direct"}, "not clusters"),
+        (STATEMENTS, LABELS, {"method": "direct", "erase": "choice"}, "erases none"),
+        (STATEMENTS, None, {"method": "direct"}, "learns from labels alone"),
         (STATEMENTS, None, {"method": "mean_diff"}, "learns from labels alone"),
     ],
 )

@@ -43,7 +43,7 @@ def transfer(
         ]
         for name, rows in sets.items()
     }
-    held = hold_out(contrasts["fit"], labels["fit"], _VALIDATION, seed)
+    held = hold_out(contrasts["fit"], labels["fit"], _VALIDATION, seed).held_out
     entries = {name: cache.entry(texts) for name, texts in contrasts.items()}
 
     scores = {}

@@ -26,15 +26,17 @@ def sweep_weights(
     """Fit on 60% of the labelled statements and all others, choose layers on 20%, and test on the rest."""
     if all(label is None for label in labels):
         raise ValueError("A sweep needs labels, to supervise with and to measure against. Label some statements.")
-    data = prepare(runner, tokenizer, statements, labels, replace(config, validation=0.4))
-    held = (data.held_out & ~data.labels.isnan()).nonzero()[:, 0]
-    tested = hold_out([data.contrasts[row] for row in held], data.labels[held], 0.5, config.seed)
+    data = prepare(runner, tokenizer, statements, labels, replace(config, method="vincs", validation=0.4))
+    held = data.checked.nonzero()[:, 0]
+    tested = hold_out([data.contrasts[row] for row in held], data.labels[held], 0.5, config.seed).held_out
     train, validation, test, candidates = ~data.held_out, held[~tested], held[tested], swept_candidates()
 
     def work(x: Tensor) -> LayerScores:
         fit = LayerFit(x[train], data.labels[train], data.erase, device=runner.device)
         return score_layer(fit, candidates, [x[validation], x[test]])
 
-    board = Scoreboard(data.map_layers(work), data.labels[validation], {"held-out": data.labels[test]}, config.seed)
+    with data.activations() as activations:
+        scores = data.map_layers(activations, work)
+    board = Scoreboard(scores, data.labels[validation], {"held-out": data.labels[test]}, config.seed)
     own = answer_log_odds(runner, [data.contrasts[row] for row in test])
     return board.comparison(int(train.sum()), {"held-out": own})

@@ -1,0 +1,74 @@
+"""`ConceptProbe`: find a property in texts and chats, token by token."""
+
+from collections.abc import Iterable
+from numbers import Real
+from typing import Self
+
+from torch import Tensor
+
+from hf_icv.hub.fetch import Source
+from hf_icv.hub.format import Artifact
+from hf_icv.models.chat import text_tokenizer
+from hf_icv.models.core import Model, Tokenizer
+from hf_icv.models.prompts import Prompt
+from hf_icv.probes import storage
+from hf_icv.probes.base import BaseProbe
+from hf_icv.probes.gate import Gate, StoredGate
+from hf_icv.probes.storage import StoredConcept
+from hf_icv.probes.tokens import check_texts, encode_texts, peak_probabilities, split_into_pieces, token_probabilities
+from hf_icv.text.highlight import TokenScores
+
+
+class ConceptProbe(BaseProbe[StoredConcept]):
+    """A detector of a yes-or-no property, from `fit_concept_probe` or `ConceptProbe.from_pretrained`."""
+
+    def __repr__(self) -> str:
+        area = self.validation.layers[self.layer].auroc
+        return f"ConceptProbe(name={self.name!r}, layer={self.layer}, validation_auroc={area:.3f})"
+
+    @property
+    def name(self) -> str:
+        """What it detects."""
+        return self.stored.name
+
+    def score(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        texts: Iterable[Prompt],
+        *,
+        layer: int | None = None,
+        batch_size: int | None = None,
+    ) -> Tensor:
+        """The probability that each text or chat has the concept, which is that of its highest token."""
+        runner, tokenizer = self._runner(model, batch_size), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
+        encoded = encode_texts(tokenizer, check_texts(texts), runner.layout)
+        return peak_probabilities(runner, encoded, *self._reading(layer))
+
+    def score_tokens(
+        self, model: Model, tokenizer: Tokenizer, text: Prompt, *, layer: int | None = None
+    ) -> TokenScores:
+        """A list of `(piece, probability)`, whose pieces join to the text, or to the chat as its template shows it."""
+        runner, tokenizer = self._runner(model, None), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
+        encoded = encode_texts(tokenizer, check_texts([text]), runner.layout)
+        (scores,) = token_probabilities(runner, encoded, *self._reading(layer))
+        return TokenScores((piece, float(scores[places].max())) for piece, places in split_into_pieces(tokenizer, text))
+
+    def as_gate(self, threshold: float) -> Gate:
+        """What an adapter needs to score prompts at the chosen block."""
+        if isinstance(threshold, bool) or not isinstance(threshold, Real) or not 0 <= float(threshold) <= 1:
+            raise ValueError(f"threshold is a probability from 0 to 1, such as 0.5, not {threshold!r}.")
+        layer, scorer, intercept = self._reading(None)
+        return Gate(StoredGate(name=self.name, threshold=float(threshold), layer=layer, intercept=intercept), scorer)
+
+    @classmethod
+    def read(cls, source: Source) -> Self:
+        return cls(*storage.read_concept(source))
+
+    def to_artifact(self) -> Artifact:
+        return storage.to_artifact(self.stored, self._readouts)
+
+    def _reading(self, layer: int | None) -> tuple[int, Tensor, float]:
+        """The block, and the scorer and intercept that give a token's log-odds there."""
+        readout = self._readouts[layer := self._fitted(layer)]
+        return layer, readout.scorer * readout.slope, readout.intercept

@@ -1,0 +1,51 @@
+"""Tell whether a statement is like those that a probe was validated on, from its activations."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from hf_icv.linalg.ridge import spread_of
+
+_AXES = 16
+TEMPLATES = 2  # further ones are paraphrases, and would only add to the file
+_MOST_ROWS = 1024
+# On statements of one form, the held-out ones' ninth decile times this flags a few in a hundred. Other forms lie at
+# twice that decile or more.
+_QUANTILE, _MARGIN = 0.9, 1.3
+
+
+@dataclass(frozen=True)
+class Familiarity:
+    """The main axes along which the fitted statements vary, and how far from those a familiar one may lie.
+
+    Activations are [examples, templates, 2, hidden].
+    """
+
+    centre: Tensor
+    spread: Tensor
+    axes: Tensor
+    limit: float
+
+    @classmethod
+    def fit(cls, fitted: Tensor, held_out: Tensor) -> Self:
+        """The limit comes from held-out statements, since the fitted ones lie closer to their own axes."""
+        rows = _rows(fitted[torch.linspace(0, len(fitted) - 1, min(len(fitted), _MOST_ROWS)).round().long()])
+        centre, spread = rows.mean(dim=0), spread_of(rows)
+        axes = torch.linalg.svd((rows - centre) / spread, full_matrices=False).Vh[: min(_AXES, len(rows) // 2)]
+        unbounded = cls(centre, spread, axes.contiguous(), 0.0)
+        return replace(unbounded, limit=_MARGIN * float(unbounded.distances(held_out).quantile(_QUANTILE)))
+
+    def distances(self, x: Tensor) -> Tensor:
+        """The length of what the axes leave unexplained, in standard deviations."""
+        rows = (_rows(x) - self.centre) / self.spread
+        lengths: Tensor = torch.linalg.vector_norm(rows - rows @ self.axes.T @ self.axes, dim=1)
+        return lengths
+
+    def unfamiliar(self, x: Tensor) -> Tensor:
+        return self.distances(x) > self.limit
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x[:, :TEMPLATES].flatten(1)

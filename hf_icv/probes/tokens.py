@@ -1,0 +1,81 @@
+"""Read a concept at each token. A text has it if any token does, so a long prompt around it dilutes nothing."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from hf_icv.models.capture import map_tokens
+from hf_icv.models.chat import render_chat
+from hf_icv.models.core import Tokenizer
+from hf_icv.models.encoding import check_fits, encode_chat, encode_whole
+from hf_icv.models.layout import Layout
+from hf_icv.models.prompts import Prompt, is_messages
+from hf_icv.models.runner import Runner
+from hf_icv.probes.contrasts import check_one_stack
+
+
+def check_texts(texts: Iterable[Prompt]) -> list[Prompt]:
+    if isinstance(texts, str) or is_messages(texts):
+        raise TypeError("texts must be a list, not one text or one chat. Put it in a list.")
+    checked = list(texts)
+    for index, text in enumerate(checked):
+        if not (text.strip() if isinstance(text, str) else is_messages(text)):
+            raise ValueError(f"texts[{index}] is neither a text that is not empty, nor a list of chat messages.")
+    return checked
+
+
+def encode_texts(tokenizer: Tokenizer, texts: Sequence[Prompt], layout: Layout) -> list[tuple[int, ...]]:
+    """The very tokens that a model is given for each, so that a gate reads what `score` does."""
+    check_one_stack(layout)
+    encoded = []
+    for index, text in enumerate(texts):
+        ids = encode_whole(tokenizer, text, chat=False) if isinstance(text, str) else encode_chat(tokenizer, text)
+        if not ids:
+            raise ValueError(f"texts[{index}] gives no tokens. Check that the tokenizer belongs to the model.")
+        check_fits(len(ids), layout.context, f"texts[{index}]")
+        encoded.append(ids)
+    return encoded
+
+
+def along(hidden: Tensor, directions: Tensor) -> Tensor:
+    """Each token is taken at length 1, since some, such as the first, are a hundred times as long as the rest."""
+    return normalize(hidden, dim=-1) @ directions.to(hidden)
+
+
+def token_probabilities(
+    runner: Runner, texts: Sequence[tuple[int, ...]], layer: int, scorer: Tensor, intercept: float
+) -> list[Tensor]:
+    """[tokens] for each text."""
+    found = map_tokens(runner, texts, [layer], lambda _, hidden: along(hidden, scorer))
+    return [(projections[0] + intercept).sigmoid() for projections in found]
+
+
+def peak_probabilities(
+    runner: Runner, texts: Sequence[tuple[int, ...]], layer: int, scorer: Tensor, intercept: float
+) -> Tensor:
+    """[texts]: the highest of each one's tokens."""
+    each = token_probabilities(runner, texts, layer, scorer, intercept)
+    return torch.tensor([float(tokens.max()) for tokens in each], dtype=torch.float32, device="cpu")
+
+
+def split_into_pieces(tokenizer: Tokenizer, text: Prompt) -> list[tuple[str, list[int]]]:
+    """The text, or the chat as its template shows it, in pieces with the places of their tokens.
+
+    Tokens that are parts of one character share a piece. What the tokenizer skips goes with the next piece.
+    """
+    if not tokenizer.is_fast:
+        raise ValueError(f"{type(tokenizer).__name__} does not tell where its tokens lie in a text. Use score instead.")
+    shown = text if isinstance(text, str) else render_chat(tokenizer, text)
+    output = tokenizer(shown, add_special_tokens=isinstance(text, str), return_offsets_mapping=True, verbose=False)
+    starts, places, done = [], [], 0
+    for place, (start, end) in enumerate(output["offset_mapping"]):
+        if end > done and start >= done:
+            starts.append(done)
+            places.append([place])
+        elif end > start:
+            places[-1].append(place)
+        done = max(done, end)
+    ends = [*starts[1:], len(shown)]
+    return [(shown[start:end], tokens) for start, end, tokens in zip(starts, ends, places, strict=False)]

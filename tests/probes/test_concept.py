@@ -1,0 +1,129 @@
+import io
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from rich.console import Console
+from sklearn.metrics import roc_auc_score
+from tokenizers import ByteLevelBPETokenizer
+from transformers import AutoModel, PreTrainedTokenizerFast
+
+from hf_icv import ConceptProbe, Probe, SteeredModelForCausalLM, SteeringConfig, fit_concept_probe
+from hf_icv.text.highlight import TokenScores
+from tests.support.concepts import as_chat, fit_digits, texts_and_labels
+from tests.support.oracles import block_outputs, cosine
+from tests.support.tiny import VOCABULARY, assert_close, make_model, make_tokenizer, steer
+
+TEXTS, LABELS = texts_and_labels(40, seed=1)
+
+
+@pytest.fixture
+def tokenizer():
+    return make_tokenizer(chat=True)
+
+
+@pytest.fixture
+def probe(model, tokenizer):
+    return fit_digits(model, tokenizer)
+
+
+@pytest.mark.parametrize("form", [str, as_chat])
+def test_a_probe_from_strings_finds_the_concept_in_new_texts_and_chats(model, tokenizer, probe, form):
+    scores = probe.score(model, tokenizer, map(form, TEXTS))
+    assert probe.validation.beats_chance
+    assert roc_auc_score(LABELS, scores) > 0.95
+    assert scores[::2].median() < 0.5 < scores[1::2].median()
+
+
+def test_it_fits_on_chats_and_on_a_headless_model(base_folder, tokenizer):
+    headless, (texts, labels) = AutoModel.from_pretrained(base_folder), texts_and_labels(60)
+    chats = [[*as_chat("Say it."), {"role": "assistant", "content": text}] for text in texts + TEXTS]
+    probe = fit_concept_probe(headless, tokenizer, chats[:60], torch.tensor(labels), name="digits")
+    assert roc_auc_score(LABELS, probe.score(headless, tokenizer, chats[60:])) > 0.95
+
+
+def test_a_token_scores_by_its_unit_activation_and_a_text_as_its_highest_token(model, tokenizer, probe, tmp_path):
+    probe.save_pretrained(tmp_path)
+    stored, text = probe.to_artifact(), "ab 777 cd"
+    scalars, scorer = stored.header.readouts[1], stored.tensors["scorers.1"].double()
+    hidden = torch.as_tensor(block_outputs(model, [VOCABULARY[char] for char in text])[1]).double()
+    expected = (scalars.slope * (hidden / hidden.norm(dim=1, keepdim=True)) @ scorer + scalars.intercept).sigmoid()
+
+    pieces, scores = zip(*probe.score_tokens(model, tokenizer, text, layer=1), strict=True)
+    assert pieces == tuple(text)
+    assert_close(torch.tensor(scores), expected)
+    assert_close(probe.score(model, tokenizer, [text, "x" * 30], layer=1)[0], expected.max())
+    assert max(probe.score_tokens(model, tokenizer, text), key=lambda entry: entry[1])[0] == "7"
+
+
+@pytest.mark.filterwarnings("ignore:No layer beats chance")
+@pytest.mark.parametrize("text", ["  two  spaces \n", "naïve 🦜 日本語", "<s> a", "a"])
+def test_the_pieces_join_to_the_text_whatever_the_tokens_cut(text):
+    backend = ByteLevelBPETokenizer(trim_offsets=True)
+    backend.train_from_iterator(["two spaces two spaces"], vocab_size=270, special_tokens=["<s>"], show_progress=False)
+    tokenizer, model = PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer), make_model(vocab_size=300)
+    scores = fit_digits(model, tokenizer).score_tokens(model, tokenizer, text)
+    assert "".join(piece for piece, _ in scores) == text
+    assert all(piece and 0 <= score <= 1 for piece, score in scores)
+
+
+def test_special_tokens_get_no_piece_and_a_chat_is_shown_as_it_is_read(model):
+    tokenizer = make_tokenizer(chat=True, bos=True, eos=True)
+    probe = fit_digits(model, tokenizer)
+    assert [piece for piece, _ in probe.score_tokens(model, tokenizer, "a7")] == ["a", "7"]
+    scores = probe.score_tokens(model, tokenizer, as_chat("a7"))
+    assert "".join(piece for piece, _ in scores) == "<s><user>a7</s> <assistant>"
+    assert max(score for _, score in scores) == pytest.approx(float(probe.score(model, tokenizer, [as_chat("a7")])))
+
+
+def test_coloured_text_stays_text():
+    scores = TokenScores([("<script>[red]", 0.0), ("\x1b[2J", 1.0)])
+    assert "&lt;script&gt;[red]</span>" in scores._repr_html_()
+    assert scores._repr_html_().index("#ffffff") < scores._repr_html_().index("#ff8c00")
+    Console(file=(shown := io.StringIO()), force_terminal=True, color_system="truecolor", no_color=False).print(scores)
+    assert "48;2;255;255;255m<script>[red]" in shown.getvalue()
+    assert "48;2;255;140;0m\\x1b[2J" in shown.getvalue()
+
+
+def test_it_reloads_and_its_card_says_what_it_detects(model, tokenizer, tmp_path):
+    probe = fit_concept_probe(model, tokenizer, *texts_and_labels(60), name="<b>digits</b> | *7*")
+    probe.save_pretrained(tmp_path)
+    loaded = ConceptProbe.from_pretrained(tmp_path)
+    assert torch.equal(loaded.score(model, tokenizer, TEXTS), probe.score(model, tokenizer, TEXTS))
+    assert (loaded.name, loaded.layer, loaded.validation) == (probe.name, probe.layer, probe.validation)
+    assert loaded.score(model, tokenizer, []).shape == (0,)
+    assert r"Detects **&lt;b&gt;digits&lt;/b&gt; \| \*7\***" in ModelCard.load(tmp_path / "README.md").text
+    with pytest.raises(ValueError, match=r"is a concept probe, not a probe. Load it with ConceptProbe"):
+        Probe.from_pretrained(tmp_path)
+
+
+def test_its_vector_points_to_the_concept_and_loads_as_an_adapter(model, probe, prompt, tmp_path):
+    def mean(text):
+        return torch.as_tensor(block_outputs(model, [VOCABULARY[char] for char in text])[probe.layer]).mean(dim=0)
+
+    means = torch.stack([mean(text) for text in TEXTS])
+    assert cosine(probe.as_steering_vector().directions[probe.layer], (means[1::2] - means[::2]).mean(dim=0)) > 0.7
+    probe.save_pretrained(tmp_path)
+    (steered := steer(model)).load_adapter(tmp_path, "digits")
+    steered.set_adapter("digits")
+    direct = SteeredModelForCausalLM(model, SteeringConfig(rule="add"), probe.as_steering_vector())
+    assert torch.equal(steered(**prompt).logits, direct(**prompt).logits)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"texts": "One text."}, "must be a list"),
+        ({"texts": as_chat("One chat.")}, "must be a list"),
+        ({"texts": [" ", *TEXTS[1:]]}, r"texts\[0\] is neither"),
+        ({"texts": ["x" * 300, *TEXTS[1:]]}, r"texts\[0\] is 300 tokens long"),
+        ({"texts": [TEXTS[1], *TEXTS[1:]]}, r"texts\[1\] repeats an earlier one with the opposite label"),
+        ({"labels": [None, *LABELS[1:]]}, r"labels\[0\] is missing"),
+        ({"labels": [1] * 40}, "one class only"),
+        ({"labels": [1] * 37 + [0] * 3}, "at least 4"),
+        ({"name": " "}, "name must say"),
+    ],
+)
+def test_bad_input_is_named(model, tokenizer, changes, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fit_concept_probe(model, tokenizer, **{"texts": TEXTS, "labels": LABELS, "name": "digits"} | changes)

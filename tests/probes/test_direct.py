@@ -1,0 +1,116 @@
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
+from sklearn.preprocessing import StandardScaler
+
+from hf_icv import Probe, ProbeConfig, fit_probe
+from hf_icv.linalg.ridge import discriminant, fit_ridge
+from hf_icv.models.runner import Runner
+from hf_icv.probes.dataset import prepare
+from hf_icv.probes.direct import DirectReadout
+from tests.support.oracles import block_outputs, cosine
+from tests.support.tiny import LABELS, STATEMENTS, VOCABULARY, assert_close, make_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore:No layer beats chance", "ignore:.* statements are unfamiliar")
+
+
+@pytest.mark.parametrize("shape", [(12, 40), (40, 12)])
+def test_ridge_and_its_left_out_predictions_match_scikit_learn(shape):
+    generator = np.random.default_rng(0)
+    x, y = generator.normal(size=shape), generator.normal(size=shape[0])
+    x, y = x - x.mean(0), y - y.mean()
+    weights, unseen = fit_ridge(torch.tensor(x), torch.tensor(y), 3.0)
+    assert_close(weights, torch.tensor(Ridge(3.0).fit(x, y).coef_), 1e-9)
+    assert_close(unseen, torch.tensor(cross_val_predict(Ridge(3.0), x, y, cv=LeaveOneOut())), 1e-9)
+
+    covariance, gap = np.cov(x.T), generator.normal(size=shape[1])
+    expected = np.linalg.solve(covariance + 2 * covariance.diagonal().mean() * np.eye(shape[1]), gap)
+    assert cosine(discriminant(torch.tensor(gap), torch.tensor(x), 2), torch.tensor(expected)) > 1 - 1e-9
+
+
+def test_it_is_ridge_regression_on_four_readings_of_the_fitted_statements(model, tokenizer):
+    def readings(statement):
+        texts = statement[:-1], statement, f"True or false? {statement}", f"True or false? {statement}\nAnswer:"
+        return np.concatenate([block_outputs(model, [VOCABULARY[char] for char in text])[1, -1] for text in texts])
+
+    probe = fit_probe(model, tokenizer, STATEMENTS, LABELS)
+    fitted = ~prepare(Runner(model), tokenizer, STATEMENTS, LABELS, ProbeConfig()).held_out.numpy()
+    x, count = np.array([readings(statement) for statement in STATEMENTS], dtype=float), fitted.sum()
+    x = StandardScaler().fit(x[fitted]).transform(x) * ((count - 1) / count) ** 0.5
+    expected = torch.tensor(Ridge(2 * x.shape[1]).fit(x[fitted], np.array(LABELS)[fitted]).predict(x))
+
+    projections = probe.projections(model, tokenizer, STATEMENTS, layer=1)
+    assert projections.shape == (len(STATEMENTS), len(probe.config.templates), 2)
+    assert_close(projections.diff()[:, 0, 0], expected - expected[fitted].mean(), 1e-4)
+    scores = probe.score(model, tokenizer, STATEMENTS, layer=1)
+    assert torch.equal(scores.argsort(), expected.argsort())
+    assert probe.validation.layers[1].auroc == pytest.approx(roc_auc_score(np.array(LABELS)[~fitted], scores[~fitted]))
+
+
+def test_a_chat_model_is_read_before_its_answer(model):
+    tokenizer = make_tokenizer(chat=True)
+    texts = prepare(Runner(model), tokenizer, STATEMENTS, LABELS, ProbeConfig()).contrasts[0]
+    question = "<s><user>Is this statement true? Answer Yes or No.\n\n0 > 1."
+    assert [tokenizer.decode(text.ids) for text in texts] == [
+        "0 > 1",
+        "0 > 1.",
+        question,
+        f"{question}</s> <assistant>",
+    ]
+
+
+def test_a_full_stop_and_outer_spaces_change_nothing(model, tokenizer):
+    scores = fit_probe(model, tokenizer, STATEMENTS, LABELS).score(model, tokenizer, ["1 > 2.", "1 > 2", " 1 > 2.\n"])
+    assert_close(scores, scores[:1].expand(3), 1e-6)
+
+
+def test_few_are_confidently_wrong_even_in_the_hardest_kind():
+    generator = torch.Generator().manual_seed(0)
+    labels, gaps = (torch.arange(6000) % 2).double(), torch.tensor([1.5, 4.0, 4.0]).repeat(2000)
+    x = torch.randn(6000, 2, 2, 2, generator=generator) + ((labels - 0.5) * gaps / 8**0.5).view(-1, 1, 1, 1).float()
+    readout, _ = DirectReadout.regress(x[:600], labels[:600])
+    errors = (readout.log_odds(x[600:]).sigmoid() - labels[600:]).abs()
+    assert (errors[::3] > 0.8).double().mean() < 0.05
+    assert (errors[1::3] < 0.2).double().mean() > 0.7
+
+
+@pytest.mark.parametrize(
+    ("labels", "settings", "method"),
+    [
+        (LABELS, {}, "direct"),
+        ([*LABELS[:20], *[None] * 10], {"layers": [1], "seed": 3}, "direct"),
+        (None, {}, "vincs"),
+        (LABELS, {"supervision": 1}, "vincs"),
+        (LABELS, {"erase": ()}, "vincs"),
+        (LABELS, {"chat": True}, "vincs"),
+        (LABELS, {"templates": "random"}, "vincs"),
+        (LABELS, {"method": "direct", "templates": ["A {statement} B", "C {statement} D"]}, "direct"),
+    ],
+)
+def test_the_default_is_direct_unless_contrasts_are_needed_or_asked_for(model, labels, settings, method, tmp_path):
+    tokenizer = make_tokenizer(chat=True)
+    probe = fit_probe(model, tokenizer, STATEMENTS, labels, config=ProbeConfig(**settings))
+    probe.save_pretrained(tmp_path)
+    again = fit_probe(model, tokenizer, STATEMENTS, labels, config=Probe.from_pretrained(tmp_path).config)
+    assert probe.config.method == method
+    assert_close(again.score(model, tokenizer, STATEMENTS), probe.score(model, tokenizer, STATEMENTS))
+
+
+@pytest.mark.parametrize("method", ["direct", "vincs"])
+def test_a_question_with_its_answer_is_a_statement(model, tokenizer, method):
+    pairs = [(f"What is {n}?", "xxxx" if n % 2 else "oooo") for n in range(40)]
+    labels = [n % 2 for n in range(40)]
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        probe = fit_probe(model, tokenizer, pairs, labels, config=ProbeConfig(method, templates="{statement}"))
+    assert roc_auc_score(labels, probe.assess(model, tokenizer, pairs).probability) > 0.95
+    mixed = probe.score(
+        model, tokenizer, [("What is 7?", "xxxx"), ["What is 7?", "xxxx"], ("What is 8?", "xxxx"), "So."]
+    )
+    assert mixed[0] == mixed[1] != mixed[2]
+    with pytest.raises(ValueError, match=r"statements\[0\] is \('What\?', ''\).*\(question, answer\)"):
+        probe.score(model, tokenizer, [("What?", "")])

@@ -1,0 +1,99 @@
+"""A probe knows what it has not seen, and copies are no evidence."""
+
+import dataclasses
+import json
+import random
+import string
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from hf_icv import Probe, ProbeConfig, fit_concept_probe, fit_probe
+from hf_icv.text.copies import families
+
+pytestmark = pytest.mark.filterwarnings("ignore:No layer beats chance")
+
+PAIRS = random.Random(0).sample([(a, b) for a in range(10, 100) for b in range(10, 100) if a != b], 300)
+OWN, OWN_LABELS = [f"{a} > {b}." for a, b in PAIRS], [int(a > b) for a, b in PAIRS]
+OTHER = ["Paris is in France.", "THE SUN IS COLD!", "Cats are not fish, they say.", "Zebra"]
+VARIANTS = (str, str.upper, "{} ".format, "Indeed, {}".format, "{} Really.".format, lambda text: text[:5] + text[6:])
+
+
+@pytest.mark.parametrize("method", ["direct", "vincs", "logistic"])
+def test_other_kinds_are_flagged_and_its_own_kind_is_not(model, tokenizer, method, tmp_path):
+    config = ProbeConfig(method, templates="So {statement}", layers=[2])
+    fit_probe(model, tokenizer, OWN[:200], OWN_LABELS[:200], config=config).save_pretrained(tmp_path)
+    probe = Probe.from_pretrained(tmp_path)
+    found = probe.assess(model, tokenizer, OWN[200:] + OTHER)
+    assert found.unfamiliar.dtype == torch.bool
+    assert found.unfamiliar[:100].sum() <= 10
+    assert found.unfamiliar[100:].all()
+    with pytest.warns(UserWarning, match=f"{int(found.unfamiliar.sum())} of 104 statements are unfamiliar"):
+        assert torch.equal(probe.score(model, tokenizer, OWN[200:] + OTHER), found.probability)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        probe.score(model, tokenizer, [text for text, odd in zip(OWN[200:], found.unfamiliar, strict=False) if not odd])
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        found.unfamiliar = None
+
+
+def test_the_flags_are_the_same_at_any_layer_and_for_no_statements(model, tokenizer):
+    probe = fit_probe(model, tokenizer, OWN[:60], OWN_LABELS[:60])
+    flags = [probe.assess(model, tokenizer, OWN[60:70] + OTHER, layer=layer).unfamiliar.tolist() for layer in range(3)]
+    assert flags[0] == flags[1] == flags[2]
+    assert probe.assess(model, tokenizer, []).unfamiliar.shape == (0,)
+
+
+def test_a_probe_of_the_first_release_says_that_it_cannot_tell():
+    folder = Path(__file__).parents[1] / "fixtures/release-1"
+    model, tokenizer = (auto.from_pretrained(folder / "base") for auto in (AutoModelForCausalLM, AutoTokenizer))
+    with pytest.raises(ValueError, match="saved without the means to tell"):
+        Probe.from_pretrained(folder / "probe").assess(model, tokenizer, OTHER)
+
+
+@pytest.mark.parametrize("damage", ["axes", "spread", "limit"])
+def test_a_damaged_familiarity_is_refused(model, tokenizer, tmp_path, damage):
+    fit_probe(model, tokenizer, OWN[:30], OWN_LABELS[:30]).save_pretrained(tmp_path)
+    tensors, config = load_file(tmp_path / "probe.safetensors"), json.loads((tmp_path / "config.json").read_text())
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    if damage == "axes":
+        del tensors["familiarity.axes"]
+    elif damage == "spread":
+        tensors["familiarity.spread"][0] = 0
+    else:
+        del config["familiarity_limit"]
+    save_file(tensors, tmp_path / "probe.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="do not have the layers and width"):
+        Probe.from_pretrained(tmp_path)
+
+
+def noise(seed, variants):
+    generator = random.Random(seed)
+    words = ["".join(generator.choices(string.ascii_lowercase, k=9)) for _ in range(80)]
+    texts = [f"The {first} is in {second}." for first, second in zip(words[::2], words[1::2], strict=True)]
+    return [vary(text) for text in texts for vary in variants], [n % 2 for n in range(40) for _ in variants]
+
+
+@pytest.mark.parametrize("variants", [[str] * 5, VARIANTS], ids=["repeats", "near copies"])
+@pytest.mark.parametrize("kind", ["direct", "logistic", "concept"])
+def test_copies_do_not_make_noise_beat_chance(model, tokenizer, kind, variants):
+    def fit(texts, labels):
+        if kind == "concept":
+            return fit_concept_probe(model, tokenizer, texts, labels, name="noise")
+        return fit_probe(model, tokenizer, texts, labels, config=ProbeConfig(kind, templates="{statement}"))
+
+    found = [fit(*noise(seed, variants)).validation for seed in range(8)]
+    assert sum(validation.beats_chance for validation in found) <= 1
+    assert {validation.examples for validation in found} == {10}
+
+
+def test_a_family_holds_variants_and_a_shared_template_makes_none():
+    texts, _ = noise(0, VARIANTS)
+    assert families(texts) == [families(texts)[index - index % 6] for index in range(len(texts))]
+    assert len(set(families(texts))) == 40
+    assert len(set(families([f"The statement with the number {n} is right here." for n in range(60)]))) == 60
+    assert families(["a", "A.", "?", "b"]) == [0, 0, 1, 2]

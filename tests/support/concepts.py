@@ -1,0 +1,21 @@
+"""A concept that even a random model can see: a run of sevens somewhere among letters."""
+
+import random
+
+from hf_icv import fit_concept_probe
+
+
+def texts_and_labels(count, seed=0):
+    generator, texts = random.Random(seed), []
+    for index in range(count):
+        before, after = ("".join(generator.choices("abcdefgh ", k=generator.randint(3, 9))) for _ in range(2))
+        texts.append(f"a{before}{'7777' if index % 2 else 'abcd'}{after}.")
+    return texts, [index % 2 for index in range(count)]
+
+
+def as_chat(text, system=None):
+    return [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": text}]
+
+
+def fit_digits(model, tokenizer):
+    return fit_concept_probe(model, tokenizer, *texts_and_labels(80), name="digits")
