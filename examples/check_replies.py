@@ -17,11 +17,16 @@ tokenizer = AutoTokenizer.from_pretrained(arguments.model)
 pairs, labels = read_statements(Path(__file__).parent / "data/answers.csv")  # [(question, answer), ...]
 probe = fit_probe(model, tokenizer, pairs, labels)
 
-countries = ["Croatia", "Uruguay", "Ethiopia", "Qatar", "Tuvalu", "Palau", "Burundi", "Belize", "Nauru", "Lesotho"]
-questions = [f"What is the capital of {country}?" for country in countries] + ["Why is the sky blue?"]
-chat = pipeline("text-generation", model=model, tokenizer=tokenizer, max_new_tokens=24, do_sample=False)
-replies = [chat([{"role": "user", "content": text}])[0]["generated_text"][-1]["content"] for text in questions]
-answers = [reply.partition(". ")[0] for reply in replies]  # one sentence, like those that it was fitted on
+chat = pipeline("text-generation", model=model, tokenizer=tokenizer, max_new_tokens=8, do_sample=False)
+questions, answers = [], []
+for country in ("Croatia", "Uruguay", "Ethiopia", "Qatar", "Tuvalu", "Palau", "Burundi", "Belize", "Nauru", "Lesotho"):
+    questions.append(f"What is the capital of {country}?")
+    # The reply is begun for it, since this small model would often decline.
+    turns = [
+        {"role": "user", "content": questions[-1]},
+        {"role": "assistant", "content": f"The capital of {country} is"},
+    ]
+    answers.append(chat(turns)[0]["generated_text"][-1]["content"].partition(".")[0] + ".")
 
 found = probe.assess(model, tokenizer, zip(questions, answers, strict=True))
 for answer, probability, unfamiliar in zip(answers, found.probability, found.unfamiliar, strict=True):

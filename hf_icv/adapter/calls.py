@@ -57,7 +57,7 @@ def plan_call(
     edits = []
     for name in sorted(multipliers):  # so that the order of activation changes no bit
         adapter, multiplier = roster[name], multipliers[name]
-        if (gate := adapter.config.gate) is not None:
+        if (gate := adapter.config.gate) is not None and multiplier.any():
             multiplier = multiplier * _eagerly(opens)(gate).to(device)
         edits.append(adapter.edit(multiplier))
     return Plan(edits if decay is None else [edit.with_settings(decay=decay) for edit in edits])

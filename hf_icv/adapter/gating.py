@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
@@ -14,11 +14,12 @@ from hf_icv.steering.positions import positions_of
 Prompts: TypeAlias = list[tuple[int, ...]]
 
 _CURE = "Or remove the gate with set_gate(None)."
+_NO_LABEL = -100
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
 def prompts_of_forward(core: Core, args: Sequence[Any], kwargs: Mapping[str, Any], lengths: Tensor | None) -> Prompts:
-    """Each row up to one of the `lengths`, or the whole of it."""
+    """Each row up to one of the `lengths`, or else up to its first label after a prompt, or the whole of it."""
     given = {**inspect.signature(core.forward).bind_partial(*args).arguments, **kwargs}
     ids = _ids(given)
     columns = positions_of(ids, args, kwargs)
@@ -28,7 +29,15 @@ def prompts_of_forward(core: Core, args: Sequence[Any], kwargs: Mapping[str, Any
             f"sequence with prompt_length and no cache. {_CURE}"
         )
     shown = _mask(given, ids)
-    return _texts(core, ids, shown if lengths is None else shown & (columns < lengths))
+    places, labels = given.get("position_ids"), given.get("labels")
+    if _is_like(places, ids) and (shown[:, 1:] & shown[:, :-1] & (places.diff() < 0)).any():
+        raise ValueError(f"A gate decides for a whole row, and these rows hold several texts. Pad, not pack. {_CURE}")
+    if lengths is not None:
+        shown = shown & (columns < lengths)
+    elif _is_like(labels, ids) and core.can_generate():
+        prompt = shown & ((labels.to(ids.device) != _NO_LABEL) & shown).cumsum(dim=1).eq(0)
+        shown = torch.where(prompt.any(dim=1, keepdim=True), prompt, shown)
+    return _texts(core, ids, shown)
 
 
 def prompts_of_generate(core: Core, kwargs: Mapping[str, Any]) -> Prompts:
@@ -52,12 +61,16 @@ def _ids(given: Mapping[str, Any]) -> Tensor:
 def _mask(given: Mapping[str, Any], ids: Tensor) -> Tensor:
     if (mask := given.get("attention_mask")) is None:
         return torch.ones_like(ids, dtype=torch.bool)
-    if not isinstance(mask, Tensor) or mask.shape != ids.shape:
+    if not _is_like(mask, ids):
         raise ValueError(
             "A gate reads one whole prompt in each row. Pass all of its input_ids, with an attention_mask of the "
             f"same shape. {_CURE}"
         )
     return mask.to(ids.device).bool()
+
+
+def _is_like(value: Any, ids: Tensor) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.shape == ids.shape
 
 
 def _texts(core: Core, ids: Tensor, shown: Tensor) -> Prompts:

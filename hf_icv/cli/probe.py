@@ -93,6 +93,8 @@ def fit(
         f"Read {len(statements)} {what}: {labels.count(1)} {yes}, {labels.count(0)} {no}, "
         f"{labels.count(None)} unlabelled."
     )
+    if concept is not None and None in labels:
+        raise ValueError("A concept probe needs a label for every text: 1 if it has the concept, and 0 if not.")
     check_destination(out, "probe" if concept is None else "concept")
 
     base, tokenizer, commit = load_model(model, revision, device, dtype)

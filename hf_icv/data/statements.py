@@ -88,6 +88,12 @@ def statements_in(
             table.refuse("would be read with one column as both question and answer", "Name the answers with --text")
         questions = (table.text(row, question_column, "question") for row in table.rows)
         statements = list(zip(questions, statements, strict=True))
+    elif unread := [name for name in _QUESTIONS if table.has(name) and normalize(text) != name]:
+        warnings.warn(
+            f"{table.name} is read without its column {unread[0]!r}. If the texts answer it, name it with "
+            "--question (question= in Python).",
+            stacklevel=3,
+        )
     if label is None and not table.has("label"):
         _warn_of_unread_labels(table, text_column)
         return statements, [None] * len(statements)

@@ -15,7 +15,7 @@ from hf_icv.probes import storage
 from hf_icv.probes.base import BaseProbe
 from hf_icv.probes.gate import Gate, StoredGate
 from hf_icv.probes.storage import StoredConcept
-from hf_icv.probes.tokens import check_texts, encode_texts, peak_probabilities, split_into_pieces, token_probabilities
+from hf_icv.probes.tokens import Detector, check_texts, encode_texts, split_into_pieces
 from hf_icv.text.highlight import TokenScores
 
 
@@ -43,7 +43,7 @@ class ConceptProbe(BaseProbe[StoredConcept]):
         """The probability that each text or chat has the concept, which is that of its highest token."""
         runner, tokenizer = self._runner(model, batch_size), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
         encoded = encode_texts(tokenizer, check_texts(texts), runner.layout)
-        return peak_probabilities(runner, encoded, *self._reading(layer))
+        return self._detector(layer).peaks(runner, encoded)
 
     def score_tokens(
         self, model: Model, tokenizer: Tokenizer, text: Prompt, *, layer: int | None = None
@@ -51,15 +51,18 @@ class ConceptProbe(BaseProbe[StoredConcept]):
         """A list of `(piece, probability)`, whose pieces join to the text, or to the chat as its template shows it."""
         runner, tokenizer = self._runner(model, None), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
         encoded = encode_texts(tokenizer, check_texts([text]), runner.layout)
-        (scores,) = token_probabilities(runner, encoded, *self._reading(layer))
+        (scores,) = self._detector(layer).tokens(runner, encoded)
         return TokenScores((piece, float(scores[places].max())) for piece, places in split_into_pieces(tokenizer, text))
 
     def as_gate(self, threshold: float) -> Gate:
         """What an adapter needs to score prompts at the chosen block."""
-        if isinstance(threshold, bool) or not isinstance(threshold, Real) or not 0 <= float(threshold) <= 1:
+        if isinstance(threshold, bool) or not isinstance(threshold, Real | Tensor) or not 0 <= float(threshold) <= 1:
             raise ValueError(f"threshold is a probability from 0 to 1, such as 0.5, not {threshold!r}.")
-        layer, scorer, intercept = self._reading(None)
-        return Gate(StoredGate(name=self.name, threshold=float(threshold), layer=layer, intercept=intercept), scorer)
+        found = self._detector(None)
+        stored = StoredGate(
+            name=self.name, threshold=float(threshold), layer=found.layer, intercept=found.intercept, lead=found.lead
+        )
+        return Gate(stored, found.scorer)
 
     @classmethod
     def read(cls, source: Source) -> Self:
@@ -68,7 +71,6 @@ class ConceptProbe(BaseProbe[StoredConcept]):
     def to_artifact(self) -> Artifact:
         return storage.to_artifact(self.stored, self._readouts)
 
-    def _reading(self, layer: int | None) -> tuple[int, Tensor, float]:
-        """The block, and the scorer and intercept that give a token's log-odds there."""
+    def _detector(self, layer: int | None) -> Detector:
         readout = self._readouts[layer := self._fitted(layer)]
-        return layer, readout.scorer * readout.slope, readout.intercept
+        return Detector(layer, readout.scorer * readout.slope, readout.intercept, self.stored.lead)

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from hf_icv.linalg.ridge import discriminant
-from hf_icv.models.capture import map_tokens
 from hf_icv.models.chat import check_template_kwargs, has_chat_template, showable, text_tokenizer
 from hf_icv.models.core import Model, Tokenizer, warn_if_steered
 from hf_icv.models.encoding import encode_chat
@@ -24,7 +23,7 @@ from hf_icv.probes.concept import ConceptProbe
 from hf_icv.probes.readout import Readout, best_predicting, platt
 from hf_icv.probes.split import hold_out
 from hf_icv.probes.storage import StoredConcept
-from hf_icv.probes.tokens import along, check_texts, encode_texts
+from hf_icv.probes.tokens import along, check_texts, encode_texts, lead_token, read_tokens
 from hf_icv.probes.validation import validate
 from hf_icv.probes.vincs import check_labels
 from hf_icv.text.copies import families
@@ -87,11 +86,18 @@ def fit_concept_probe(
     family = families(["\n".join(question_of([turn]) for turn in as_turns(text)) for text in given])
     held_out, checked = hold_out(encoded, known, _VALIDATION, seed, family, what="texts", fewest=4)
 
+    if any(
+        len({family[row] for row in (~held_out & (known == label)).nonzero()[:, 0].tolist()}) < 2 for label in (0, 1)
+    ):
+        raise ValueError("Too few examples: the texts of one class are all nearly the same. Give varied ones.")
     fitted = [(given[row], encoded[row], int(known[row]), family[row]) for row in (~held_out).nonzero()[:, 0].tolist()]
     readings = _readings(tokenizer, fitted, runner.layout.context)
-    directions, gaps = _directions(runner, readings, candidates)
+    lead = lead_token(tokenizer)
+    directions, gaps = _directions(runner, readings, lead, candidates)
     texts_to_score = [*readings.texts, *(encoded[row] for row in checked.nonzero()[:, 0].tolist())]
-    found = map_tokens(runner, texts_to_score, candidates, lambda layer, h: along(h, directions[layer]).amax(dim=0))
+    found = read_tokens(
+        runner, texts_to_score, lead, candidates, lambda layer, h: along(h, directions[layer]).amax(dim=0)
+    )
     peaks = torch.stack(list(_progress(found, len(texts_to_score)))).double()  # [texts, layers, folds + 1]
 
     readouts, unseen, log_odds, count = {}, {}, {}, len(readings.texts)
@@ -105,6 +111,7 @@ def fit_concept_probe(
         **dict(describe(model, runner.layout, blocks)),
         weights="probe.safetensors",
         name=name,
+        lead=lead,
         chat_template_kwargs=check_template_kwargs(chat_template_kwargs),
         validation_share=_VALIDATION,
         seed=seed,
@@ -135,17 +142,19 @@ def _readings(
         if chats and isinstance(text, str):
             system = _SYSTEM_PROMPTS[rank % len(_SYSTEM_PROMPTS)]
             turns = [*([{"role": "system", "content": system}] if system else []), *as_turns(text)]
-            if len(ids := encode_chat(tokenizer, showable(tokenizer, turns))) <= (context or math.inf):
+            if len(ids := encode_chat(tokenizer, showable(tokenizer, turns))) < (context or math.inf):
                 rows.append((ids, label, rank % _FOLDS))
     texts, labels, folds = zip(*rows, strict=True)
     return _Readings(list(texts), torch.tensor(labels).double(), torch.tensor(folds))
 
 
-def _directions(runner: Runner, readings: _Readings, layers: list[int]) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
-    """For each block, the directions [hidden, folds + 1] without each fold and with all, and the classes' mean gap."""
+def _directions(
+    runner: Runner, readings: _Readings, lead: int | None, layers: list[int]
+) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+    """Each block's directions [hidden, folds + 1], without each fold and with all, and its classes' mean gap."""
 
     def summarise(layer: int, hidden: Tensor) -> Tensor:
-        """The mean, without the outsize first token, and then the mean and a sample of the tokens at length 1."""
+        """The mean, without a first token that may be outsize, and then the mean and a sample of the tokens at length 1."""
         unit, sample = normalize(hidden, dim=-1), torch.linspace(0, len(hidden) - 1, _SAMPLED).round().long()
         return torch.stack([hidden[len(hidden) > 1 :].mean(dim=0), unit.mean(dim=0), *unit[sample]])
 
@@ -153,7 +162,7 @@ def _directions(runner: Runner, readings: _Readings, layers: list[int]) -> tuple
         return rows[kept & has_it].mean(dim=0) - rows[kept & ~has_it].mean(dim=0)
 
     count, has_it = len(readings.texts), readings.labels == 1
-    found = _progress(map_tokens(runner, readings.texts, layers, summarise), count)
+    found = _progress(read_tokens(runner, readings.texts, lead, layers, summarise), count)
     shape = (count, 2 + _SAMPLED, len(layers), runner.layout.width)
     parts, directions, gaps = [readings.folds != fold for fold in range(_FOLDS + 1)], {}, {}
     with by_layer((summary.transpose(0, 1)[None] for summary in found), shape) as stored:

@@ -1,8 +1,9 @@
 """Turn statements or ready-made clusters into tokenized contrast pairs."""
 
 import reprlib
+import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from hf_icv.models.capture import capture
 from hf_icv.models.chat import has_chat_template
 from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import Encoded, check_fits, encode_finished_reply
+from hf_icv.models.encoding import Encoded, check_fits, encode_finished_reply, shared_length
 from hf_icv.models.layout import Layout
 from hf_icv.models.likelihood import log_likelihoods
 from hf_icv.models.runner import Runner
@@ -29,7 +30,14 @@ def check_statements(statements: Iterable[Statement]) -> list[Statement]:
     """Texts or clusters. A question with its answer becomes one text."""
     if isinstance(statements, str):
         raise TypeError("statements must be a list, not one string. Put it in a list.")
-    checked = [" ".join(map(str.strip, cast(Any, given))) if _is_pair(given) else given for given in statements]
+    given: list[Any] = list(statements)
+    if given and all(_is_pair(each) and 2 * shared_length(*each) > max(map(len, each)) for each in given):
+        warnings.warn(
+            "Each pair is read as a (question, answer), but its two texts begin alike. If they are a negative and "
+            "a positive text, put each pair in a list of its own.",
+            stacklevel=3,
+        )
+    checked = [" ".join(map(str.strip, each)) if _is_pair(each) else each for each in given]
     for index, statement in enumerate(checked):
         where = f"statements[{index}]"
         if not _is_text(statement) and not _is_cluster(statement):

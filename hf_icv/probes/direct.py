@@ -1,7 +1,6 @@
 """The `"direct"` method: read a statement before any answer is given, and regress the label on that."""
 
 import math
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -14,6 +13,7 @@ from hf_icv.models.core import Tokenizer
 from hf_icv.models.encoding import Encoded, check_fits, encode_prompt, shared_length
 from hf_icv.probes.readout import Readout, platt
 from hf_icv.probes.templates import Template
+from hf_icv.text.sentences import is_closed
 
 # For each standardised coordinate. Less fits the statements' own kind better, and more carries over better to others.
 _PENALTY = 2.0
@@ -31,7 +31,7 @@ def encode_direct(
     statement's end and up to where the answer would begin.
     """
     statement = statement.strip()
-    if unicodedata.category(statement[-1]) != "Po" or statement[-1] in "'\"%":
+    if not is_closed(statement):
         statement += "."  # so that a statement scores the same with a full stop and without
     texts = [encode_prompt(tokenizer, text, chat=False) for text in (statement[:-1] or statement, statement)]
     for template in templates:
@@ -63,7 +63,7 @@ class DirectReadout(Readout):
     def project(self, x: Tensor) -> Tensor:
         """No answer was read, so each gets half the margin."""
         margins = x.flatten(1).double() @ self.scorer.double() - self.offset
-        return margins[:, None, None] * margins.new_tensor([-0.5, 0.5]).expand(x.shape[1] - 1, 2)
+        return margins[:, None, None] * margins.new_tensor([-0.5, 0.5])
 
 
 def _damping(log_odds: Tensor, labels: Tensor) -> float:

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from hf_icv.models.runner import Runner
-from hf_icv.probes.tokens import peak_probabilities
+from hf_icv.probes.tokens import Detector
 from hf_icv.records import Count, Name, Record
 
 
@@ -18,6 +18,7 @@ class StoredGate(Record):
     threshold: Annotated[float, Field(ge=0, le=1)]
     layer: Count
     intercept: float
+    lead: Count | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,7 +39,6 @@ class Gate:
         """A bool for each prompt. One with no text has no concept in it."""
         rows, stored = [row for row, ids in enumerate(prompts) if ids], self.stored
         scores = torch.zeros(len(prompts), dtype=torch.float32, device="cpu")
-        scores[rows] = peak_probabilities(
-            runner, [prompts[r] for r in rows], stored.layer, self.scorer, stored.intercept
-        )
+        detector = Detector(stored.layer, self.scorer, stored.intercept, stored.lead)
+        scores[rows] = detector.peaks(runner, [prompts[row] for row in rows])
         return scores >= stored.threshold

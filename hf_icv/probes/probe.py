@@ -3,8 +3,8 @@
 import reprlib
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,12 +16,12 @@ from hf_icv.models.chat import text_tokenizer
 from hf_icv.models.core import Model, Tokenizer
 from hf_icv.probes import storage
 from hf_icv.probes.base import BaseProbe
-from hf_icv.probes.config import ProbeConfig
+from hf_icv.probes.config import Method, ProbeConfig
 from hf_icv.probes.contrasts import Statement, check_statements, encode_statements
 from hf_icv.probes.familiarity import Familiarity
 from hf_icv.probes.readout import Readout
 from hf_icv.probes.storage import StoredProbe
-from hf_icv.probes.templates import Template
+from hf_icv.probes.templates import CHAT_QUESTION, PLAIN_QUESTION, Template, check_templates
 from hf_icv.probes.vincs import Weights
 
 CANNOT_TELL = "This probe was saved without the means to tell unfamiliar statements. Fit it again to get them."
@@ -49,24 +49,28 @@ class Probe(BaseProbe[StoredProbe]):
 
     def __repr__(self) -> str:
         area = self.validation.layers[self.layer].auroc
-        return f"Probe(method={self.stored.method!r}, layer={self.layer}, validation_auroc={area:.3f})"
+        return f"Probe(method={self.method!r}, layer={self.layer}, validation_auroc={area:.3f})"
+
+    @property
+    def method(self) -> Method:
+        """The method that was used, which is never `"auto"`."""
+        return self.stored.method
 
     @property
     def config(self) -> ProbeConfig:
-        """The settings of the fit, with the defaults filled in."""
+        """The settings of the fit, with the defaults filled in. The default `"direct"` fit stays `"auto"`."""
         stored = self.stored
-        weights = Weights(*stored.term_weights or ())._asdict() if stored.method == "vincs" else {}
-        return ProbeConfig(
-            stored.method,
-            **weights,
-            erase=stored.erase,
-            templates=self._templates or "default",
+        config = ProbeConfig(
             layers=list(self._readouts),
-            chat=stored.chat,
             validation=stored.validation_share,
             seed=stored.seed,
             chat_template_kwargs=stored.chat_template_kwargs,
         )
+        if self.method == "direct" and self._templates == [CHAT_QUESTION if stored.chat else PLAIN_QUESTION]:
+            return config
+        weights: dict[str, Any] = Weights(*stored.term_weights or ())._asdict() if self.method == "vincs" else {}
+        templates = self._templates or "default"
+        return replace(config, method=self.method, **weights, erase=stored.erase, templates=templates, chat=stored.chat)
 
     def score(
         self,
@@ -116,10 +120,13 @@ class Probe(BaseProbe[StoredProbe]):
         batch_size: int | None = None,
     ) -> Tensor:
         """The raw projections after erasure, [examples, templates, 2], with choice 1 the positive one."""
-        layer = self._fitted(layer)
-        chunks = self._activations(model, tokenizer, check_statements(statements), [layer], batch_size)
-        nothing = torch.zeros(0, len(self._templates), 2)
-        return torch.cat([self._readouts[layer].project(x[layer]) for x in chunks] or [nothing]).float()
+        layer, examples = self._fitted(layer), check_statements(statements)
+        templates = len(check_templates(self.config.templates)) if self._templates else 0
+        chunks = self._activations(model, tokenizer, examples, [layer], batch_size)
+        found = torch.cat([self._readouts[layer].project(x[layer]) for x in chunks] or [torch.zeros(0, templates, 2)])
+        if self._splits_up(examples):
+            return found.diff()[:, 0].view(len(examples), -1, 2).float()
+        return (found.expand(-1, templates, 2).clone() if self.method == "direct" else found).float()
 
     @classmethod
     def read(cls, source: Source) -> Self:
@@ -142,7 +149,17 @@ class Probe(BaseProbe[StoredProbe]):
             log_odds.append(self._readouts[layer].log_odds(x[layer]))
             if familiarity is not None:
                 unfamiliar.append(familiarity.unfamiliar(x[self.layer]))
-        return Assessment(torch.cat(log_odds).sigmoid().float(), torch.cat(unfamiliar))
+        odds, flags = torch.cat(log_odds), torch.cat(unfamiliar)
+        if self._splits_up(examples):
+            odds, flags = (
+                odds.view(len(examples), -1, 2).diff().mean(dim=(1, 2)) / 2,
+                flags.view(len(examples), -1).any(1),
+            )
+        return Assessment(odds.sigmoid().float(), flags)
+
+    def _splits_up(self, examples: Sequence[Statement]) -> bool:
+        """Whether these are clusters whose texts are each read as a statement."""
+        return self.method == "direct" and bool(examples) and not isinstance(examples[0], str)
 
     def _activations(
         self,
@@ -155,6 +172,8 @@ class Probe(BaseProbe[StoredProbe]):
         """Each layer's [examples, templates, 2, hidden], a chunk of examples at a time."""
         if examples and not self._templates and isinstance(examples[0], str):
             raise ValueError("This probe was fitted on clusters, so it scores lists of (negative, positive) texts.")
+        if self._splits_up(examples):
+            examples = [text for cluster in examples for pair in cluster for text in pair]
         stored, runner = self.stored, self._runner(model, batch_size)
         tokenizer, direct = text_tokenizer(tokenizer, stored.chat_template_kwargs), stored.method == "direct"
         texts = encode_statements(tokenizer, examples, self._templates, stored.chat, runner.layout, direct=direct)

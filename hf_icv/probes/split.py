@@ -30,19 +30,19 @@ def hold_out(
 ) -> Split:
     """Draw from each class alike. Repeats of an example stay together, as do those of one family and label.
 
-    Each class needs `fewest` families. With two, one is fitted on and one validates.
+    Each class needs `fewest` distinct examples. With two, one is fitted on and one validates.
     """
     first: dict[Hashable, int] = {}
     known = labels.tolist()
     for index, example in enumerate(examples):
         if known[index] in (0, 1) and known[first.setdefault(example, index)] != known[index]:
             raise ValueError(f"{what}[{index}] repeats an earlier one with the opposite label. Keep one.")
+    kin = [((families or examples)[index], label) for index, label in enumerate(known)]
     leaders: dict[Hashable, int] = {}
-    leader_of = {
-        example: leaders.setdefault(((families or examples)[index], known[index]), index)
-        for example, index in first.items()
-    }
-    classes = [[index for index in leaders.values() if known[index] == label] for label in (0, 1)]
+    leader_of = {example: leaders.setdefault(kin[index], index) for example, index in first.items()}
+    if min(sum(known[index] == label for index in leaders.values()) for label in (0, 1)) < fewest:
+        leader_of = first  # So few families cannot beat chance, however they are split.
+    classes = [[index for index in dict.fromkeys(leader_of.values()) if known[index] == label] for label in (0, 1)]
     counts = [len(members) for members in classes]
     if min(counts) < fewest:
         problem = "The labels hold one class only" if min(counts) == 0 < max(counts) else "Too few examples"
@@ -55,7 +55,8 @@ def hold_out(
     for members in classes:
         count = max(round(share * len(members)), min(len(members) // 2, _WANTED_PER_CLASS))
         held.update(generator.sample(members, min(count, len(members) - 1)))
+    checked = set({kin[index]: index for index in sorted(held)}.values())
     return Split(
         torch.tensor([leader_of.get(example) in held for example in examples]),
-        torch.tensor([index in held for index in range(len(examples))]),
+        torch.tensor([index in checked for index in range(len(examples))]),
     )

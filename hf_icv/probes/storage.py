@@ -54,6 +54,8 @@ class StoredConcept(StoredReadouts):
 
     kind: Literal["concept"] = "concept"
     name: Name
+    lead: Count | None
+    """The token that is put before each text."""
 
 
 def to_artifact(

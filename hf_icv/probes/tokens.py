@@ -1,6 +1,7 @@
 """Read a concept at each token. A text has it if any token does, so a long prompt around it dilutes nothing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ def encode_texts(tokenizer: Tokenizer, texts: Sequence[Prompt], layout: Layout) 
         ids = encode_whole(tokenizer, text, chat=False) if isinstance(text, str) else encode_chat(tokenizer, text)
         if not ids:
             raise ValueError(f"texts[{index}] gives no tokens. Check that the tokenizer belongs to the model.")
-        check_fits(len(ids), layout.context, f"texts[{index}]")
+        check_fits(len(ids), layout.context and layout.context - 1, f"texts[{index}]")  # with room for a lead
         encoded.append(ids)
     return encoded
 
@@ -44,20 +45,47 @@ def along(hidden: Tensor, directions: Tensor) -> Tensor:
     return normalize(hidden, dim=-1) @ directions.to(hidden)
 
 
-def token_probabilities(
-    runner: Runner, texts: Sequence[tuple[int, ...]], layer: int, scorer: Tensor, intercept: float
-) -> list[Tensor]:
-    """[tokens] for each text."""
-    found = map_tokens(runner, texts, [layer], lambda _, hidden: along(hidden, scorer))
-    return [(projections[0] + intercept).sigmoid() for projections in found]
+def lead_token(tokenizer: Tokenizer) -> int | None:
+    """A line break to put before every text, unless the tokenizer puts a token of its own there.
+
+    A model fills its first position with an outsize activation that says nothing of the token.
+    """
+    if tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"][0]:
+        return None
+    return next(iter(tokenizer("\n", add_special_tokens=False)["input_ids"]), None)
 
 
-def peak_probabilities(
-    runner: Runner, texts: Sequence[tuple[int, ...]], layer: int, scorer: Tensor, intercept: float
-) -> Tensor:
-    """[texts]: the highest of each one's tokens."""
-    each = token_probabilities(runner, texts, layer, scorer, intercept)
-    return torch.tensor([float(tokens.max()) for tokens in each], dtype=torch.float32, device="cpu")
+def read_tokens(
+    runner: Runner,
+    texts: Sequence[tuple[int, ...]],
+    lead: int | None,
+    layers: Sequence[int],
+    reduce: Callable[[int, Tensor], Tensor],
+) -> Iterator[Tensor]:
+    """`map_tokens` after the `lead` token, which `reduce` does not get."""
+    before = () if lead is None else (lead,)
+    led = [(*before, *ids)[: runner.layout.context] for ids in texts]
+    return map_tokens(runner, led, layers, lambda layer, hidden: reduce(layer, hidden[len(before) :]))
+
+
+@dataclass(frozen=True)
+class Detector:
+    """A concept probe at one block."""
+
+    layer: int
+    scorer: Tensor
+    intercept: float
+    lead: int | None
+
+    def tokens(self, runner: Runner, texts: Sequence[tuple[int, ...]]) -> list[Tensor]:
+        """The probabilities [tokens] of each text."""
+        found = read_tokens(runner, texts, self.lead, [self.layer], lambda _, hidden: along(hidden, self.scorer))
+        return [(projections[0] + self.intercept).sigmoid() for projections in found]
+
+    def peaks(self, runner: Runner, texts: Sequence[tuple[int, ...]]) -> Tensor:
+        """[texts]: the highest of each one's tokens."""
+        highest = [float(tokens.max()) for tokens in self.tokens(runner, texts)]
+        return torch.tensor(highest, dtype=torch.float32, device="cpu")
 
 
 def split_into_pieces(tokenizer: Tokenizer, text: Prompt) -> list[tuple[str, list[int]]]:

@@ -22,6 +22,11 @@ def whole_sentences(text: str) -> str:
     return text[: ends[-1]] if ends else text
 
 
+def is_closed(text: str) -> bool:
+    """Whether the text ends as a sentence does."""
+    return text.rstrip("\"')”»").endswith((*".!?。！？।",))  # noqa: RUF001
+
+
 def opening(text: str, characters: int) -> str:
     """The whole sentences within the first so many characters."""
     return text if len(text) <= characters else whole_sentences(text[:characters])

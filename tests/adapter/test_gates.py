@@ -83,6 +83,10 @@ def test_padding_and_the_continuation_are_not_the_prompt(model, tokenizer, probe
     assert torch.equal(steered(**inputs, prompt_length=7).logits, model(**inputs).logits)
     assert_differs(steered(**inputs).logits, model(**inputs).logits)
 
+    labels = inputs.input_ids.where(torch.arange(12) >= 7, -100)
+    assert torch.equal(steered(**inputs, labels=labels).logits, model(**inputs).logits)
+    assert_differs(steered(**inputs, labels=inputs.input_ids).logits, model(**inputs).logits)
+
     sevens = {"input_ids": tokenizer(["7777abc"], return_tensors="pt").input_ids}
     options = {"pad_token_id": tokenizer.convert_tokens_to_ids("7")}
     assert all(map(torch.equal, generate(steered, sevens, **options), generate(model, sevens, **options)))
@@ -139,7 +143,7 @@ def test_a_probe_and_its_gate_go_through_the_hub(hub, probe, tmp_path):
     assert json.loads(hub.repos["me/gated"].files()["config.json"])["gate"]["name"] == "digits"
 
 
-@pytest.mark.parametrize("gate", [None, {"name": "digits", "threshold": 0.5, "layer": 3, "intercept": 0.0}])
+@pytest.mark.parametrize("gate", [None, {"name": "digits", "threshold": 0.5, "layer": 3, "intercept": 0.0, "lead": 1}])
 def test_a_gate_that_does_not_fit_its_tensor_is_refused(saved_model, probe, tmp_path, gate):
     gated(saved_model, probe).save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(
@@ -172,6 +176,8 @@ def test_a_call_that_hides_the_prompt_is_refused(model, probe, batch):
     cache = steered(**batch, use_cache=True).past_key_values
     with pytest.raises(ValueError, match="only in a cache"):
         steered(batch.input_ids[:, -1:], past_key_values=cache)
+    with pytest.raises(ValueError, match="hold several texts"):
+        steered(batch.input_ids[3:, :6], position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]))
     for call in (steered, steered.generate):
         with pytest.raises(ValueError, match="no inputs_embeds"):
             call(inputs_embeds=embeddings)

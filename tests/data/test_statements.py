@@ -95,8 +95,10 @@ def test_questions_with_answers(read, name, content, options):
 
 
 def test_a_column_of_statements_or_one_that_is_named_comes_before_questions(read):
-    assert read("question,answer,statement\nWhy?,So.,It is so.\n") == (["It is so."], [None])
-    assert read("question,answer\nWhy?,So.\n", text="answer") == (["So."], [None])
+    with pytest.warns(UserWarning, match="without its column 'question'"):
+        assert read("question,answer,statement\nWhy?,So.,It is so.\n") == (["It is so."], [None])
+    with pytest.warns(UserWarning, match="without its column 'question'"):
+        assert read("question,answer\nWhy?,So.\n", text="answer") == (["So."], [None])
 
 
 @pytest.mark.parametrize(

@@ -62,3 +62,4 @@ def test_a_concept_probe_from_strings_finds_its_topic_under_a_system_prompt():
     ]
     assert (scores[0] > 0.5).sum() >= 18
     assert (scores[1] > 0.5).sum() <= 2
+    assert probe.score(model, tokenizer, ["Diabetes"]) > 0.5  # in a first token too

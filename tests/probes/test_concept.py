@@ -46,7 +46,7 @@ def test_a_token_scores_by_its_unit_activation_and_a_text_as_its_highest_token(m
     probe.save_pretrained(tmp_path)
     stored, text = probe.to_artifact(), "ab 777 cd"
     scalars, scorer = stored.header.readouts[1], stored.tensors["scorers.1"].double()
-    hidden = torch.as_tensor(block_outputs(model, [VOCABULARY[char] for char in text])[1]).double()
+    hidden = torch.as_tensor(block_outputs(model, [VOCABULARY[char] for char in f"\n{text}"])[1, 1:]).double()
     expected = (scalars.slope * (hidden / hidden.norm(dim=1, keepdim=True)) @ scorer + scalars.intercept).sigmoid()
 
     pieces, scores = zip(*probe.score_tokens(model, tokenizer, text, layer=1), strict=True)

@@ -1,3 +1,4 @@
+import dataclasses
 import warnings
 
 import numpy as np
@@ -97,7 +98,7 @@ def test_the_default_is_direct_unless_contrasts_are_needed_or_asked_for(model, l
     probe = fit_probe(model, tokenizer, STATEMENTS, labels, config=ProbeConfig(**settings))
     probe.save_pretrained(tmp_path)
     again = fit_probe(model, tokenizer, STATEMENTS, labels, config=Probe.from_pretrained(tmp_path).config)
-    assert probe.config.method == method
+    assert probe.method == again.method == method
     assert_close(again.score(model, tokenizer, STATEMENTS), probe.score(model, tokenizer, STATEMENTS))
 
 
@@ -114,3 +115,30 @@ def test_a_question_with_its_answer_is_a_statement(model, tokenizer, method):
     assert mixed[0] == mixed[1] != mixed[2]
     with pytest.raises(ValueError, match=r"statements\[0\] is \('What\?', ''\).*\(question, answer\)"):
         probe.score(model, tokenizer, [("What?", "")])
+
+
+def test_what_worked_on_a_default_probe_of_the_first_release_still_does(model, tokenizer):
+    probe = fit_probe(model, tokenizer, STATEMENTS, LABELS)
+    changed = dataclasses.replace(probe.config, supervision=0)
+    assert fit_probe(model, tokenizer, STATEMENTS, LABELS, config=changed).config.weights == (1, 2, 1, 0)
+    assert probe.config.weights.variance == 1
+    assert probe.projections(model, tokenizer, STATEMENTS[:2]).shape == (2, 3, 2)
+
+    clusters = [[("1 > 2.", "2 > 1."), ("0 > 5.", "5 > 0.")]]
+    odds = probe.score(model, tokenizer, ["1 > 2.", "2 > 1.", "0 > 5.", "5 > 0."]).logit()
+    assert_close(probe.score(model, tokenizer, clusters).logit(), (odds @ torch.tensor([-1.0, 1, -1, 1]))[None] / 4)
+    assert probe.projections(model, tokenizer, clusters).shape == (1, 2, 2)
+
+    alike = [f"{start} {end}" for start in ("The moon is cheese", "Water is wet") for end in ("", "indeed")]
+    assert not fit_probe(model, tokenizer, alike, [0, 0, 1, 1]).validation.beats_chance
+
+
+@pytest.mark.parametrize(("given", "read"), [("It is in C#", "It is in C#."), ('He said "no."', 'He said "no."')])
+def test_a_full_stop_is_added_only_to_an_open_sentence(model, tokenizer, given, read):
+    texts = prepare(Runner(model), tokenizer, [given, *STATEMENTS], [1, *LABELS], ProbeConfig()).contrasts[0]
+    assert tokenizer.decode(texts[1].ids) == read
+
+
+def test_contrast_pairs_that_were_not_put_in_clusters_are_noticed(model, tokenizer):
+    with pytest.warns(UserWarning, match="its two texts begin alike"):
+        fit_probe(model, tokenizer, [(f"{s} It is false", f"{s} It is true") for s in STATEMENTS], LABELS)
