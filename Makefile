@@ -25,7 +25,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[data,gguf,plot,dev]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[data,gguf,plot,serve,dev]"
 	touch $@
 
 # The libraries that the benchmarks compare with. Their pins are stale, so they go in a folder of their own,

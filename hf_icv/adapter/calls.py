@@ -12,7 +12,7 @@ from hf_icv.adapter.adapters import BASE, AdapterSet, pick_name
 from hf_icv.probes.gate import Gate
 from hf_icv.steering.decay import LambdaDecay
 from hf_icv.steering.frame import Frame
-from hf_icv.steering.plan import Plan
+from hf_icv.steering.plan import Edit, Plan
 from hf_icv.steering.positions import all_prompt, positions_of
 from hf_icv.steering.settings import SETTING_NAMES
 
@@ -25,7 +25,7 @@ _NEAR = 0.85  # of two names' letters in common
 _PIPELINE = "In a pipeline, set batch_size to the number of prompts, since it gives every batch the whole list."
 
 
-def plan_call(
+def edits_of_call(
     steering: AdapterSet,
     prompts: int,
     device: torch.device,
@@ -33,8 +33,8 @@ def plan_call(
     adapter_names: Sequence[str] | None,
     opens: Callable[[Gate], Tensor],
     decay: LambdaDecay | None = None,
-) -> Plan | None:
-    """`None` when there is nothing to steer with.
+) -> dict[str, Edit]:
+    """What each adapter does in a call, in the order of their names, so that the order of activation changes no bit.
 
     `opens` tells for which of the prompts a gate opens, and `decay` replaces each config's.
     """
@@ -52,15 +52,19 @@ def plan_call(
         multiplier = _per_prompt_strength(strength, prompts, device)
         rows = _rows_by_adapter(adapter_names, roster.adapters, prompts, device)
         multipliers = {name: mask * multiplier for name, mask in rows.items()}
-    if not steering.enabled or not multipliers:
-        return None
-    edits = []
-    for name in sorted(multipliers):  # so that the order of activation changes no bit
+    edits = {}
+    for name in sorted(multipliers) if steering.enabled else ():
         adapter, multiplier = roster[name], multipliers[name]
         if (gate := adapter.config.gate) is not None and multiplier.any():
             multiplier = multiplier * _eagerly(opens)(gate).to(device)
-        edits.append(adapter.edit(multiplier))
-    return Plan(edits if decay is None else [edit.with_settings(decay=decay) for edit in edits])
+        edit = adapter.edit(multiplier)
+        edits[name] = edit if decay is None else edit.with_settings(decay=decay)
+    return edits
+
+
+def plan_of(edits: Mapping[str, Edit]) -> Plan | None:
+    """`None` when there is nothing to steer with."""
+    return Plan(list(edits.values())) if edits else None
 
 
 def _eagerly(function: Callable[[Gate], Tensor]) -> Callable[[Gate], Tensor]:

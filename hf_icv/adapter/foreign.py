@@ -37,7 +37,7 @@ _UNSTEERED = {
     "generate": "SteeredModel has forward alone. get_steered_model chooses a class that generates, if the base does.",
     **dict.fromkeys(
         ("generate_batch", "init_continuous_batching", "continuous_batching_context_manager"),
-        "Continuous batching runs in a thread of its own. Use generate on a padded batch.",
+        "Continuous batching is steered on causal language models alone. Use generate on a padded batch.",
     ),
 }
 

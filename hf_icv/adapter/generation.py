@@ -52,7 +52,7 @@ def refuse_unsteerable(kwargs: Mapping[str, Any], model: Model, task: Task, posi
     if setting("cache_implementation") == "paged":
         raise ValueError(
             "cache_implementation='paged' generates in a thread of its own, where the output would not be "
-            "steered. Use the default or the static cache."
+            "steered. Use generate_batch, or the default or the static cache."
         )
     if setting("guidance_scale") not in (None, 1):
         raise ValueError(

@@ -6,7 +6,7 @@ from typing import Any, Self, cast
 
 from torch import Tensor
 
-from hf_icv.adapter.calls import Strength, plan_call, refuse_misspelt
+from hf_icv.adapter.calls import Strength, edits_of_call, plan_of, refuse_misspelt
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.gating import prompts_of_generate
 from hf_icv.adapter.generation import by_name, refuse_unsteerable, take_decay, watch_for_overflow
@@ -171,7 +171,9 @@ class SteeredGenerator(SteeredBase):
         def opens(gate: Gate) -> Tensor:
             return self._opens(gate, prompts_of_generate(unwrap(model), kwargs))
 
-        plan = plan_call(self.steering, prompts, input_device(model), steering_strength, adapter_names, opens, decay)
+        plan = plan_of(
+            edits_of_call(self.steering, prompts, input_device(model), steering_strength, adapter_names, opens, decay)
+        )
         framer = None
         if plan is not None:
             refuse_unsteerable(kwargs, model, task, plan.positional)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from hf_icv.adapter.config import SteeringConfig
+from hf_icv.adapter.continuous import ContinuousBatching
 from hf_icv.adapter.generator import SteeredGenerator
 from hf_icv.adapter.wrapper import SteeredBase
 from hf_icv.fitting import dose
@@ -19,7 +20,7 @@ from hf_icv.steering.predictor import Predictor, VerdictDivergence
 from hf_icv.steering.vector import SteeringVector
 
 
-class SteeredModelForCausalLM(SteeredGenerator):
+class SteeredModelForCausalLM(ContinuousBatching, SteeredGenerator):
     """A causal LM with steering adapters, which behaves like a `PeftModel`.
 
     `SteeredModelForCausalLM(model, config, vector, adapter_name="default")` wraps any causal LM. The model

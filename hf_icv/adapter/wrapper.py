@@ -10,7 +10,14 @@ from torch import Tensor, nn
 
 from hf_icv.adapter import foreign
 from hf_icv.adapter.adapters import AdapterSet, checked_config
-from hf_icv.adapter.calls import Strength, check_prompt_length, frame_of_forward, plan_call, refuse_misspelt
+from hf_icv.adapter.calls import (
+    Strength,
+    check_prompt_length,
+    edits_of_call,
+    frame_of_forward,
+    plan_of,
+    refuse_misspelt,
+)
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.gating import Prompts, prompts_of_forward
 from hf_icv.adapter.merge import fold_into_biases
@@ -169,7 +176,9 @@ class SteeredBase(AdapterVerbs):
         def opens(gate: Gate) -> Tensor:
             return self._opens(gate, prompts_of_forward(unwrap(self.base_model), args, kwargs, lengths))
 
-        plan = plan_call(self.steering, len(inputs), inputs.device, steering_strength, adapter_names, opens)
+        plan = plan_of(
+            edits_of_call(self.steering, len(inputs), inputs.device, steering_strength, adapter_names, opens)
+        )
         frame = None if plan is None else frame_of_forward(plan, inputs, lengths, args, kwargs)
         with self.steering_hooks.following(plan, frame):
             return self.base_model(*args, **kwargs)

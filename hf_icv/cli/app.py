@@ -11,7 +11,7 @@ import torch
 import typer
 from safetensors import SafetensorError
 
-from hf_icv.cli import evaluate, export, fit, generate, probe, push, quirky, score
+from hf_icv.cli import chat, evaluate, export, fit, generate, probe, push, quirky, score, serve
 from hf_icv.cli.output import note
 
 _SETTINGS: dict[str, Any] = {"no_args_is_help": True, "add_completion": False, "pretty_exceptions_enable": False}
@@ -33,6 +33,8 @@ app = typer.Typer(
 )
 app.command()(fit.fit)
 app.command()(generate.generate)
+app.command()(chat.chat)
+app.command()(serve.serve)
 app.command()(evaluate.evaluate)
 app.command()(push.push)
 app.command()(export.export)

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from hf_icv.adapter.loading import load_adapter
 from hf_icv.cli import options as o
@@ -10,6 +10,7 @@ from hf_icv.cli.output import show_json, show_table
 from hf_icv.fitting.examples import encode_prompts
 from hf_icv.models.chat import has_chat_template, with_template_kwargs
 from hf_icv.models.layout import find_layout
+from hf_icv.models.prompts import Prompt, as_turns
 from hf_icv.models.sampling import continue_prompts, decoding, own_text
 
 
@@ -23,6 +24,7 @@ def generate(
     chat: Annotated[
         bool | None, Option("--chat/--no-chat", help="Use the chat template. By default, if the model has one.")
     ] = None,
+    system: o.System = None,
     decay: o.Decay = None,
     max_new_tokens: Annotated[int, Option(min=1, help="The longest continuation.")] = 64,
     temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token each time.")] = 0.7,
@@ -38,6 +40,8 @@ def generate(
 
     Example: hf-icv generate cheerful "The hotel was" --no-chat -s 1 -s -1
     """
+    if system and chat is False:
+        raise BadParameter("--system is for a chat, so it cannot go with --no-chat.")
     chosen_decay = o.parse_decay(decay)
     variables = o.parse_template_kwargs(chat_template_kwargs)
     steered, tokenizer = load_adapter(adapter, revision, model, device, dtype)
@@ -45,10 +49,13 @@ def generate(
     config = steered.steering_config["default"]
     if decay is not None:
         config.decay = chosen_decay
-    if chat and not has_chat_template(tokenizer):
-        raise ValueError("--chat needs a chat template, and this model has none. Leave it out.")
+    if (chat or system) and not has_chat_template(tokenizer):
+        raise ValueError(
+            f"{'--chat' if chat else '--system'} needs a chat template, and this model has none. Leave it out."
+        )
+    asked: Prompt = [{"role": "system", "content": system}, *as_turns(prompt)] if system else prompt
     layout = find_layout(steered, config.blocks)
-    prompts = encode_prompts(tokenizer, [prompt], layout, chat=chat is not False, new_tokens=max_new_tokens)
+    prompts = encode_prompts(tokenizer, [asked], layout, chat=chat is not False, new_tokens=max_new_tokens)
 
     texts = {}
     for value in dict.fromkeys([0.0, *(strength or [1.0])]):

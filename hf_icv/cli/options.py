@@ -10,7 +10,8 @@ import typer
 from typer import Option
 
 from hf_icv.models.chat import check_template_kwargs
-from hf_icv.steering.decay import SCHEDULES, LambdaDecay
+from hf_icv.steering import decay
+from hf_icv.steering.decay import LambdaDecay
 
 _model_option = partial(Option, rich_help_panel="Model")
 _file_option = partial(Option, rich_help_panel="Reading the file")
@@ -40,6 +41,7 @@ Decay = Annotated[
         help="exponential:RATE, linear:STEPS, cosine:STEPS or step:STEPS, such as exponential:0.9:0.3, or none.",
     ),
 ]
+System = Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")]
 TemplateKwargs = Annotated[
     str | None,
     _model_option(metavar="JSON", help="""Variables for the chat template, such as '{"enable_thinking": false}'."""),
@@ -85,13 +87,7 @@ def parse_template_kwargs(text: str | None) -> dict[str, Any] | None:
 
 
 def parse_decay(text: str | None) -> LambdaDecay | None:
-    if text is None or text == "none":
-        return None
-    name, *values = text.split(":")
-    if name not in SCHEDULES or len(values) not in (1, 2) or not all(re.fullmatch(r"\d*\.?\d+", v) for v in values):
-        raise typer.BadParameter(
-            f"{text!r} is not NAME:VALUE[:FLOOR], such as exponential:0.9. The names are {', '.join(SCHEDULES)}.",
-            param_hint="--decay",
-        )
-    numbers: list[Any] = [int(value) if value.isdigit() else float(value) for value in values]
-    return SCHEDULES[name](*numbers)
+    try:
+        return None if text is None else decay.parse_decay(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--decay") from None

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,6 +18,17 @@ from hf_icv.text.highlight import TokenScores, plain
 
 def note(message: Any, heading: str = "", style: str = "bold") -> None:
     Console(stderr=True).print(Text.assemble((heading, style), plain(message)), soft_wrap=True)
+
+
+def log_to_terminal(logger: logging.Logger) -> None:
+    """Show the logger's records as notes."""
+
+    class Notes(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            note(self.format(record), "Warning: " * (record.levelno >= logging.WARNING), "bold yellow")
+
+    logger.handlers, logger.propagate = [Notes()], False
+    logger.setLevel(logging.INFO)
 
 
 def show(message: Any) -> None:

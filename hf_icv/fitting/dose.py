@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, TypeVar
 
-from huggingface_hub.utils.tqdm import tqdm
-
 from hf_icv.fitting.baseline import find_ceilings
 from hf_icv.fitting.examples import Examples
 from hf_icv.linalg.roots import solve_increasing
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.runner import Runner
 from hf_icv.models.sampling import continue_prompts
+from hf_icv.progress import progress
 from hf_icv.steering.plan import Edit
 from hf_icv.steering.predictor import Divergence, Predictor, VerdictDivergence
 from hf_icv.steering.rules import RULES
@@ -111,7 +110,7 @@ def find_scale(
     needs more than a subtle one, and the demonstrations show which they are.
     """
     measured: dict[float, float] = {}
-    bar = tqdm(desc="Calibrating", unit="pass", leave=False)
+    bar = progress(desc="Calibrating", unit="pass")
 
     def at(scale: float) -> Edit:
         bar.update()

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 import torch
-from huggingface_hub.utils.tqdm import tqdm
 from torch import Tensor
 
 from hf_icv.fitting.fit import Solution
@@ -15,6 +14,7 @@ from hf_icv.models.core import Model
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.modes import evaluating
 from hf_icv.models.runner import Runner
+from hf_icv.progress import progress
 from hf_icv.steering.predictor import Predictor, predicting
 
 Gradient: TypeAlias = Callable[[Tensor, int], tuple[float, Tensor]]
@@ -38,7 +38,7 @@ def descend(runner: Runner, gradient: Gradient, start: Tensor, unit: Tensor, *, 
     theta = start.clone().requires_grad_()
     optimizer = torch.optim.Adam([theta], betas=BETAS)
     losses = []
-    for step in tqdm(range(steps), desc="Training the vector", unit="step", leave=False):
+    for step in progress(range(steps), desc="Training the vector", unit="step"):
         loss, slope = gradient(theta.detach() * unit, step)
         slope = slope * unit
         if not slope.isfinite().all():

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from huggingface_hub.utils.tqdm import tqdm
 from torch import Tensor
 from torch.nn import functional
 
@@ -14,6 +13,7 @@ from hf_icv.models.encoding import Encoded
 from hf_icv.models.modes import evaluating
 from hf_icv.models.runner import Runner
 from hf_icv.models.workers import ALONE, Workers
+from hf_icv.progress import progress
 
 Read = Literal["last", "mean"]
 
@@ -33,7 +33,7 @@ def capture(
     per_example = len(examples[0])
     shape = (per_example, len(layers), runner.layout.width)
     chunk = max(1, _CHUNK_BYTES // (4 * shape[0] * shape[1] * shape[2]))
-    with tqdm(total=len(examples) * per_example, desc="Reading activations", unit="text", leave=False) as bar:
+    with progress(total=len(examples) * per_example, desc="Reading activations", unit="text") as bar:
         for first in range(0, len(examples), chunk):
             texts = [text for example in workers.share(examples[first : first + chunk]) for text in example]
             parts = workers.gather(partial(_capture_chunk, runner, texts, layers, read, bar))
@@ -42,7 +42,7 @@ def capture(
             yield whole.view(-1, *shape)
 
 
-def _capture_chunk(runner: Runner, texts: Sequence[Encoded], layers: Sequence[int], read: Read, bar: tqdm) -> Tensor:
+def _capture_chunk(runner: Runner, texts: Sequence[Encoded], layers: Sequence[int], read: Read, bar: Any) -> Tensor:
     def pool(batch: Batch) -> Tensor:
         spans = [
             slots[-1:] if read == "last" else slots[texts[member].start :]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-from huggingface_hub.utils.tqdm import tqdm
 from torch import Tensor
 
 from hf_icv.models.batches import Row, additive_mask, collate, packed_rows
@@ -12,6 +11,7 @@ from hf_icv.models.encoding import Encoded
 from hf_icv.models.modes import evaluating
 from hf_icv.models.runner import Runner
 from hf_icv.models.sampling import continue_prompts, end_tokens
+from hf_icv.progress import progress
 
 _ROW_TEXTS = 48
 _ROW_TOKENS = 1000  # beyond the longest prompt. Every token attends over the whole row, so a longer one costs more.
@@ -27,7 +27,7 @@ def continue_greedily(runner: Runner, prompts: Sequence[tuple[int, ...]], new_to
     # Only `generate` tells a steered model where the prompt ends, which a decay needs.
     decays = any(config.decay for config in getattr(runner.model, "steering_config", {}).values())
     packs, tried = longest <= _LONGEST_PACKED and not decays and runner.layout.task.packs, False
-    with evaluating(runner.model), tqdm(total=len(texts), desc=what, unit="reply", leave=False) as bar:
+    with evaluating(runner.model), progress(total=len(texts), desc=what, unit="reply") as bar:
         # The row with the longest prompt goes first, as the trial for the others.
         for row in sorted(rows, key=lambda row: -max(map(len, row.columns.values()))):
             members = [texts[index] for index in row.columns]

@@ -154,7 +154,7 @@ def _directions(
     """Each block's directions [hidden, folds + 1], without each fold and with all, and its classes' mean gap."""
 
     def summarise(layer: int, hidden: Tensor) -> Tensor:
-        """The mean, without a first token that may be outsize, and then the mean and a sample of the tokens at length 1."""
+        """The mean without a first token, which may be outsize. Then the mean and a sample of tokens at length 1."""
         unit, sample = normalize(hidden, dim=-1), torch.linspace(0, len(hidden) - 1, _SAMPLED).round().long()
         return torch.stack([hidden[len(hidden) > 1 :].mean(dim=0), unit.mean(dim=0), *unit[sample]])
 

@@ -1,6 +1,8 @@
 """Schedules that weaken λ as generation goes on."""
 
 import math
+import re
+import reprlib
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass
 from numbers import Integral, Real
@@ -9,6 +11,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from transformers import LogitsProcessor
+
+_NUMBER = r"\d+|\d*\.\d+"
 
 
 class LambdaDecay(LogitsProcessor, ABC):
@@ -115,6 +119,20 @@ def decay_from_dict(stored: dict[str, Any]) -> LambdaDecay:
         return SCHEDULES[name](**settings)
     except TypeError:
         raise ValueError(f"decay has settings {list(settings)} that do not fit the schedule {name!r}.") from None
+
+
+def parse_decay(text: str) -> LambdaDecay | None:
+    """From NAME:VALUE[:FLOOR], or from "none"."""
+    if text == "none":
+        return None
+    name, *values = text.split(":")
+    if name not in SCHEDULES or len(values) not in (1, 2) or not all(re.fullmatch(_NUMBER, v) for v in values):
+        raise ValueError(
+            f"{reprlib.repr(text)} is not NAME:VALUE[:FLOOR], such as exponential:0.9. The names are "
+            f"{', '.join(SCHEDULES)}."
+        )
+    numbers: list[Any] = [int(value) if value.isdigit() else float(value) for value in values]
+    return SCHEDULES[name](*numbers)
 
 
 def spell_decay(decay: LambdaDecay | None) -> str:

@@ -188,11 +188,6 @@ def test_what_cannot_be_steered_raises(model, prompt, options, message):
         steer(model, decay=DECAY).generate(**prompt, **options)
 
 
-def test_continuous_batching_raises(model):
-    with pytest.raises(NotImplementedError, match="would not be steered"):
-        steer(model).generate_batch([[5, 6]])
-
-
 def test_a_failed_call_leaves_the_base_unsteered(model, prompt):
     before, steered = model(**prompt).logits, steer(model)
     with pytest.raises(ValueError, match="nonsense"):

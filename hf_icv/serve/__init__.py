@@ -1,0 +1,1 @@
+"""Serve steered replies: the engine, the OpenAI API and the playground."""

@@ -1,0 +1,145 @@
+"""Two ways to run a job: in a continuous batch, or alone through `generate`."""
+
+import logging
+import math
+import threading
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import ContinuousBatchingConfig, GenerationConfig
+
+from hf_icv.adapter.generator import SteeredGenerator
+from hf_icv.adapter.model import SteeredModelForCausalLM
+from hf_icv.models.core import unwrap
+from hf_icv.models.runner import Runner
+from hf_icv.models.sampling import continue_prompts, end_tokens
+from hf_icv.serve.job import Writer
+
+log = logging.getLogger("hf_icv.serve")
+
+_PAGE = 256
+_CACHED_REPLIES = 4  # of the greatest length. Beyond that, transformers makes some wait and works them out again.
+_LEAST_CACHE = 8192
+_PASS_TOKENS = 512
+_PLAIN: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0}  # a `Writer` sees to both
+
+
+class Alone:
+    """Jobs take turns."""
+
+    def __init__(self, steered: SteeredGenerator) -> None:
+        self._steered, self._worker = steered, ThreadPoolExecutor(1)
+
+    def start(self, writer: Writer) -> Callable[[], object]:
+        """Returns what cancels it."""
+        return self._worker.submit(self._run, writer).cancel
+
+    def close(self) -> None:
+        self._worker.shutdown(cancel_futures=True)
+
+    def _run(self, writer: Writer) -> None:
+        def has_ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            return torch.tensor([writer.ended], device=ids.device)
+
+        try:
+            continue_prompts(
+                self._steered, [writer.job.prompt], stopping_criteria=[has_ended], **_PLAIN, **writer.options()
+            )
+            writer.fail(RuntimeError("generate ended early."))  # no matter if the reply is whole by now
+        except Exception as error:
+            writer.fail(error)
+
+
+class Batched:
+    """Jobs share forward passes, under transformers' scheduler."""
+
+    def __init__(self, steered: SteeredGenerator, max_tokens: int) -> None:
+        """Raises if the model cannot be run so, or gives other logits than `generate` does."""
+        if not isinstance(steered, SteeredModelForCausalLM):
+            raise ValueError("it is not a causal language model")
+        if unwrap(steered).config._attn_implementation == "eager":
+            raise ValueError("its attention would have to be replaced by one that gates, probes and fits cannot use")
+        blocks = math.ceil(max(_CACHED_REPLIES * max_tokens, _LEAST_CACHE) / _PAGE)
+        config = ContinuousBatchingConfig(_PAGE, blocks, max_batch_tokens=_PASS_TOKENS, auto_switch_to_flash=False)
+        generation = GenerationConfig(eos_token_id=end_tokens(steered) or -1, do_sample=False)
+        self._manager = steered.init_continuous_batching(generation, config)
+        self._writers: dict[str, Writer] = {}
+        self._manager.warmup()  # builds the cache here, where a failure is seen
+        self._manager.start()
+        try:
+            self._check(steered)
+        except BaseException:
+            self.close()
+            raise
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    @property
+    def running(self) -> bool:
+        return self._manager.is_running()
+
+    def start(self, writer: Writer) -> Callable[[], object]:
+        """Returns what cancels it. A gate's pass is run here."""
+        self._writers[name := uuid.uuid4().hex] = writer
+        try:
+            if self._manager.add_request(list(writer.job.prompt), name, **writer.options()) is None:
+                raise RuntimeError("The batch has stopped.")
+        except Exception as error:
+            writer.fail(error)
+        return partial(self._cancel, name)
+
+    def close(self) -> None:
+        self._manager.stop(hard_stop=True)
+
+    def _cancel(self, name: str) -> None:
+        self._writers.pop(name, None)
+        if self.running:
+            self._manager.cancel_request(name)
+
+    def _watch(self) -> None:
+        """Pass failures on. The tokens themselves come from the writers."""
+        while self.running:
+            output = self._manager.get_result(timeout=0.2)
+            if output is not None and (writer := self._writers.get(output.request_id)) is not None:
+                writer.fail(RuntimeError(output.error or "The batch ended the reply early."))
+            # After a pre-emption, the scheduler admits none until one finishes, which a cancelled one never does.
+            if (processor := self._manager.batch_processor) and not processor.scheduler.active_requests:
+                processor.scheduler.block_new_requests = False
+        for writer in list(self._writers.values()):
+            writer.fail(RuntimeError("The batch has stopped."))
+
+    def _check(self, steered: SteeredGenerator) -> None:
+        """Two prompts at once, for two steps, show a model whose state leaks or is lost between passes."""
+        prompts, seen = [(5, 6, 7, 8, 9), (9, 8, 7)], [list[Tensor]() for _ in range(4)]
+
+        def options(record: list[Tensor]) -> dict[str, Any]:
+            def force(ids: Tensor, scores: Tensor) -> Tensor:
+                record.append(scores.clone())
+                return scores.new_zeros(scores.shape).index_fill(1, ids.new_tensor([5]), 1)
+
+            return {"max_new_tokens": 2, "steering_strength": {}, "logits_processor": [force]}
+
+        with self._manager.pause():
+            for prompt, record in zip(prompts, seen[:2], strict=True):
+                self._manager.add_request(list(prompt), **options(record))
+        for prompt, record in zip(prompts, seen[2:], strict=True):
+            output = self._manager.get_result(timeout=120)
+            if output is None or output.error:
+                raise ValueError(output.error if output else "a trial batch did not end")
+            continue_prompts(steered, [prompt], **_PLAIN, **options(record))
+        batched, alone = (torch.cat([*first, *second]) for first, second in (seen[:2], seen[2:]))
+        allowed = alone.isfinite()  # the model's generation config may rule tokens out
+        if not Runner(steered.base_model, blocks=steered.steering.layout.path).agree(batched[allowed], alone[allowed]):
+            raise ValueError("a trial batch gave other logits than generate")
+
+
+def try_batching(steered: SteeredGenerator, max_tokens: int) -> Batched | None:
+    try:
+        return Batched(steered, max_tokens)
+    except Exception as error:  # a model refuses a packed batch in whatever way it likes
+        log.warning("Replies take turns through generate, since this model cannot be batched: %s", error)
+        return None

@@ -1,0 +1,180 @@
+"""`Catalog`: a base model with the adapters and probes that share it, and the jobs that can be asked of them."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import PurePath
+from typing import Self
+
+import torch
+
+from hf_icv.adapter.adapters import BASE
+from hf_icv.adapter.config import SteeringConfig
+from hf_icv.adapter.generator import SteeredGenerator
+from hf_icv.adapter.model import get_steered_model
+from hf_icv.adapter.storage import read_adapter, read_any_probe
+from hf_icv.hub.fetch import Source
+from hf_icv.hub.loading import load_base, load_model
+from hf_icv.models.chat import has_chat_template, text_tokenizer
+from hf_icv.models.core import Model, Tokenizer, unwrap
+from hf_icv.models.identity import Base, check_same_model, describe, is_hub_id
+from hf_icv.models.layout import find_layout
+from hf_icv.models.prompts import Prompt
+from hf_icv.probes.concept import ConceptProbe
+from hf_icv.probes.probe import Probe
+from hf_icv.serve.errors import Refusal
+from hf_icv.serve.job import Job
+from hf_icv.serve.sampling import Sampling
+from hf_icv.steering.decay import LambdaDecay
+from hf_icv.steering.vector import SteeringVector
+
+MAX_STRENGTH = 100.0
+_DEFAULT_TOKENS = 4096
+
+
+@dataclass
+class Catalog:
+    steered: SteeredGenerator
+    tokenizer: Tokenizer
+    max_tokens: int
+    """The most that a prompt and its reply may have together."""
+    adapters: list[str] = field(default_factory=list)
+    """Those that anyone may know of. A visitor's own has a name that only they know."""
+    probes: dict[str, Probe | ConceptProbe] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: Model, tokenizer: Tokenizer, max_tokens: int | None = None, blocks: str | None = None) -> Self:
+        """With no adapters yet."""
+        layout = find_layout(model, blocks)
+        nothing = SteeringVector({layout.resolve(None)[0]: torch.ones(layout.width)})
+        steered = get_steered_model(model, SteeringConfig(blocks=blocks), nothing)
+        if not isinstance(steered, SteeredGenerator):
+            raise ValueError(f"The base is a {type(unwrap(model)).__name__}, which writes no text. Use it from Python.")
+        steered.delete_adapter("default")
+        if max_tokens is not None and max_tokens > (layout.context or math.inf):
+            raise ValueError(f"--max-tokens is {max_tokens}, but the model's context holds {layout.context}.")
+        return cls(steered, text_tokenizer(tokenizer), max_tokens or min(layout.context or 2**31, _DEFAULT_TOKENS))
+
+    @classmethod
+    def load(
+        cls, ids: Sequence[str], model: str | None, device: str, dtype: str, max_tokens: int | None = None
+    ) -> Self:
+        """Each id may be `NAME=ID`. The base is `model`, or else the one that they all name."""
+        sources = _named(ids)
+        found = {name: read_any_probe(source) or read_adapter(source) for name, source in sources.items()}
+        bases = {name: item[0].base() if isinstance(item, tuple) else item.stored for name, item in found.items()}
+        if not bases:
+            if model is None:
+                raise ValueError("Name an adapter, or a base model with --model.")
+            return cls.of(*load_model(model, None, device, dtype)[:2], max_tokens)
+        first = next(iter(bases))
+        if model is None:
+            _check_shared(bases)
+        catalog = cls.of(
+            *load_base(bases[first], sources[first], model, device, dtype), max_tokens, bases[first].blocks
+        )
+        for name, item in found.items():
+            if isinstance(item, tuple):
+                catalog.steered.add_adapter(name, *item)
+                catalog.adapters.append(name)
+            else:
+                check_same_model(item.stored, catalog.base, "probe")
+                catalog.probes[name] = item
+        return catalog
+
+    @property
+    def base(self) -> Base:
+        return describe(self.steered.base_model, self.steered.steering.layout)
+
+    @property
+    def base_id(self) -> str | None:
+        """Its name on the Hub. A path on this machine is nobody's business."""
+        name = unwrap(self.steered).name_or_path
+        return name if is_hub_id(name) else None
+
+    @property
+    def chats(self) -> bool:
+        return has_chat_template(self.tokenizer)
+
+    def strengths(self, model: str, steering: float | Mapping[str, float] | None) -> dict[str, float]:
+        """From a request's `model` and `steering`."""
+        known = self.steered.steering_config
+        if model != BASE and model not in known:
+            message = f"There is no model {model!r}. Choose from {[*self.adapters, BASE]}."
+            raise Refusal(message, "model", "model_not_found", 404)
+        if isinstance(steering, Mapping):
+            strengths = dict(steering)
+        elif model != BASE:
+            strengths = {model: 1.0 if steering is None else steering}
+        elif steering:
+            raise Refusal(f"{BASE} has no adapter for a strength to act on. Name one as the model.", "steering")
+        else:
+            strengths = {}
+        for name, strength in strengths.items():
+            if name not in known:
+                raise Refusal(f"There is no adapter {name!r}. Choose from {self.adapters}.", "steering")
+            if not abs(strength) <= MAX_STRENGTH:
+                raise Refusal(f"A strength lies within ±{MAX_STRENGTH:g}, and 1 is usual, not {strength}.", "steering")
+        return strengths
+
+    def job(
+        self,
+        prompt: Prompt | tuple[int, ...],
+        strengths: Mapping[str, float],
+        sampling: Sampling,
+        *,
+        max_new_tokens: int | None = None,
+        decay: LambdaDecay | None = None,
+        stops: Sequence[str] = (),
+    ) -> Job:
+        """A string or tokens are continued, and messages are answered. By default the reply may fill the limit."""
+        continues = isinstance(prompt, str | tuple)
+        param, core, task = (
+            "prompt" if continues else "messages",
+            unwrap(self.steered),
+            self.steered.steering.layout.task,
+        )
+        variables = [self.steered.steering_config[name].chat_template_kwargs for name in strengths]
+        try:
+            tokenizer = text_tokenizer(self.tokenizer, *variables)
+            ids = prompt if isinstance(prompt, tuple) else task.encode_prompt(tokenizer, prompt, chat=False)
+        except ValueError as error:
+            raise Refusal(str(error), param) from error
+        if not ids:
+            raise Refusal("The prompt is empty.", param)
+        vocabulary = core.config.get_text_config(decoder=True).vocab_size
+        for where, tokens in ((param, ids), ("logit_bias", sampling.logit_bias)):
+            if (odd := next((token for token in tokens if not 0 <= token < vocabulary), None)) is not None:
+                raise Refusal(f"The token {odd} is outside the model's vocabulary of {vocabulary}.", where)
+        if len(ids) + (max_new_tokens or 1) > self.max_tokens:
+            raise Refusal(
+                f"The prompt has {len(ids)} tokens and the reply needs {max_new_tokens or 'at least 1'}, but the limit "
+                f"for both together is {self.max_tokens}. Shorten one of them.",
+                param,
+                "context_length_exceeded",
+            )
+        sampling = replace(sampling, repetition_penalty=float(core.generation_config.repetition_penalty or 1))
+        length = max_new_tokens or self.max_tokens - len(ids)
+        return Job(ids, length, strengths, decay, sampling, stops, continues and not task.has_encoder)
+
+
+def _named(ids: Sequence[str]) -> dict[str, Source]:
+    sources = {}
+    for given in ids:
+        named = re.fullmatch(r"(\w[\w-]*)=(.+)", given)
+        location = named[2] if named else given
+        name = named[1] if named else PurePath(location).name
+        if not re.fullmatch(r"\w[\w-]*", name) or name == BASE:
+            raise ValueError(f"{name!r} cannot name an adapter. Give it a name of letters, as in NAME={location}.")
+        if name in sources:
+            raise ValueError(f"Two are called {name!r}. Give one another name, as in NAME={location}.")
+        sources[name] = Source(location)
+    return sources
+
+
+def _check_shared(bases: Mapping[str, Base]) -> None:
+    places = {name: (base.base_model_name_or_path, base.lora_name_or_path) for name, base in bases.items()}
+    if len(set(places.values())) > 1:
+        listed = ", ".join(f"{name} is for {' with '.join(filter(None, place))}" for name, place in places.items())
+        raise ValueError(f"They must share a base model, but {listed}. If those are the same, name it with --model.")

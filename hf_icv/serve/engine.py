@@ -1,0 +1,118 @@
+"""`Engine`: take jobs up to a limit, and stream their text."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from typing import Literal, NamedTuple
+
+from hf_icv.models.sampling import end_tokens
+from hf_icv.serve.backends import Alone, Batched, log, try_batching
+from hf_icv.serve.catalog import Catalog
+from hf_icv.serve.errors import Refusal
+from hf_icv.serve.job import Job, Writer
+from hf_icv.serve.transcript import Transcript
+
+
+class Piece(NamedTuple):
+    text: str
+    tokens: int
+    """How many the reply has so far."""
+    finish_reason: Literal["stop", "length"] | None = None
+
+
+class Engine:
+    """It is used from one event loop."""
+
+    def __init__(self, catalog: Catalog, *, max_requests: int, batching: bool = True) -> None:
+        self.running = 0
+        self._catalog, self._max_requests, self._ends = catalog, max_requests, end_tokens(catalog.steered)
+        self._alone = Alone(catalog.steered)
+        self._batched = try_batching(catalog.steered, catalog.max_tokens) if batching else None
+        self._restarting = asyncio.Lock()
+        self._closing = False
+
+    @property
+    def batching(self) -> bool:
+        return self._batched is not None
+
+    def check_room(self) -> None:
+        if self._closing:
+            raise Refusal("The server is shutting down.", status=503)
+        if self.running >= self._max_requests:
+            message = f"The queue is full: {self._max_requests} replies are running or waiting. Try again shortly."
+            raise Refusal(message, code="queue_full", status=429)
+
+    async def stream(self, job: Job) -> AsyncGenerator[Piece, None]:
+        """An empty piece as soon as the job has a place, and then its text. Closing this frees the place."""
+        self.check_room()
+        self.running += 1
+        try:
+            yield Piece("", 0)
+            transcript, count = Transcript(self._catalog.tokenizer, job.prompt if job.continues else (), job.stops), 0
+            async with aclosing(self._tokens(job)) as tokens:
+                async for token in tokens:
+                    count += 1
+                    if token not in self._ends and (text := transcript.add(token)):
+                        yield Piece(text, count)
+                    if transcript.stopped or token in self._ends or count == job.max_new_tokens:
+                        break
+            rest = transcript.finish()
+            yield Piece(rest, count, "stop" if transcript.stopped or token in self._ends else "length")
+        finally:
+            self.running -= 1
+
+    async def drain(self, give_up: Callable[[], bool]) -> None:
+        """Take no more jobs, and wait for those under way."""
+        self._closing = True
+        while self.running and not give_up():
+            await asyncio.sleep(0.05)
+
+    def close(self) -> None:
+        self._alone.close()
+        if self._batched is not None:
+            self._batched.close()
+
+    async def _tokens(self, job: Job) -> AsyncGenerator[int, None]:
+        """A batch fails as a whole, so its jobs are run again alone, where only the one to blame fails."""
+        given = 0
+        if (batched := await self._working_batch()) is not None:
+            try:
+                async with aclosing(_run(batched, job)) as tokens:
+                    async for token in tokens:
+                        given += 1
+                        yield token
+            except Exception as error:
+                log.warning("A reply failed in its batch, and is run again alone: %s", error)
+        try:
+            async with aclosing(_run(self._alone, job, skip=given)) as tokens:
+                async for token in tokens:
+                    yield token
+        except (OverflowError, ValueError) as error:
+            raise Refusal(str(error)) from error
+
+    async def _working_batch(self) -> Batched | None:
+        async with self._restarting:
+            if self._batched is not None and not self._batched.running:
+                self._batched.close()
+                self._batched = await asyncio.to_thread(try_batching, self._catalog.steered, self._catalog.max_tokens)
+        return self._batched
+
+
+async def _run(backend: Alone | Batched, job: Job, skip: int = 0) -> AsyncGenerator[int, None]:
+    """Tokens until it is closed."""
+    loop, reports = asyncio.get_running_loop(), asyncio.Queue[int | Exception]()
+
+    def report(what: int | Exception) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(reports.put_nowait, what)
+
+    writer = Writer(job, report)
+    started = loop.run_in_executor(None, backend.start, writer)
+    try:
+        while not isinstance(what := await reports.get(), Exception):
+            if (skip := skip - 1) < 0:
+                yield what
+        raise what
+    finally:
+        writer.ended = True
+        started.add_done_callback(lambda done: done.result()())

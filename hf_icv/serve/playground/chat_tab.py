@@ -1,0 +1,123 @@
+"""The tab in which the two replies stand side by side."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from typing import Any
+
+import gradio as gr
+
+from hf_icv.serve.catalog import Catalog
+from hf_icv.serve.engine import Engine
+from hf_icv.serve.errors import Refusal
+from hf_icv.serve.playground.conversation import SIDES, Conversation
+from hf_icv.serve.playground.dials import Dials, Values
+from hf_icv.serve.playground.markup import mistake, paragraph
+from hf_icv.serve.playground.readings import readings
+from hf_icv.serve.playground.snippets import as_curl, as_python
+
+_CUT_SHORT = "A reply was cut off at the longest length, which you can raise under Sampling."
+
+
+class ChatTab:
+    def __init__(self, catalog: Catalog, engine: Engine, *, needs_key: bool) -> None:
+        self._catalog, self._engine, self._needs_key = catalog, engine, needs_key
+        self._state = gr.State(Conversation())
+        with gr.Row():
+            with gr.Column(scale=3, min_width=280):
+                send, again, stop, clear = self._lay_out()
+            with gr.Column(scale=1, min_width=280):
+                self.dials = Dials(catalog)
+
+        inputs = {self._state, self._message, self._system, *self.dials.inputs}
+        outputs = [self._message, self._notice, self._python, self._curl, *self._chats, *self._readings]
+        gr.on([send.click, self._message.submit], self._send, inputs, outputs, show_progress="hidden")
+        again.click(self._again, inputs, outputs, show_progress="hidden")
+        stop.click(self._stop, self._state)
+        gr.on([clear.click, *(chat.clear for chat in self._chats)], self._clear, self._state, outputs, show_progress="hidden")
+
+    def _lay_out(self) -> list[gr.Button]:
+        chats = self._catalog.chats
+        with gr.Row():
+            self._chats = [_chatbot(label) for label in ("Unsteered", "Steered")]
+        self._message = gr.Textbox(
+            label="Your message" if chats else "A text for the model to continue",
+            placeholder="What is the capital of Australia?" if chats else "The hotel was",
+            autofocus=True,
+        )
+        with gr.Row():
+            labels = ("Send", "Answer again", "Stop", "Clear")
+            buttons = [
+                gr.Button(label, variant="primary" if label == "Send" else "secondary", min_width=120)
+                for label in labels
+            ]
+        self._notice = gr.HTML(elem_id="notice")
+        with gr.Accordion("System prompt", open=False, visible=chats):
+            self._system = gr.Textbox(label="What the model is told before the chat", lines=2)
+        with gr.Row(visible=bool(self._catalog.probes)):
+            self._readings = [gr.HTML(min_width=260, elem_id=f"reading-{side}") for side in SIDES]
+        with gr.Accordion("Code that gives the last steered reply", open=False):
+            self._python = gr.Code(language="python", label="Python", interactive=False, elem_id="python")
+            self._curl = gr.Code(language="shell", label="curl", interactive=False, elem_id="curl")
+        return buttons
+
+    async def _send(self, values: Values, request: gr.Request) -> AsyncIterator[Values]:
+        async with aclosing(self._answer(values, values[self._message] or "", request)) as updates:
+            async for update in updates:
+                yield update
+
+    async def _again(self, values: Values, request: gr.Request) -> AsyncIterator[Values]:
+        async with aclosing(self._answer(values, None, request)) as updates:
+            async for update in updates:
+                yield update
+
+    async def _answer(self, values: Values, question: str | None, request: gr.Request) -> AsyncGenerator[Values, None]:
+        conversation: Conversation = values[self._state]
+        at_first: Values = self._blank() | ({self._message: ""} if question else {})
+        try:
+            system, options = values[self._system] or "", self.dials.options(values)
+            async with aclosing(conversation.ask(self._catalog, self._engine, question, system, options)) as growing:
+                async for _ in growing:
+                    yield self._shown(conversation) | at_first
+                    at_first = {}
+        except Refusal as refusal:
+            typed = {self._message: question} if question else {}
+            yield self._shown(conversation) | typed | {self._notice: mistake(refusal)}
+            return
+        yield self._shown(conversation)
+        for last in conversation.exchanges[-1:]:
+            url, key = f"{str(request.base_url).rstrip('/')}/v1", self._needs_key
+            found = [await asyncio.to_thread(readings, self._catalog, reply) for reply in last.replies]
+            if any(last is each for each in conversation.exchanges[-1:]):  # and not cleared or replaced since
+                yield dict(zip(self._readings, found, strict=True)) | {
+                    self._python: as_python(url, last.request, needs_key=key),
+                    self._curl: as_curl(url, last.request, needs_key=key),
+                    self._notice: paragraph(_CUT_SHORT * last.cut_short),
+                }
+
+    async def _stop(self, conversation: Conversation) -> None:
+        conversation.stop()
+
+    async def _clear(self, conversation: Conversation) -> Values:
+        conversation.clear()
+        return self._shown(conversation) | self._blank()
+
+    def _shown(self, conversation: Conversation) -> Values:
+        return {self._chats[side]: conversation.turns(side) for side in SIDES}
+
+    def _blank(self) -> Values:
+        return dict.fromkeys([self._notice, self._python, self._curl, *self._readings], "")
+
+
+def _chatbot(label: str) -> gr.Chatbot:
+    return gr.Chatbot(
+        label=label,
+        elem_id=label.lower(),
+        elem_classes="chat",
+        height=300,
+        min_width=260,
+        render_markdown=False,
+        latex_delimiters=[],
+        buttons=[],
+        feedback_options=None,
+    )
