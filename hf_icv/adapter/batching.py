@@ -14,6 +14,7 @@ from transformers.generation.continuous_batching.requests import FutureRequestSt
 from hf_icv.adapter.calls import Strength, edits_of_call
 from hf_icv.adapter.generation import take_decay
 from hf_icv.models.core import Core, input_device, unwrap
+from hf_icv.probes.gate import Gate
 from hf_icv.steering.frame import Frame
 from hf_icv.steering.plan import Edit, Plan
 
@@ -59,15 +60,15 @@ class SteeredBatchingManager(ContinuousBatchingManager):
     ) -> str | None:
         """The adapters and their gates are read now. A `LambdaDecay` in `logits_processor` replaces their decays."""
         steered, decay = self.steered, take_decay(options)
-        edits = edits_of_call(
-            steered.steering,
-            1,
-            input_device(steered),
-            steering_strength,
-            None,
-            lambda gate: steered._opens(gate, [tuple(input_ids)]),
-            decay,
-        )
+
+        def opens(gate: Gate) -> Tensor:
+            if unwrap(steered).config._attn_implementation == "paged|eager":  # which has no causal mask of its own
+                raise ValueError(
+                    "Continuous batching replaces eager attention by one that a gate cannot use. Use generate."
+                )
+            return steered._opens(gate, [tuple(input_ids)])
+
+        edits = edits_of_call(steered.steering, 1, input_device(steered), steering_strength, None, opens, decay)
         acting = {name: edit for name, edit in edits.items() if edit.multiplier.any()}
         for edit in acting.values():  # a fault in the settings is for this caller, and not for the whole batch
             edit.term(next(iter(edit.directions)), edit.multiplier, edit.multiplier.device)
@@ -86,6 +87,9 @@ class _SteeredPasses:
 
     def __call__(self, **inputs: Any) -> Any:
         manager = self._manager
+        # The mask already says it. transformers would write it into the model's config for the length of the pass,
+        # where it would make other threads' passes bidirectional, a gate's among them.
+        inputs.pop("is_causal", None)
         if manager.batch_processor is None:  # it is sizing its cache
             return self._core(**inputs)
         batch: list[FutureRequestState] = manager.batch_processor.inputs_and_outputs.requests_in_batch  # type: ignore[union-attr]

@@ -51,11 +51,13 @@ def make_app(catalog: Catalog, engine: Engine, scratch: Path, *, api_key: str | 
 def listen(host: str, port: int) -> socket.socket:
     """Before the model is loaded, so that a port in use costs no wait."""
     try:
-        return socket.create_server(
+        listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
         )
     except OSError as error:
         raise OSError(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # or each response waits 40 ms for its last part
+    return listener
 
 
 def is_exposed(address: str) -> bool:

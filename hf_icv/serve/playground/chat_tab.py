@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from typing import Any
 
 import gradio as gr
 
@@ -12,7 +11,7 @@ from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.playground.conversation import SIDES, Conversation
 from hf_icv.serve.playground.dials import Dials, Values
-from hf_icv.serve.playground.markup import mistake, paragraph
+from hf_icv.serve.playground.markup import escaped, mistake, paragraph
 from hf_icv.serve.playground.readings import readings
 from hf_icv.serve.playground.snippets import as_curl, as_python
 
@@ -34,7 +33,13 @@ class ChatTab:
         gr.on([send.click, self._message.submit], self._send, inputs, outputs, show_progress="hidden")
         again.click(self._again, inputs, outputs, show_progress="hidden")
         stop.click(self._stop, self._state)
-        gr.on([clear.click, *(chat.clear for chat in self._chats)], self._clear, self._state, outputs, show_progress="hidden")
+        gr.on(
+            [clear.click, *(chat.clear for chat in self._chats)],
+            self._clear,
+            self._state,
+            outputs,
+            show_progress="hidden",
+        )
 
     def _lay_out(self) -> list[gr.Button]:
         chats = self._catalog.chats
@@ -103,7 +108,11 @@ class ChatTab:
         return self._shown(conversation) | self._blank()
 
     def _shown(self, conversation: Conversation) -> Values:
-        return {self._chats[side]: conversation.turns(side) for side in SIDES}
+        """A chatbot takes its text for HTML, even with Markdown off."""
+        return {
+            self._chats[side]: [turn | {"content": escaped(turn["content"])} for turn in conversation.turns(side)]
+            for side in SIDES
+        }
 
     def _blank(self) -> Values:
         return dict.fromkeys([self._notice, self._python, self._curl, *self._readings], "")

@@ -68,9 +68,11 @@ class Dials:
 
         def redraw(values: Values) -> Any:
             try:
-                return self._curves(self._strengths(values), self._decay(values), values[self.own_name])
-            except ValueError:  # a number that is being typed
+                lines = self._curves(self._strengths(values), self._decay(values), values[self.own_name])
+            except Refusal:  # sending a message shows it
                 return gr.skip()
+            # With new values alone, the plot would keep to the adapters that it first drew.
+            return gr.update(value=lines, colors_in_legend=list(lines["Adapter"].unique()))
 
         changes = [each.change for each in drawn]
         gr.on(changes, redraw, {*drawn, self.own_name}, curve, trigger_mode="always_last", show_progress="hidden")

@@ -27,9 +27,7 @@ class MakeTab:
     def __init__(self, catalog: Catalog, workshop: Workshop, dials: Dials, tabs: gr.Tabs) -> None:
         self._workshop, self._dials = workshop, dials
         self._fits = gr.State(list[Fit]())
-        gr.HTML(
-            paragraph("This takes some minutes without a GPU. You can go on chatting meanwhile.", "lead")
-        )
+        gr.HTML(paragraph("This takes some minutes without a GPU. You can go on chatting meanwhile.", "lead"))
         with gr.Tab("From an instruction", visible=catalog.chats):
             instruction = gr.Textbox(label="Instruction", info=_INSTRUCTION, placeholder="Answer in bullet points.")
             by_instruction = gr.Button("Make it from the instruction", variant="primary")
