@@ -3,10 +3,13 @@ BIN := .venv/bin
 # The tests run two at a time, which is faster with one thread each.
 TEST_ENV := OMP_NUM_THREADS=1
 
-.PHONY: demo test lint
+.PHONY: demo playground test lint
 
 demo: .venv/.runtime
 	$(BIN)/python examples/quickstart.py
+
+playground: .venv/.serve
+	$(BIN)/hf-icv serve $(addprefix model_cards/,pirate exclamations brevity truth medical) $(ARGS)
 
 test: .venv/.dev
 	$(TEST_ENV) $(BIN)/python -m pytest -n 2 $(ARGS)
@@ -22,6 +25,10 @@ $(BIN)/python:
 
 .venv/.runtime: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.serve: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[serve]"
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python

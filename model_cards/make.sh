@@ -28,8 +28,9 @@ hf-icv evaluate "$work/cheerful" --judge distilbert/distilbert-base-uncased-fine
   -s -1 -s 0.5 -s 1 -s 2 --update-card --samples
 
 hf-icv probe fit examples/data/statements.csv --model $medium --out "$work/truth"
+hf-icv probe fit examples/data/medical.csv --concept medical --model $medium --out "$work/medical"
 
-for name in brevity exclamations pirate cheerful truth; do
+for name in brevity exclamations pirate cheerful truth medical; do
   mkdir -p "model_cards/$name"
   cp "$work/$name"/* "model_cards/$name"
 done

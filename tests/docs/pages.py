@@ -33,8 +33,8 @@ def follow(*pages):
             if language == "python":
                 exec(compile(code, page, "exec"), names)
                 print("ran a snippet of", page)
-            # The quirky commands train for long, and have a test of their own.
-            for line in re.findall(r"^hf-icv (?!quirky)(.*)", code, re.M):
+            # These train for long, or wait for someone, and have tests of their own.
+            for line in re.findall(r"^hf-icv (?!quirky|serve|chat)(.*)", code, re.M):
                 try:
                     main(shlex.split(line))
                 except SystemExit as stopped:

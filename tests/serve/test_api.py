@@ -1,6 +1,7 @@
 """The API, through OpenAI's own client, against `generate`."""
 
 import math
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,8 +10,9 @@ import openai
 import pytest
 import torch
 
-from hf_icv import CosineDecay, ExponentialDecay, StepDecay
+from hf_icv import CosineDecay, ExponentialDecay, LinearDecay, StepDecay
 from tests.support.concepts import as_chat
+from tests.support.hub import ROOT
 from tests.support.serving import MARKUP
 from tests.support.tiny import VOCABULARY
 
@@ -190,3 +192,10 @@ def test_a_malformed_body_gets_an_error_body(server, body):
 def test_an_unknown_route_lists_those_that_there_are(client):
     with pytest.raises(openai.NotFoundError, match="POST /v1/completions"):
         client.embeddings.create(model="plain", input="x")
+
+
+def test_the_manuals_example(shelf, server, capsys):
+    code = re.search(r"```py\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.S)[1]
+    exec(code.replace("http://127.0.0.1:8000", server.url).replace("pirate", "plain").replace("brevity", "fading"), {})
+    expected = shelf.reply(as_chat("What is a glacier?"), {"plain": 1, "fading": 0.5}, 48, LinearDecay(32, 0.5))
+    assert capsys.readouterr().out == f"{expected}\n"
