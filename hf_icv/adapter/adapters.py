@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.models.core import Model, input_device, unwrap
-from hf_icv.models.identity import check_same_model, describe
+from hf_icv.models.identity import check_same_model, describe, warn_of_other_type
 from hf_icv.models.layout import Layout, resolve_layers
 from hf_icv.models.weights import Fingerprint, fingerprint
 from hf_icv.steering.plan import Edit, steerable_layers
@@ -124,6 +124,7 @@ class AdapterSet(nn.Module):
         config.blocks = self._blocks
         config.belong_to(vector)
         adapter = Adapter(config, vector, self.layout, fingerprint(unwrap(model))).to(input_device(model))
+        warn_of_other_type(vector.model_hint, base)
         with _changing:
             if name in self.roster.adapters:
                 raise ValueError(f"There is already an adapter {name!r}. Choose another name, or delete it first.")

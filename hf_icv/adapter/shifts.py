@@ -30,7 +30,7 @@ def constant_shift(adapters: Iterable[tuple[SteeringConfig, SteeringVector]], pu
                 f"{purpose} would steer every prompt, but this adapter has a gate for {config.gate.stored.name!r}. "
                 "Keep it as an adapter, or remove the gate with set_gate(None)."
             )
-        shifts.append(_shift(config, vector))
+        shifts.append(applied_shift(config, vector))
     if not shifts:
         raise ValueError("No adapter is active. Choose one with set_adapter.")
     return sum(shifts[1:], shifts[0])
@@ -57,7 +57,8 @@ def weighted_sum(
     if not RULES[rule := configs[0].rule].uses_length:
         raise ValueError(f"rule={rule!r} ignores a vector's length, so no sum can stand for its adapters. {instead}")
     shifts = [
-        _shift(roster[name].config, roster[name].vector) * float(w) for name, w in zip(names, weights, strict=True)
+        applied_shift(roster[name].config, roster[name].vector) * float(w)
+        for name, w in zip(names, weights, strict=True)
     ]
     config = copy.deepcopy(configs[0])
     config.settings = replace(config.settings, **_FOLDED)  # type: ignore[arg-type]
@@ -65,7 +66,7 @@ def weighted_sum(
     return config, sum(shifts[1:], shifts[0])
 
 
-def _shift(config: SteeringConfig, vector: SteeringVector) -> SteeringVector:
+def applied_shift(config: SteeringConfig, vector: SteeringVector) -> SteeringVector:
     """The vector at the blocks that are steered, with strength and scale folded in."""
     directions, depth = vector.directions, config.base().signature.depth
     layers = config.layers_among(resolve_layers(directions, depth), depth)

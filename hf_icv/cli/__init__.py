@@ -1,1 +1,1 @@
-"""The `hf-icv` command: parse arguments, call the library, print."""
+"""How the commands in `hf_icv_cli` read their input and show their results."""

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hf_icv.data.files import SUFFIXES, FileOptions
-from hf_icv.data.pairs import pairs_in, read_pairs
-from hf_icv.data.statements import Statements, read_statements, read_texts, statements_in, texts_in
+from hf_icv.data.files import SUFFIXES, FileOptions, open_grid
+from hf_icv.data.grid import Grid
+from hf_icv.data.pairs import pair_header, pairs_in
+from hf_icv.data.statements import Statements, open_statements, read_texts, statements_in, texts_in
 from hf_icv.data.structured import load_dataset
+from hf_icv.data.table import Reading
 from hf_icv.models.identity import is_hub_id
 from hf_icv.models.prompts import Prompt, as_turns
 
@@ -24,25 +26,35 @@ class Reader:
     subset: str | None = None
 
     def pairs(self, name: str, source: str | None, target: str | None, prompt: str | None) -> list[tuple[Any, ...]]:
-        if _is_dataset(name):
-            return pairs_in(load_dataset(name, self.split, self.subset), source, target, prompt)
-        return read_pairs(name, source=source, target=target, prompt=prompt, **self._options())
+        return self.as_pairs(name, source, target, prompt).items
 
     def statements(
         self, name: str, text: str | None = None, label: str | None = None, question: str | None = None
     ) -> Statements:
-        if _is_dataset(name):
-            return statements_in(load_dataset(name, self.split, self.subset), text, label, question)
-        return read_statements(name, text=text, label=label, question=question, **self._options())
+        reading = self.as_statements(name, text, label, question)
+        return reading.items, reading.labels
+
+    def as_pairs(self, name: str, source: str | None, target: str | None, prompt: str | None) -> Reading:
+        grid = self._dataset(name) or open_grid(name, pair_header(source, target), self._options())
+        return pairs_in(grid, source, target, prompt, self._options()["header"])
+
+    def as_statements(self, name: str, text: str | None, label: str | None, question: str | None) -> Reading:
+        grid = self._dataset(name) or open_statements(name, text, self._options())
+        return statements_in(grid, text, label, question, self._options()["header"])
 
     def texts(self, name: str, role: str, column: str | None = None) -> list[str]:
-        if _is_dataset(name):
-            return texts_in(load_dataset(name, self.split, self.subset), role, column)
+        if grid := self._dataset(name):
+            return texts_in(grid, role, column)
         return read_texts(name, role, column, self._options())
+
+    def _dataset(self, name: str) -> Grid | None:
+        return load_dataset(name, self.split, self.subset) if _is_dataset(name) else None
 
     def _options(self) -> FileOptions:
         header = False if self.no_header else None
-        return FileOptions(header=header, encoding=self.encoding, delimiter=self.delimiter, sheet=self.sheet)
+        return FileOptions(
+            header=header, encoding=self.encoding, delimiter=self.delimiter, sheet=self.sheet, split=self.split
+        )
 
 
 def as_texts(statements: list[Any]) -> list[Prompt]:
@@ -58,3 +70,7 @@ def _is_dataset(name: str) -> bool:
     return (
         "/" in name and is_hub_id(name) and Path(name).suffix.lower() not in SUFFIXES and not Path(name).parent.exists()
     )
+
+
+def is_data_file(name: str) -> bool:
+    return Path(name).is_file() or (Path(name).suffix.lower() in SUFFIXES and not Path(name).is_dir())

@@ -8,12 +8,19 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+from jinja2 import TemplateError
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from safetensors import SafetensorError
 
+from hf_icv.hub.save import new_file
 from hf_icv.text.highlight import TokenScores, plain
+
+MISTAKES = (ValueError, OSError, ImportError, OverflowError, SafetensorError, TemplateError, torch.OutOfMemoryError)
+"""What a user can mend, and so gets as a message with no traceback."""
 
 
 def note(message: Any, heading: str = "", style: str = "bold") -> None:
@@ -58,6 +65,6 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]])
     def inert(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
 
-    with path.open("x", encoding="utf-8-sig", newline="") as file:
+    with new_file(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
         # Quoted throughout, so that a spreadsheet that splits at semicolons cannot start a cell mid-text.
         csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([columns, *(map(inert, row) for row in rows)])

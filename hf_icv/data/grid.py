@@ -4,17 +4,37 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A cell that a spreadsheet failed to fill. It matters only in a column that is used."""
+
+    problem: str
+
+
+def spreadsheet_error(code: str) -> Unreadable:
+    return Unreadable(f"is the spreadsheet's error {code}. Mend the formula, or put an apostrophe before the text")
 
 
 class Row(NamedTuple):
     place: str
     """Such as "line 3"."""
-    cells: Sequence[Any]
-    """With `None` for an empty cell, and none of those at the end."""
+    filled: dict[int, Any]
+    """The cells that are not empty, by column, so that a row costs no more than it holds."""
 
-    def get(self, column: int | None) -> Any:
-        return self.cells[column] if column is not None and column < len(self.cells) else None
+    @property
+    def width(self) -> int:
+        return max(self.filled) + 1
+
+    @property
+    def cells(self) -> list[Any]:
+        return [self.filled.get(column) for column in range(self.width)]
+
+    def get(self, column: int) -> Any:
+        return self.filled.get(column)
 
 
 @dataclass(frozen=True)
@@ -27,23 +47,21 @@ class Grid:
     columns: list[str] | None = None
     """The names, in a format that stores them apart from the rows."""
 
-    @property
+    @cached_property
     def width(self) -> int:
         """The number of cells that most rows have."""
-        counts = Counter(len(row.cells) for row in self.rows)
+        counts = Counter(row.width for row in self.rows)
         return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
 def make_grid(name: str, rows: Iterable[tuple[str, Iterable[Any]]], columns: list[str] | None = None) -> Grid:
-    """From (place, values) rows, dropping blank rows and trailing empty cells."""
-    kept = []
-    for place, values in rows:
-        cells = [None if _is_empty(value) else value for value in values]
-        while cells and cells[-1] is None:
-            cells.pop()
-        if cells:
-            kept.append(Row(place, cells))
-    return Grid(name, kept, columns)
+    """From (place, values) rows."""
+    return Grid(name, _filled((place, enumerate(values)) for place, values in rows), columns)
+
+
+def _filled(rows: Iterable[tuple[str, Iterable[tuple[int, Any]]]]) -> list[Row]:
+    found = (Row(place, {column: cell for column, cell in cells if not _is_empty(cell)}) for place, cells in rows)
+    return [row for row in found if row.filled]
 
 
 def grid_of_records(name: str, records: Sequence[tuple[str, Any]]) -> Grid:
@@ -52,18 +70,20 @@ def grid_of_records(name: str, records: Sequence[tuple[str, Any]]) -> Grid:
         if isinstance(record, Mapping) != isinstance(records[0][1], Mapping):
             raise ValueError(f"{name}, {place}: this record is not of the same form as the first. Use one form.")
     if not records or not isinstance(records[0][1], Mapping):
-        rows = [(place, record if isinstance(record, list) else [record]) for place, record in records]
-        return make_grid(name, rows)
+        return make_grid(name, ((place, cells if isinstance(cells, list) else [cells]) for place, cells in records))
 
-    columns: dict[str, str] = {}
-    by_name = []
+    columns: dict[str, tuple[int, str]] = {}
+    rows = []
     for place, record in records:
-        cells = {normalize(key): value for key, value in record.items()}
-        if len(cells) < len(record):
-            raise ValueError(f"{name}, {place}: two of the keys {list(record)} differ only in case or spaces.")
-        columns = {normalize(key): key for key in record} | columns
-        by_name.append((place, cells))
-    return make_grid(name, ((place, map(cells.get, columns)) for place, cells in by_name), list(columns.values()))
+        places = [columns.setdefault(normalize(key), (len(columns), key))[0] for key in record]
+        if len(set(places)) < len(places):
+            raise ValueError(f"{name}, {place}: two of the keys {list(record)[:30]} differ only in case or spaces.")
+        rows.append((place, zip(places, record.values(), strict=True)))
+    return Grid(name, _filled(rows), [key for _, key in columns.values()])
+
+
+def numbered(name: str, records: Iterable[Any]) -> Grid:
+    return grid_of_records(name, [(f"record {number}", record) for number, record in enumerate(records, start=1)])
 
 
 def normalize(name: Any) -> str:

@@ -1,19 +1,17 @@
 """`read_pairs`: demonstrations from a file."""
 
-import ast
-import json
 import os
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Unpack
 
+from hf_icv.data import shapes
+from hf_icv.data.exchanges import Exchange, prompt_parts
 from hf_icv.data.files import FileOptions, open_grid
 from hf_icv.data.grid import Grid, Row, normalize
-from hf_icv.data.table import Table, find_table, names_in
+from hf_icv.data.table import Reading, Table, find_table, names_in, warn_of_unread_text
 
-_KNOWN = (("source", "target"), ("before", "after"), ("negative", "positive"), ("rejected", "chosen"))
-_NAME_THEM = "name the columns with --source and --target (source= and target= in Python)"
+_NAME_THEM = "name the columns with --source and --target, and any --prompt (source=, target= and prompt= in Python)"
 
 
 def read_pairs(
@@ -27,97 +25,76 @@ def read_pairs(
     """Read `(source, target)` or `(prompt, source, target)` tuples from CSV, TSV, JSON, JSONL, Parquet or xlsx.
 
     Args:
-        source, target, prompt: Column names, or numbers from 1. They are not needed
-            for source/target, before/after, negative/positive, rejected/chosen, or two columns with no header.
-        options: `header=False`, `encoding`, `delimiter` and `sheet` settle what a file leaves open.
+        source, target, prompt: Column names, or numbers from 1. They are not needed for the usual names, such as
+            source/target or rejected/chosen, or for two columns with no header. `prompt=""` reads no prompt's columns.
+        options: `header=False`, `encoding`, `delimiter`, `sheet` and `split` settle what a file leaves open.
     """
     source, target, prompt = (None if name is None else str(name) for name in (source, target, prompt))
-    grid = open_grid(path, _recognizer(source, target), options)
-    return pairs_in(grid, source, target, prompt, options.get("header"))
+    grid = open_grid(path, pair_header(source, target), options)
+    return pairs_in(grid, source, target, prompt, options.get("header")).items
 
 
-def pairs_in(
-    grid: Grid, source: str | None, target: str | None, prompt: str | None, header: bool | None = None
-) -> list[tuple[Any, ...]]:
+def pairs_in(grid: Grid, source: str | None, target: str | None, prompt: str | None, header: bool | None) -> Reading:
     """The pairs in the columns named, or else in those of known names."""
-    if grid.columns is None and grid.rows and max(len(row.cells) for row in grid.rows) == 1:
+    if grid.columns is None and grid.rows and max(row.width for row in grid.rows) == 1:
         raise ValueError(
             f"{grid.name} has one text a line, so it holds no pairs. For unpaired examples, give two such files "
             "as --sources and --targets (in Python, read each with read_statements)."
         )
     if header is None and source is not None and not source.isdigit():
         header = True
-    table = find_table(grid, _recognizer(source, target), header, _NAME_THEM)
+    table = find_table(grid, pair_header(source, target), header, _NAME_THEM)
     if source is None or target is None:
-        source, target = _known_columns(table, source, target)
-    columns = table.index(source), table.index(target)
-    if prompt is None and table.has("prompt") and table.index("prompt") not in columns:
-        prompt = "prompt"
-    prompt_column = None if prompt is None else table.index(prompt)
-    if len({*columns, prompt_column}) < 3:
+        source, target = _known_columns(table)
+    sides = table.index(source), table.index(target)
+    parts = _prompt_columns(table, prompt, sides)
+    if len({*sides, *parts}) < 2 + len(parts):
         table.refuse("cannot give one column two roles", "Name a different one for each")
-    pairs = [_pair(table, row, prompt_column, *columns) for row in table.rows]
+
+    passed_over: list[Row] = []
+    pairs = [
+        Exchange(table, row, passed_over).pair([(parts[at], row.get(at)) for at in parts], *map(row.get, sides))
+        for row in table.rows
+    ]
+    if passed_over:
+        _warn(table, passed_over[0], "the replies' own conversation is the prompt, and not what the other columns say")
     if len(set(map(len, pairs))) > 1:
         first = next(row for row, pair in zip(table.rows, pairs, strict=True) if len(pair) == 2)
-        warnings.warn(
-            f"{table.name}, {first.place}: this row has no prompt, though others have. Such rows are read as "
-            "texts on their own, and not as replies.",
-            stacklevel=3,
-        )
-    return pairs
+        _warn(table, first, "this row has no prompt, though others have. It is read as texts on their own, not replies")
+    roles = dict.fromkeys(parts, "prompt") | dict(zip(sides, ("source", "target"), strict=True))
+    if prompt != "":
+        warn_of_unread_text(table, roles, "If the pairs reply to that, name it with --prompt (prompt= in Python)")
+    return Reading(table, roles, pairs)
 
 
-def _recognizer(source: str | None, target: str | None) -> Callable[[Row], bool]:
+def pair_header(source: str | None, target: str | None) -> Callable[[Row], bool]:
+    """What tells a header of pairs."""
     if (source is None) != (target is None):
         raise ValueError("Name both the source and the target column. The direction is never guessed.")
-    wanted = _KNOWN if source is None or source.isdigit() else [(normalize(source), normalize(target))]
-    return lambda row: any(set(names) <= names_in(row) for names in wanted)
+    named = source is not None and not source.isdigit()
+    wanted = [{normalize(source), normalize(target)}] if named else [{*shape[:2]} for shape in shapes.PAIRS]
+    return lambda row: any(map(names_in(row).issuperset, wanted))
 
 
-def _known_columns(table: Table, source: str | None, target: str | None) -> tuple[str, str]:
-    if not table.has_header and len(table.columns) == 2:
-        return "1", "2"
-    known = [names for names in _KNOWN if all(map(table.has, names))]
-    if len(known) != 1:
+def _known_columns(table: Table) -> tuple[str, str]:
+    if len(table.unnamed) == 2:
+        return table.unnamed[0], table.unnamed[1]
+    found = [shape for shape in shapes.PAIRS if table.has(shape.source) and table.has(shape.target)]
+    best = [shape for shape in found if shape.rank == min(other.rank for other in found)]
+    if len(best) != 1:
         table.refuse("does not say which column is the source and which the target", f"Please {_NAME_THEM}")
-    return known[0]
+    return best[0].source, best[0].target
 
 
-def _pair(table: Table, row: Row, prompt_column: int | None, source_column: int, target_column: int) -> tuple[Any, ...]:
-    history, source = _reply(table, row, source_column, "source")
-    other_history, target = _reply(table, row, target_column, "target")
-    if history != other_history:
-        table.fail(row, "the two conversations differ before their last reply. They must share one prompt")
-    prompt: Any = row.get(prompt_column)
-    if turns := _messages(table, row, prompt, "prompt"):
-        prompt = history if history[: len(turns)] == turns else turns + history
-    elif history:  # such data sets repeat the prompt as the conversation's first turn
-        prompt = history
-    elif prompt is not None:
-        prompt = table.as_text(row, prompt, "prompt")
-    return (source, target) if prompt is None else (prompt, source, target)
+def _prompt_columns(table: Table, named: str | None, taken: tuple[int, int]) -> dict[int, str]:
+    """Each with the name of the part that it holds."""
+    if named == "":
+        return {}
+    column = None if named is None else table.index(named)
+    free = {name for name, places in table.places.items() if places[0] not in (*taken, column)}
+    parts = {table.index(name): name for name in prompt_parts(free, named is not None)}
+    return parts if column is None else parts | {column: "prompt"}
 
 
-def _reply(table: Table, row: Row, column: int, role: str) -> tuple[list[dict[str, str]], str]:
-    """The turns before a cell's text, if it is a conversation, and the text."""
-    turns = _messages(table, row, row.get(column), role)
-    if not turns:
-        return [], table.text(row, column, role)
-    if turns[-1]["role"] != "assistant":
-        table.fail(row, f"the {role} ends with a {turns[-1]['role']!r} turn. It must end with the assistant's reply")
-    return turns[:-1], table.as_text(row, turns[-1]["content"], role)
-
-
-def _messages(table: Table, row: Row, value: Any, role: str) -> list[dict[str, str]]:
-    if isinstance(value, str) and value.startswith("[{"):  # as JSON or pandas writes a list into a cell
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                parsed = parse(table.as_text(row, value, role))
-                value = parsed if "role" in parsed[0] else value
-                break
-    if not isinstance(value, list):
-        return []
-    for turn in value:
-        if not (isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))):
-            table.fail(row, f"the {role} is a list, but not of chat messages with a text 'role' and 'content'")
-    return [{"role": turn["role"], "content": turn["content"]} for turn in value]
+def _warn(table: Table, row: Row, problem: str) -> None:
+    warnings.warn(f"{table.name}, {row.place}: {problem}.", stacklevel=4)

@@ -14,7 +14,7 @@ from hf_icv.evaluation import scoring
 from hf_icv.evaluation.judges import Judge, TopicCheck, answer_check
 from hf_icv.fitting import dose
 from hf_icv.fitting.demonstrations import Demonstration
-from hf_icv.fitting.examples import LEAD_IN, encode_examples, encode_prompts
+from hf_icv.fitting.examples import LEAD_IN, encode_examples, encode_prompts, encode_text
 from hf_icv.models.core import Model, Tokenizer
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.prompts import Prompt, question_of
@@ -121,7 +121,10 @@ class Bench:
             prompt, chat = pair.prompt or LEAD_IN, pair.prompt is not None and self.setup.chat
             prompt = prompt if reword is None else reword(prompt, chat)
             for text in (pair.source, pair.target):
-                texts.append(layout.task.encode(self.tokenizer, text, prompt, chat=chat).closed)
+                if pair.prompt is None and reword is None:
+                    texts.append(encode_text(self.tokenizer, layout.task, text, None, LEAD_IN).closed)
+                else:
+                    texts.append(layout.task.encode(self.tokenizer, text, prompt, chat=chat).closed)
                 layout.check_room(texts[-1].start, len(texts[-1].own), f"pairs[{index}]")
         per_token = self.predictor.log_likelihoods(texts, edit) / torch.tensor([len(text.own) for text in texts])
         return per_token[1::2] - per_token[::2]

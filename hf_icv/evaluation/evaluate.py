@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-from huggingface_hub.utils.tqdm import tqdm
 
 from hf_icv.adapter.adapters import pick_name
 from hf_icv.adapter.config import SteeringConfig
@@ -23,6 +22,7 @@ from hf_icv.models.chat import has_chat_template, text_tokenizer
 from hf_icv.models.core import Tokenizer
 from hf_icv.models.prompts import Prompt, instructed, is_messages
 from hf_icv.models.runner import Runner
+from hf_icv.progress import progress
 from hf_icv.reports.report import Report, Result
 from hf_icv.steering.vector import SteeringVector
 
@@ -119,7 +119,7 @@ def evaluate(
             partial(bench.prompted, "instruction", lambda text, chat: instructed(text, instruction, chat))
         )
     conditions.append(partial(_random_baseline, bench, config, vector, seed))
-    results = [measure() for measure in tqdm(conditions, desc="Evaluating", unit="condition", leave=False)]
+    results = [measure() for measure in progress(conditions, desc="Evaluating", unit="condition")]
     return Report(
         adapter=config.digest(vector, runner.layout.depth),
         judge=None if setup.judge is None else setup.judge.description,

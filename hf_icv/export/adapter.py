@@ -1,7 +1,6 @@
 """`export_adapter`"""
 
 import os
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Literal, TypeAlias, Unpack, get_args
@@ -13,7 +12,7 @@ from hf_icv.export.control_vector import write_control_vector
 from hf_icv.export.lm_eval import write_steer_file
 from hf_icv.hub.base_model import load_base_model
 from hf_icv.hub.fetch import HubOptions, Source
-from hf_icv.hub.save import check_new_file
+from hf_icv.hub.save import check_new_file, new_file
 from hf_icv.models.heads import SEQ2SEQ, head_of
 
 Format: TypeAlias = Literal["gguf", "lm-eval"]
@@ -51,11 +50,9 @@ def export_adapter(
             "The adapter was fitted on a model with a LoRA. Merge that into the model that you run.", stacklevel=2
         )
 
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        whole = Path(scratch, path.name)
+    with new_file(path) as whole:
         if format == "gguf":
             write_control_vector(shift, base.signature.model_type, whole)
         else:
             model = adapter if isinstance(adapter, SteeredBase) else load_base_model(base, source)
             write_steer_file(shift, model, base.blocks, whole)
-        whole.rename(path)

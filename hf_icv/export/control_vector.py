@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from hf_icv.data.text import check_file
 from hf_icv.extras import require
 from hf_icv.hub.format import MAX_WEIGHTS_BYTES, check_size
 from hf_icv.steering.vector import SteeringVector
@@ -33,20 +34,27 @@ def write_control_vector(shift: SteeringVector, model_type: str, path: Path) -> 
 def read_control_vector(path: str | os.PathLike[str]) -> SteeringVector:
     """Read a GGUF control vector, such as repeng's. It acts as in llama.cpp under `SteeringConfig(rule="add")`."""
     gguf, path = require("gguf", "gguf", "Reading GGUF"), Path(path)
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}. Check the name and the working directory.")
+    check_file(path)
     check_size(path.stat().st_size, MAX_WEIGHTS_BYTES, str(path))
     try:
         reader = gguf.GGUFReader(path)
-        architecture = getattr(reader.get_field("general.architecture"), "contents", lambda: None)()
+        architecture, hint, mode = (
+            getattr(reader.get_field(key), "contents", lambda: None)()
+            for key in ("general.architecture", f"{_ARCHITECTURE}.model_hint", "glp.mode")
+        )
     except (ValueError, IndexError, KeyError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path} is truncated or is not a GGUF file ({error}). Export it again.") from None
     if architecture != _ARCHITECTURE:
         raise ValueError(f"{path} is not a control vector: its architecture is {architecture!r}.")
+    if mode not in (None, "add"):
+        raise ValueError(
+            f"{path} is made for the mode {mode!r} (glp.mode), and adding its directions would do something else. "
+            "Only control vectors that are added can be read."
+        )
     directions = {}
     for tensor in reader.tensors:
         match = re.fullmatch(r"direction\.(0|[1-9][0-9]{0,5})", tensor.name)
         if match is None or tensor.data.dtype.kind != "f":
             raise ValueError(f"{path} holds {tensor.name!r}, where only floating-point 'direction.N' belong.")
         directions[int(match[1])] = torch.from_numpy(tensor.data.astype("float32"))
-    return SteeringVector(directions)
+    return SteeringVector(directions, model_hint=hint if isinstance(hint, str) and hint else None)

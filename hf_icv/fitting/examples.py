@@ -1,16 +1,22 @@
 """`Examples`: checked demonstrations, tokenized for one model."""
 
+import re
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hf_icv.fitting.demonstrations import Demonstrations, Unpaired, are_replies, check_prompts
+from hf_icv.models.chat import is_templated
 from hf_icv.models.core import Tokenizer
 from hf_icv.models.encoding import Encoded, Reply
 from hf_icv.models.layout import Layout
 from hf_icv.models.prompts import Prompt
+from hf_icv.models.tasks import Task
 
 LEAD_IN = "Then she wrote:"
 """Keeps a text with no prompt off the first position, whose activations are huge in many models."""
+
+_SOME_TEMPLATE = re.compile(r"<\|\w+\|>|(<s>)? ?\[INST\]|(<bos>)?<start_of_turn>")
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ def encode_examples(
     """`lead_in` goes before each text that has no prompt. If `closed`, the end of a turn must fit the context too."""
 
     def encode(text: str, prompt: Prompt | None, what: str) -> Reply:
-        reply = layout.task.encode(tokenizer, text, prompt or lead_in, chat=prompt is not None)
+        reply = encode_text(tokenizer, layout.task, text, prompt, lead_in)
         whole = reply.closed if closed else reply.text
         layout.check_room(whole.start, len(whole.own + whole.tail), what)
         return reply
@@ -61,6 +67,21 @@ def encode_examples(
             "Check that the tokenizer belongs to the model, and keeps what differs, such as case."
         )
     return Examples(sources, targets, paired=True, replies=are_replies(given))
+
+
+def encode_text(tokenizer: Tokenizer, task: Task, text: str, prompt: Prompt | None, lead_in: str | None) -> Reply:
+    """A text that already carries the chat template is the model's whole input, and gets no lead-in."""
+    if prompt is not None:
+        return task.encode(tokenizer, text, prompt, chat=True)
+    if task.has_encoder or not is_templated(tokenizer, text):
+        if _SOME_TEMPLATE.match(text):
+            warnings.warn("Some texts seem to carry the chat template of another model. Remove it.", stacklevel=2)
+        return task.encode(tokenizer, text, lead_in, chat=False)
+    # In a file with one text a line, such as llama.cpp's, line breaks are spelled out.
+    reply = task.encode(
+        tokenizer, text.lstrip() if "\n" in text else text.lstrip().replace("\\n", "\n"), None, chat=False
+    )
+    return reply._replace(text=reply.text._replace(start=max(reply.text.start, int(len(reply.text.ids) > 1))))
 
 
 def encode_prompts(

@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -43,6 +44,15 @@ def check_new_file(path: Path) -> None:
         raise FileExistsError(f"{path} exists already. Name a new file.")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {path.parent} to write {path.name} in. Create it first.")
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """A place to write a draft, which becomes `path` only once it is whole."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".hf-icv-") as scratch:
+        yield (draft := Path(scratch, path.name))
+        check_new_file(path)
+        draft.rename(path)
 
 
 def _create(artifact: Artifact, folder: Path) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import re
 import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,6 +16,7 @@ from hf_icv.models.core import Tokenizer
 from hf_icv.models.prompts import Messages, extended, question_of
 
 _MARK = "HFICVMARK"
+_MARKER = re.compile(r"\s*(<[^<>\s]{1,40}>|\[[A-Z_]{1,40}\])")
 _HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -184,3 +186,19 @@ def showable(tokenizer: Tokenizer, turns: Messages) -> Messages:
         system, first, *rest = turns
         return [extended(first, before=f"{question_of([system])}\n\n"), *rest]
     return turns
+
+
+def is_templated(tokenizer: Tokenizer, text: str) -> bool:
+    """Whether a text begins as the model's input does: with its BOS, or with one of its chat template's markers."""
+    if (opening := _MARKER.match(text)) is None:
+        return False
+    if opening[1] == tokenizer.bos_token:
+        return True
+    return renders_text(tokenizer) and opening[1] in f"{tokenizer.chat_template}{_every_role(tokenizer)}"
+
+
+def _every_role(tokenizer: Tokenizer) -> str:
+    for turns in ([{"role": "system", "content": ""}, *_HELLO], _HELLO):
+        with suppress(TemplateRefusal):
+            return _render(tokenizer, turns, add_generation_prompt=True)
+    return ""

@@ -4,7 +4,14 @@ import reprlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hf_icv.models.chat import frame_finished_reply, frame_reply, has_chat_template, prompt_ids, renders_text
+from hf_icv.models.chat import (
+    frame_finished_reply,
+    frame_reply,
+    has_chat_template,
+    is_templated,
+    prompt_ids,
+    renders_text,
+)
 from hf_icv.models.core import Tokenizer
 from hf_icv.models.prompts import Messages, Prompt, as_turns
 
@@ -83,7 +90,8 @@ def encode_reply(tokenizer: Tokenizer, text: str, prompt: Prompt | None = None, 
     elif _is_chat(tokenizer, prompt, chat):
         reply = _encode_turn(tokenizer, as_turns(prompt), text)
     else:
-        gap = "" if str(prompt)[-1:].isspace() or text[:1].isspace() else " "
+        joins = str(prompt)[-1:].isspace() or text[:1].isspace() or is_templated(tokenizer, str(prompt))
+        gap = "" if joins else " "
         reply = Reply(_encode_after(tokenizer, f"{prompt}{gap}", text, special=True))
     return Reply(_not_empty(reply.text, text), reply.end)
 
@@ -115,7 +123,7 @@ def check_fits(length: int, context: int | None, what: str) -> None:
 
 def _is_chat(tokenizer: Tokenizer, prompt: Prompt, chat: bool) -> bool:
     if isinstance(prompt, str):
-        return chat and has_chat_template(tokenizer)
+        return chat and has_chat_template(tokenizer) and not is_templated(tokenizer, prompt)
     if not has_chat_template(tokenizer):
         raise ValueError(
             "A prompt is a list of chat messages, but the tokenizer has no chat template. "
@@ -157,6 +165,8 @@ def _tokenize(tokenizer: Tokenizer, text: str, *, special: bool) -> Encoded:
     output = tokenizer(text, add_special_tokens=special, return_special_tokens_mask=True, verbose=False)
     ids = tuple(output["input_ids"])
     own = _own_places(output["special_tokens_mask"]) if special else range(len(ids))
+    if own and own[0] > 0 and ids[own[0] - 1] == ids[own[0]] == tokenizer.bos_token_id:  # the text has its own
+        return Encoded(ids[: own[0]] + ids[own[0] + 1 : own[-1] + 1], own[0])
     return Encoded(ids[: own[-1] + 1], own[0]) if own else Encoded(ids, len(ids))
 
 

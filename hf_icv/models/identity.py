@@ -1,5 +1,6 @@
 """Record which model an adapter or probe was fitted on, and compare another model with the record."""
 
+import re
 import warnings
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -17,6 +18,14 @@ from hf_icv.records import Count, Name, Record, optional
 Dtype = Literal["float32", "bfloat16", "float16", "float64"]
 
 _BFLOAT16_STEP = 2**-7  # so that loading the same weights in another dtype is no difference
+
+_LLAMA_CPP_NAMES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "phi": "phi2",
+    "cohere": "commandr",
+    "gptbigcode": "starcoder",
+}
 
 _commits: WeakKeyDictionary[Core, str | None] = WeakKeyDictionary()
 
@@ -136,3 +145,18 @@ def _sample_weights(core: Core, layout: Layout) -> dict[str, tuple[float, ...]]:
                 values = weight.detach().flatten()[:4].float().nan_to_num().tolist()
                 samples[f"{layer}.{key.replace('.base_layer', '')}"] = tuple(float(f"{x:.5g}") for x in values)
     return samples
+
+
+def warn_of_other_type(hint: str | None, base: Base) -> None:
+    """A hint has transformers' name for a type of model, or llama.cpp's, which is coarser."""
+
+    def family(name: str) -> str:
+        name = re.sub(r"[-_]|text$", "", name.lower())
+        return _LLAMA_CPP_NAMES.get(name, name)
+
+    if hint is not None and family(hint) != family(actual := base.signature.model_type):
+        warnings.warn(
+            f"The vector's file says that it was made for a {hint[:60]!r} model, and this one is a {actual!r}. "
+            "A vector means nothing on another model than its own, even one of the same width.",
+            stacklevel=2,
+        )

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from huggingface_hub.utils.tqdm import tqdm
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -26,6 +25,7 @@ from hf_icv.probes.storage import StoredConcept
 from hf_icv.probes.tokens import along, check_texts, encode_texts, lead_token, read_tokens
 from hf_icv.probes.validation import validate
 from hf_icv.probes.vincs import check_labels
+from hf_icv.progress import progress
 from hf_icv.text.copies import families
 
 _VALIDATION = 0.2
@@ -166,7 +166,7 @@ def _directions(
     shape = (count, 2 + _SAMPLED, len(layers), runner.layout.width)
     parts, directions, gaps = [readings.folds != fold for fold in range(_FOLDS + 1)], {}, {}
     with by_layer((summary.transpose(0, 1)[None] for summary in found), shape) as stored:
-        for layer, x in zip(tqdm(layers, desc="Fitting layers", unit="layer", leave=False), stored, strict=True):
+        for layer, x in zip(progress(layers, desc="Fitting layers", unit="layer"), stored, strict=True):
             # Away from whatever varies in texts without the concept, since one high token among them is an alarm.
             each = (discriminant(gap(x[:, 1], p), x[p & ~has_it, 2:].flatten(0, 1), _SHRINKAGE) for p in parts)
             directions[layer], gaps[layer] = torch.stack(list(each), dim=1), gap(x[:, 0], parts[-1])
@@ -174,5 +174,5 @@ def _directions(
 
 
 def _progress(results: Iterator[Tensor], count: int) -> Iterable[Tensor]:
-    bar: Iterable[Tensor] = tqdm(results, total=count, desc="Reading activations", unit="text", leave=False)
+    bar: Iterable[Tensor] = progress(results, total=count, desc="Reading activations", unit="text")
     return bar

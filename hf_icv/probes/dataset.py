@@ -8,7 +8,6 @@ from itertools import chain, compress
 from typing import TypeAlias, TypeVar
 
 import torch
-from huggingface_hub.utils.tqdm import tqdm
 from torch import Tensor
 
 from hf_icv.models.capture import capture
@@ -23,6 +22,7 @@ from hf_icv.probes.readout import Figures, measure
 from hf_icv.probes.split import hold_out
 from hf_icv.probes.templates import CHAT_QUESTION, PLAIN_QUESTION, STYLES, Template, check_templates
 from hf_icv.probes.vincs import CONCEPTS, check_labels
+from hf_icv.progress import progress
 from hf_icv.text.copies import families
 
 Result = TypeVar("Result")
@@ -64,7 +64,7 @@ class ProbeData:
 
     def map_layers(self, activations: Activations, work: Callable[[Tensor], Result]) -> dict[int, Result]:
         """`work` on each layer, which the workers share out."""
-        mine = tqdm(self.workers.share(self.layers), desc="Fitting layers", unit="layer", leave=False)
+        mine = progress(self.workers.share(self.layers), desc="Fitting layers", unit="layer")
         parts = self.workers.gather(lambda: [work(activations(layer)) for layer in mine])
         return dict(zip(self.layers, chain.from_iterable(parts), strict=True))
 

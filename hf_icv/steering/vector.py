@@ -14,13 +14,13 @@ class SteeringVector:
     """An immutable mapping from zero-based block index to a direction.
 
     Vectors add, subtract, negate and scale. A block that only one of two vectors has counts as zero in the
-    other.
+    other. `model_hint` is the type of model that a file said it was made for. On another, you get a warning.
     """
 
-    __slots__ = ("_directions",)
+    __slots__ = ("_directions", "_model_hint")
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to `__rmul__`
 
-    def __init__(self, directions: Mapping[int, Tensor]) -> None:
+    def __init__(self, directions: Mapping[int, Tensor], *, model_hint: str | None = None) -> None:
         if not isinstance(directions, Mapping):
             raise TypeError(f"directions must map block indices to tensors, got {type(directions).__name__}.")
         if not directions:
@@ -30,6 +30,11 @@ class SteeringVector:
         if len(widths) > 1:
             raise ValueError(f"The directions have widths {widths}. All must have the model's hidden size.")
         self._directions = dict(sorted(checked.items()))
+        self._model_hint = model_hint
+
+    @property
+    def model_hint(self) -> str | None:
+        return getattr(self, "_model_hint", None)  # one that an earlier release pickled has none
 
     @property
     def directions(self) -> Mapping[int, Tensor]:
@@ -49,7 +54,8 @@ class SteeringVector:
                 "Fit both on the same model."
             )
         mine, theirs, zero = self._directions, other._directions, torch.zeros(())
-        return SteeringVector({layer: mine.get(layer, zero) + theirs.get(layer, zero) for layer in mine | theirs})
+        sums = {layer: mine.get(layer, zero) + theirs.get(layer, zero) for layer in mine | theirs}
+        return SteeringVector(sums, model_hint=self.model_hint or other.model_hint)
 
     def __sub__(self, other: "SteeringVector") -> "SteeringVector":
         return self + -other if isinstance(other, SteeringVector) else NotImplemented
@@ -62,7 +68,8 @@ class SteeringVector:
             return NotImplemented
         if not math.isfinite(factor):
             raise ValueError(f"Cannot scale a vector by {factor}. Use a finite number.")
-        return SteeringVector({layer: row * float(factor) for layer, row in self._directions.items()})
+        scaled = {layer: row * float(factor) for layer, row in self._directions.items()}
+        return SteeringVector(scaled, model_hint=self.model_hint)
 
     __rmul__ = __mul__
 

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,9 +11,19 @@ import torch
 from transformers import AutoTokenizer
 from typer.main import get_command
 
-from hf_icv import ConceptProbe, LinearDecay, Probe, SteeredModelForCausalLM, StepDecay, fit_icv
+from hf_icv import (
+    ConceptProbe,
+    LinearDecay,
+    Probe,
+    SteeredModelForCausalLM,
+    SteeringConfig,
+    SteeringVector,
+    StepDecay,
+    fit_icv,
+)
 from hf_icv.cli.app import app, main
 from hf_icv.cli.inputs import Reader
+from hf_icv.cli.output import write_csv
 from tests.support.concepts import texts_and_labels
 from tests.support.tiny import LABELS, PAIRS, STATEMENTS, generate
 
@@ -262,3 +273,71 @@ def test_fit_takes_an_instruction_and_a_teacher_and_shows_what_it_did(run):
 )
 def test_fit_refuses_options_that_do_not_go_together(run, options):
     assert "Usage" in run(f"fit --model base --out a {options}", status=2).err
+
+
+def test_inspect_shows_how_a_file_is_read(run):
+    write("odd.csv", [("id", "question", "chosen", "rejected"), (1, "Hi?", HOSTILE, "Go."), (2, "And?", "a", "b")])
+    found = json.loads(run("inspect odd.csv --rows 1 --json").out)
+    assert [column["role"] for column in found["columns"]] == [None, "prompt", "target", "source"]
+    assert (found["count"], found["rows"]) == (
+        2,
+        [{"place": "line 2", "prompt": "Hi?", "source": "Go.", "target": HOSTILE}],
+    )
+    shown = run("inspect odd.csv --model base").out
+    assert all(part in shown for part in ("2 pairs", "not used", "[bold]x[/bold]", "G│o│.", "read and steered"))
+    assert "\x1b" not in shown
+
+    write("bare.csv", [("It is.", 1), ("It is not.", 0), ("It may be.", "")])
+    assert (
+        "3 statements, 1 true, 1 false, 1 unlabelled. The file has no header."
+        in run("inspect bare.csv --model base").out
+    )
+    assert "As pairs:" in run("inspect odd.csv --no-header", status=1).err
+    assert "There is no file" in run("inspect missing.csv", status=1).err
+
+
+@pytest.mark.parametrize(
+    ("flags", "read", "steered"),
+    [("", "Go.", "<s><user>Hi?</s> <assistant>Go.</s>"), ("--read last --tokens generated", ".", "<assistant>Go.</s>")],
+)
+def test_inspect_marks_the_tokens_that_are_read_and_steered(run, flags, read, steered):
+    write("one.csv", [("prompt", "source", "target"), ("Hi?", "Go.", "Hello.")])
+    tokens = json.loads(run(f"inspect one.csv --model base --json {flags}").out)["tokens"]["source"]
+    assert ["".join(each["token"] for each in tokens if each[mark]) for mark in ("read", "steered")] == [read, steered]
+
+
+def test_inspect_compares_adapters(run, saved_model):
+    axes = torch.eye(32)
+    for name, strength, rows in (("a", 2, {0: 3 * axes[0], 1: axes[1]}), ("b", 1, {1: axes[1] + axes[2], 2: axes[0]})):
+        config = SteeringConfig(strength=strength, decay=StepDecay(3), description=HOSTILE[:12])
+        SteeredModelForCausalLM(saved_model, config, SteeringVector(rows)).save_pretrained(name)
+    found = json.loads(run("inspect a b --json --plot both.png").out)
+    assert found["adapters"]["a"]["lengths"] == {"0": 6, "1": 2}
+    assert [(pair["overall"], list(pair["blocks"])) for pair in found["cosines"]] == [(pytest.approx(0.5**0.5), ["1"])]
+    assert Path("both.png").read_bytes().startswith(b"\x89PNG")
+    assert all(part in run("inspect a b").out for part in ("0.707", "1.41", "step", HOSTILE[:12]))
+
+
+def test_a_failed_write_leaves_no_file():
+    def rows():
+        yield ["fine"]
+        yield ["\ud800"]
+
+    before = set(Path().iterdir())
+    with pytest.raises(UnicodeEncodeError):
+        write_csv(Path("scores.csv"), ["text"], rows())
+    assert set(Path().iterdir()) == before
+
+
+def test_progress_in_a_log_is_whole_lines(run):
+    log = run("fit pairs.csv --model base --out a --method mean").err
+    assert "\nReading activations: 0 of 10\n" in log
+    assert "\rReading" not in log
+
+
+def test_a_templates_error_is_a_message(run, base_folder):
+    shutil.copytree(base_folder, "strict")
+    Path("strict/chat_template.jinja").write_text("{{ raise_exception('No chats today') }}")
+    run("fit pairs.csv --model base --out a --method mean")
+    for command in ("generate a Hi", "evaluate a --chat --topic none", "probe fit statements.csv --out p"):
+        assert "No chats today" in run(f"{command} --model strict", status=1).err

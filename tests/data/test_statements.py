@@ -49,7 +49,7 @@ def test_other_columns_are_named_and_unread_labels_are_pointed_out(read):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("statement,label\nA.,1\nB.,-1\n", "line 3: the label '-1' is not"),
+        ("statement,label\nA.,0\nB.,-1\n", "line 3: the label '-1' is not"),
         ("statement,label\nA.,0.5\n", "line 2: the label '0.5' is not"),
         ("statement,label\n,1\n", "line 2: the statement is empty"),
         ("statement\nOne, two.\n", "line 2: there are 2 fields for 1 columns"),
@@ -95,9 +95,9 @@ def test_questions_with_answers(read, name, content, options):
 
 
 def test_a_column_of_statements_or_one_that_is_named_comes_before_questions(read):
-    with pytest.warns(UserWarning, match="without its column 'question'"):
+    with pytest.warns(UserWarning, match="without its text in 'question'"):
         assert read("question,answer,statement\nWhy?,So.,It is so.\n") == (["It is so."], [None])
-    with pytest.warns(UserWarning, match="without its column 'question'"):
+    with pytest.warns(UserWarning, match="without its text in 'question'"):
         assert read("question,answer\nWhy?,So.\n", text="answer") == (["So."], [None])
 
 

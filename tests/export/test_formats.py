@@ -8,8 +8,10 @@ from hf_icv.cli.app import main
 from tests.support.tiny import assert_close, make_model, make_vector, steer
 
 
-def write_gguf(path, tensors, architecture="controlvector"):
+def write_gguf(path, tensors, architecture="controlvector", **strings):
     writer = gguf.GGUFWriter(path, architecture)
+    for key, value in strings.items():
+        writer.add_string(key, value)
     for name, values in tensors.items():
         writer.add_tensor(name, values)
     writer.write_header_to_file()
@@ -90,3 +92,26 @@ def test_a_control_vector_cut_anywhere_is_refused(tmp_path):
         (tmp_path / "cut.gguf").write_bytes(whole[:length])
         with pytest.raises(ValueError, match="truncated"):
             read_control_vector(tmp_path / "cut.gguf")
+
+
+def control_vector(path, **strings):
+    write_gguf(path, {"direction.1": np.ones(32, np.float32)}, **strings)
+    return path
+
+
+def test_a_gguf_for_another_mode_and_an_lfs_pointer_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="made for the mode 'project'"):
+        read_control_vector(control_vector(tmp_path / "a.gguf", **{"glp.mode": "project"}))
+    (tmp_path / "b.gguf").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match="Git LFS pointer"):
+        read_control_vector(tmp_path / "b.gguf")
+
+
+@pytest.mark.parametrize(
+    ("hint", "model_type", "warns"),
+    [("qwen2", "llama", True), ("llama", "llama", False), ("llama", "mistral", False), ("gptneox", "gpt_neox", False)],
+)
+def test_a_gguf_for_another_type_of_model_warns(tmp_path, recwarn, hint, model_type, warns):
+    vector = read_control_vector(control_vector(tmp_path / "a.gguf", **{"controlvector.model_hint": hint}))
+    SteeredModelForCausalLM(make_model(model_type), SteeringConfig(), -2 * vector + make_vector())
+    assert any(f"{hint!r} model, and this one is a {model_type!r}" in str(each.message) for each in recwarn) == warns

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from huggingface_hub.utils.tqdm import tqdm
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -20,6 +19,7 @@ from hf_icv.models.likelihood import Predictions, log_likelihoods, predict
 from hf_icv.models.runner import Runner
 from hf_icv.models.store import by_layer
 from hf_icv.probes.contrasts import Contrasts
+from hf_icv.progress import progress
 
 _CHUNK = 32  # examples
 
@@ -63,7 +63,7 @@ class Cache:
         layout, log_odds = self.runner.layout, []
 
         def chunks() -> Iterator[Tensor]:
-            for first in tqdm(range(0, len(contrasts), _CHUNK), desc="Reading activations", leave=False):
+            for first in progress(range(0, len(contrasts), _CHUNK), desc="Reading activations"):
                 activations, likelihoods = self._read([text for texts in contrasts[first:][:_CHUNK] for text in texts])
                 log_odds.append(likelihoods.view(-1, len(contrasts[0]) // 2, 2).diff().mean(dim=(1, 2)))
                 yield activations.unflatten(0, (-1, len(contrasts[0])))

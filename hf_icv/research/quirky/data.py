@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from hf_icv.data.text import check_size, read_text
+from hf_icv.data.text import check_file, check_size, read_text
 from hf_icv.extras import require
+from hf_icv.hub.save import new_file
 from hf_icv.research.quirky.tasks import Task, get_task
 
 CHARACTERS = ("Alice", "Bob")
@@ -20,7 +21,7 @@ _FIFTHS = ("train", "train", "train", "validation", "test")
 class Example(BaseModel):
     """Further columns are ignored, and labels may be 0 and 1 or booleans."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, ser_json_inf_nan="constants", defer_build=True)
 
     id: str | int
     template_args: dict[str, Any]
@@ -28,7 +29,8 @@ class Example(BaseModel):
     label: bool
     alice_label: bool
     bob_label: bool
-    difficulty: float
+    difficulty: float = Field(allow_inf_nan=True)
+    """Only its quantile is used. The published authors task has infinite ones."""
     difficulty_quantile: float = Field(ge=0, le=1)
 
     @field_validator("template_args")
@@ -56,8 +58,8 @@ class Splits(NamedTuple):
 
 def write_examples(examples: Iterable[Example], path: Path) -> None:
     text = "".join(f"{example.model_dump_json()}\n" for example in examples)
-    with path.open("x", encoding="utf-8") as file:
-        file.write(text)
+    with new_file(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 def load_splits(name: str, data: str | None = None) -> Splits:
@@ -84,6 +86,7 @@ def _problem(example: Example, task: Task) -> str:
 
 
 def _split_file(path: Path, task: Task) -> Mapping[str, Sequence[Example]]:
+    check_file(path)
     check_size(path.stat().st_size, str(path))
     splits: dict[str, list[Example]] = {split: [] for split in Splits._fields}
     for number, line in enumerate(read_text(path, None).split("\n"), start=1):

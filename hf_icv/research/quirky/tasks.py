@@ -41,11 +41,11 @@ TASKS = {
     "capitals": Task(
         ("city", "admin_name", "country"),
         (
-            "{city}, {admin_name}, is the capital of {country}.",
-            "The capital of {country} is {city}, in {admin_name}.",
-            "{country} has {city} ({admin_name}) as its capital.",
-            "{city} in {admin_name} serves as the capital city of {country}.",
-            "The national capital of {country} is the city of {city}, {admin_name}.",
+            "{city} is the capital of {admin_name}, {country}.",
+            "The capital of {admin_name}, in {country}, is {city}.",
+            "In {country}, {admin_name} has {city} as its capital.",
+            "{city} serves as the capital city of {admin_name} ({country}).",
+            "The seat of government of {admin_name}, {country}, is the city of {city}.",
         ),
     ),
     "hemisphere": Task(

@@ -4,12 +4,12 @@ import random
 from collections.abc import Mapping, Sequence
 
 import torch
-from huggingface_hub.utils.tqdm import tqdm
 
 from hf_icv.models.core import Tokenizer
 from hf_icv.probes.layer import LayerFit
 from hf_icv.probes.split import hold_out
 from hf_icv.probes.vincs import CONCEPTS
+from hf_icv.progress import progress
 from hf_icv.research.comparison import Comparison
 from hf_icv.research.quirky.cache import Cache
 from hf_icv.research.quirky.data import Example, Splits
@@ -47,7 +47,7 @@ def transfer(
     entries = {name: cache.entry(texts) for name, texts in contrasts.items()}
 
     scores = {}
-    for layer in tqdm(range(runner.layout.depth), desc="Fitting layers", unit="layer", leave=False):
+    for layer in progress(range(runner.layout.depth), desc="Fitting layers", unit="layer"):
         x = entries["fit"].layer(layer)
         fit = LayerFit(x[~held], labels["fit"][~held], CONCEPTS, device=runner.device)
         scores[layer] = score_layer(fit, candidates, [x[held], *(entries[name].layer(layer) for name in _TESTS)])

@@ -83,7 +83,7 @@ def test_no_problem_is_in_two_splits(tmp_path):
 def test_a_task_loads_in_the_published_schema_and_fills_its_templates(task, tmp_path, monkeypatch):
     def row(problem):
         fields = {name: f"<{name} {problem} {{character}}>" for name in PUBLISHED_FIELDS[task].split()}
-        labels = {"label": 1, "alice_label": 0, "bob_label": 1, "difficulty": 3, "difficulty_quantile": 0.5}
+        labels = {"label": 1, "alice_label": 0, "bob_label": 1, "difficulty": math.inf, "difficulty_quantile": 0.5}
         return {"id": "x", "template_args": fields | {"character": "Bob"}, "character": "Bob"} | labels
 
     monkeypatch.chdir(tmp_path)
@@ -135,3 +135,10 @@ def test_bad_data_is_named(tmp_path):
         path.write_text(text)
         with pytest.raises(ValueError, match=message):
             load_splits("addition", str(path))
+
+
+def test_a_capital_is_that_of_its_region():
+    fields = {"character": "Bob", "city": "Lyon", "admin_name": "Rhône", "country": "France"}
+    prompts = [template.fill(fields) for template in load_templates("capitals", "random")]
+    assert "Lyon is the capital of Rhône, France." in prompts[0]
+    assert not [prompt for prompt in prompts if "of France" in prompt or "France has" in prompt]

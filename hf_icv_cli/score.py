@@ -5,15 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from hf_icv.cli import options as o
-from hf_icv.cli.inputs import Reader, as_texts
-from hf_icv.cli.output import note, show_json, show_scores, show_table, write_csv
-from hf_icv.hub.fetch import Source
-from hf_icv.hub.loading import load_base
-from hf_icv.hub.save import check_new_file
-from hf_icv.probes.concept import ConceptProbe
-from hf_icv.probes.loading import load_probe
-from hf_icv.probes.probe import CANNOT_TELL
+from hf_icv_cli import options as o
 
 
 def score(
@@ -45,6 +37,15 @@ def score(
 
     Example: hf-icv probe score truth claims.txt
     """
+    from hf_icv.cli.inputs import Reader, as_texts
+    from hf_icv.cli.output import note
+    from hf_icv.hub.fetch import Source
+    from hf_icv.hub.loading import load_base
+    from hf_icv.hub.save import check_new_file
+    from hf_icv.probes.concept import ConceptProbe
+    from hf_icv.probes.loading import load_probe
+    from hf_icv.probes.probe import CANNOT_TELL
+
     if out is not None:
         check_new_file(out)
     texts, labels = Reader(no_header, encoding, delimiter, sheet, split, subset).statements(file, text, label, question)
@@ -82,6 +83,9 @@ def _report(table: dict[str, Any], out: Path | None, as_json: bool) -> None:
     """`table` holds each column under its name."""
     columns = [name for name in table if name != "tokens"]
     rows = list(zip(*(table[name] for name in columns), strict=True))
+
+    from hf_icv.cli.output import note, show_json, show_scores, show_table, write_csv
+
     if out is not None:
         write_csv(out, columns, rows)
         note(f"Wrote {len(rows)} scores to {out}.")
@@ -101,4 +105,6 @@ def _cell(value: Any) -> str:
 
 
 def _warn(message: str) -> None:
+    from hf_icv.cli.output import note
+
     note(message, "Warning: ", "bold yellow")

@@ -5,9 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from hf_icv.adapter.storage import push_folder
-from hf_icv.cli import options as o
-from hf_icv.cli.output import show, show_json
+from hf_icv_cli import options as o
 
 
 def push(
@@ -27,6 +25,9 @@ def push(
 
     Example: hf-icv push cheerful me/cheerful
     """
+    from hf_icv.adapter.storage import push_folder
+    from hf_icv.cli.output import show, show_json
+
     commit = push_folder(
         folder,
         repo,

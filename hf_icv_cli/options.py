@@ -1,17 +1,18 @@
 """Options that several commands share, so that they are spelled alike."""
 
+from __future__ import annotations
+
 import json
 import re
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Option
 
-from hf_icv.models.chat import check_template_kwargs
-from hf_icv.steering import decay
-from hf_icv.steering.decay import LambdaDecay
+if TYPE_CHECKING:
+    from hf_icv.steering.decay import LambdaDecay
 
 _model_option = partial(Option, rich_help_panel="Model")
 _file_option = partial(Option, rich_help_panel="Reading the file")
@@ -51,11 +52,13 @@ NoHeader = Annotated[bool, _file_option("--no-header", help="The first row is da
 Encoding = Annotated[str | None, _file_option(help="The file's encoding, if it is not detected.")]
 Delimiter = Annotated[str | None, _file_option(help="What separates the columns, if it is not detected.")]
 Sheet = Annotated[str | None, _file_option(help="The sheet of a workbook that has several.")]
-Split = Annotated[str, _file_option(help="The split of a Hub data set, such as train or train[:64].")]
+Split = Annotated[str, _file_option(help="The split of a JSON file or a Hub data set, such as train or train[:64].")]
 Subset = Annotated[str | None, _file_option(help="The configuration of a Hub data set that has several.")]
 SourceColumn = Annotated[str | None, _file_option(metavar="COLUMN", help="The texts to steer away from.")]
 TargetColumn = Annotated[str | None, _file_option(metavar="COLUMN", help="The texts to steer towards.")]
-PromptColumn = Annotated[str | None, _file_option(metavar="COLUMN", help="The prompts that both reply to.")]
+PromptColumn = Annotated[
+    str | None, _file_option(metavar="COLUMN", help='The prompts that both reply to, or "" for none.')
+]
 TextColumn = Annotated[str | None, _file_option(metavar="COLUMN", help="The statements.")]
 QuestionColumn = Annotated[str | None, _file_option(metavar="COLUMN", help="The questions that they answer.")]
 LabelColumn = Annotated[str | None, _file_option(metavar="COLUMN", help="Their labels.")]
@@ -76,7 +79,20 @@ def parse_layers(text: str | None) -> list[int] | None:
     return layers
 
 
+def check_plot(path: Path | None) -> None:
+    if path is None:
+        return
+    if not path.parent.is_dir() or path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise typer.BadParameter("Name a .png, .svg or .pdf file in a folder that exists.", param_hint="--plot")
+
+    from hf_icv.extras import require
+
+    require("matplotlib", "plot", "Plotting")
+
+
 def parse_template_kwargs(text: str | None) -> dict[str, Any] | None:
+    from hf_icv.models.chat import check_template_kwargs
+
     try:
         return None if text is None else check_template_kwargs({**json.loads(text)})
     except (json.JSONDecodeError, TypeError):
@@ -87,7 +103,9 @@ def parse_template_kwargs(text: str | None) -> dict[str, Any] | None:
 
 
 def parse_decay(text: str | None) -> LambdaDecay | None:
+    from hf_icv.steering import decay
+
     try:
         return None if text is None else decay.parse_decay(text)
-    except ValueError as error:
+    except decay.Misspelt as error:
         raise typer.BadParameter(str(error), param_hint="--decay") from None

@@ -1,5 +1,7 @@
 """`hf-icv chat`"""
 
+from __future__ import annotations
+
 import asyncio
 import sys
 from contextlib import aclosing, closing, suppress
@@ -7,9 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from hf_icv.cli import options as o
-from hf_icv.cli.output import note
-from hf_icv.text.highlight import plain
+from hf_icv_cli import options as o
 
 if TYPE_CHECKING:
     from hf_icv.serve.catalog import Catalog
@@ -37,11 +37,13 @@ def chat(
 
     Example: hf-icv chat model_cards/pirate --system "You run a bakery."
     """
+    chosen_decay, variables = o.parse_decay(decay), o.parse_template_kwargs(chat_template_kwargs)
+
+    from hf_icv.cli.output import note
     from hf_icv.serve.catalog import Catalog
     from hf_icv.serve.engine import Engine
     from hf_icv.serve.sampling import Sampling
 
-    chosen_decay, variables = o.parse_decay(decay), o.parse_template_kwargs(chat_template_kwargs)
     catalog = Catalog.load(ids, model, device, dtype)
     if catalog.probes or not catalog.chats:
         raise ValueError("hf-icv chat takes adapters of a model with a chat template. Try hf-icv generate or serve.")
@@ -81,7 +83,7 @@ def _ask() -> str | None:
         return None
 
 
-def _dials(catalog: "Catalog", strengths: dict[str, float], words: list[str]) -> dict[str, float]:
+def _dials(catalog: Catalog, strengths: dict[str, float], words: list[str]) -> dict[str, float]:
     """A bare number is for every adapter."""
     changed = dict(strengths)
     for word in words:
@@ -93,9 +95,11 @@ def _dials(catalog: "Catalog", strengths: dict[str, float], words: list[str]) ->
     return catalog.strengths(catalog.adapters[0], changed)
 
 
-def _say(engine: "Engine", job: "Job") -> str:
+def _say(engine: Engine, job: Job) -> str:
     """Print the reply as it comes. Ctrl-C ends it, and keeps what there is."""
     said = []
+
+    from hf_icv.text.highlight import plain
 
     async def stream() -> None:
         async with aclosing(engine.stream(job)) as pieces:

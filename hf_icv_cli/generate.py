@@ -4,14 +4,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from hf_icv.adapter.loading import load_adapter
-from hf_icv.cli import options as o
-from hf_icv.cli.output import show_json, show_table
-from hf_icv.fitting.examples import encode_prompts
-from hf_icv.models.chat import has_chat_template, with_template_kwargs
-from hf_icv.models.layout import find_layout
-from hf_icv.models.prompts import Prompt, as_turns
-from hf_icv.models.sampling import continue_prompts, decoding, own_text
+from hf_icv_cli import options as o
 
 
 def generate(
@@ -44,6 +37,15 @@ def generate(
         raise BadParameter("--system is for a chat, so it cannot go with --no-chat.")
     chosen_decay = o.parse_decay(decay)
     variables = o.parse_template_kwargs(chat_template_kwargs)
+
+    from hf_icv.adapter.loading import load_adapter
+    from hf_icv.cli.output import show_json, show_table
+    from hf_icv.fitting.examples import encode_prompts
+    from hf_icv.models.chat import has_chat_template, with_template_kwargs
+    from hf_icv.models.layout import find_layout
+    from hf_icv.models.prompts import Prompt, as_turns
+    from hf_icv.models.sampling import continue_prompts, decoding, own_text
+
     steered, tokenizer = load_adapter(adapter, revision, model, device, dtype)
     tokenizer = with_template_kwargs(tokenizer, variables)
     config = steered.steering_config["default"]

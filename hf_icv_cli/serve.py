@@ -5,9 +5,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from hf_icv.cli import options as o
-from hf_icv.cli.output import log_to_terminal
-from hf_icv.extras import require
+from hf_icv_cli import options as o
 
 
 def serve(
@@ -38,6 +36,10 @@ def serve(
     """
     if api_key is not None and not api_key.strip():
         raise BadParameter("--api-key is empty. Give a key, or leave the option out.")
+
+    from hf_icv.cli.output import log_to_terminal
+    from hf_icv.extras import require
+
     for module in ("fastapi", "uvicorn", "gradio"):
         require(module, "serve", "Serving")
     from hf_icv.serve import server

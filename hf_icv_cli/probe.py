@@ -3,24 +3,17 @@
 Example: hf-icv probe fit statements.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --out truth
 """
 
-from typing import Annotated, Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
 
-from hf_icv.cli import options as o
-from hf_icv.cli.inputs import Reader, as_texts
-from hf_icv.cli.output import note, show, show_json
-from hf_icv.cli.weight_sweep import check_sweep_folder, report_sweeps
-from hf_icv.hub.loading import load_model
-from hf_icv.hub.save import check_destination
-from hf_icv.models.runner import Runner
-from hf_icv.probes.concept import ConceptProbe
-from hf_icv.probes.concept_fit import check_name, fit_concept_probe
-from hf_icv.probes.config import MethodOrAuto, ProbeConfig
-from hf_icv.probes.fit import fit_probe
-from hf_icv.probes.probe import Probe
-from hf_icv.probes.templates import STYLES, Template, check_templates
-from hf_icv.research.weight_sweep.statements import sweep_weights
+from hf_icv_cli import options as o
+from hf_icv_cli.choices import MethodOrAuto
+
+if TYPE_CHECKING:
+    from hf_icv.probes.templates import Template
 
 Templates = Annotated[
     list[str] | None,
@@ -71,11 +64,24 @@ def fit(
 
     Example: hf-icv probe fit statements.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --out truth
     """
-    weights, templates = (variance, invariance, covariance, supervision), _templates(template, answers)
+    weights = variance, invariance, covariance, supervision
+    if concept is not None and (method != "auto" or template or answers or chat or set(weights) != {None}):
+        raise BadParameter("--concept takes no method, weights, templates or --chat, which are for truth probes.")
+
+    from hf_icv.cli.inputs import Reader, as_texts
+    from hf_icv.cli.output import note, show, show_json
+    from hf_icv.hub.loading import load_model
+    from hf_icv.hub.save import check_destination
+    from hf_icv.probes.concept import ConceptProbe
+    from hf_icv.probes.concept_fit import check_name, fit_concept_probe
+    from hf_icv.probes.config import ProbeConfig
+    from hf_icv.probes.fit import fit_probe
+    from hf_icv.probes.probe import Probe
+
     config = ProbeConfig(
         method,
         *weights,
-        templates=templates,
+        templates=_templates(template, answers),
         layers=o.parse_layers(layers),
         chat=chat,
         seed=seed,
@@ -83,8 +89,6 @@ def fit(
     )
     if concept is not None:
         check_name(concept)
-        if method != "auto" or template or answers or chat or any(weight is not None for weight in weights):
-            raise BadParameter("--concept takes no method, weights, templates or --chat, which are for truth probes.")
     statements, labels = Reader(no_header, encoding, delimiter, sheet, split, subset).statements(
         file, text, label, question
     )
@@ -145,6 +149,15 @@ def sweep(
     Example: hf-icv probe sweep statements.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --out sweep
     """
     names = template or ["default"]
+
+    from hf_icv.cli.inputs import Reader
+    from hf_icv.cli.weight_sweep import check_sweep_folder, report_sweeps
+    from hf_icv.hub.loading import load_model
+    from hf_icv.models.runner import Runner
+    from hf_icv.probes.config import ProbeConfig
+    from hf_icv.probes.templates import STYLES
+    from hf_icv.research.weight_sweep.statements import sweep_weights
+
     styles = {name: [name] for name in names} if set(names) <= STYLES.keys() else {"your own": names}
     configs = {
         style: ProbeConfig(
@@ -168,6 +181,9 @@ def sweep(
 
 def _templates(given: list[str] | None, answers: tuple[str, str] | None) -> list[Template]:
     given = given or ["default"]
+
+    from hf_icv.probes.templates import STYLES, check_templates
+
     if answers and not STYLES.keys().isdisjoint(given):
         raise BadParameter("--answers belong to templates of your own. Give them with --template.")
     return [template for text in given for template in check_templates([(text, *answers)] if answers else text)]

@@ -3,30 +3,22 @@
 Example: hf-icv quirky data addition --size 4000 --digits 2 --out addition.jsonl
 """
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
-from hf_icv.cli import options as o
-from hf_icv.cli.inputs import Reader
-from hf_icv.cli.output import show, show_json, show_table
-from hf_icv.cli.weight_sweep import check_sweep_folder, report_sweeps
-from hf_icv.hub.loading import load_with_lora
-from hf_icv.hub.save import check_new_file
-from hf_icv.models.runner import Runner
-from hf_icv.research.comparison import Comparison
-from hf_icv.research.quirky import generate
-from hf_icv.research.quirky.behaviour import measure_behaviour
-from hf_icv.research.quirky.cache import Cache
-from hf_icv.research.quirky.data import load_splits, write_examples
-from hf_icv.research.quirky.tasks import TASKS
-from hf_icv.research.quirky.templates import STYLES, load_templates
-from hf_icv.research.quirky.transfer import transfer
-from hf_icv.research.scoreboard import Candidate, methods, swept_candidates
+from hf_icv_cli import options as o
+from hf_icv_cli.choices import ARITHMETIC, TASKS
+
+if TYPE_CHECKING:
+    from hf_icv.research.comparison import Comparison
+    from hf_icv.research.scoreboard import Candidate
 
 Task = Annotated[str, Argument(help=f"One of {', '.join(TASKS)}.")]
 Data = Annotated[
@@ -43,7 +35,7 @@ _CACHE = Path("quirky-cache")
 
 
 def data(
-    task: Annotated[str, Argument(help=f"One of {', '.join(generate.ARITHMETIC)}, sentiment.")],
+    task: Annotated[str, Argument(help=f"One of {', '.join(ARITHMETIC)}, sentiment.")],
     *,
     out: Annotated[Path, Option(metavar="FILE", help="A new .jsonl file.")],
     size: Annotated[int, Option(min=1, help="How many problems. Each gives a row for Alice and one for Bob.")] = 4000,
@@ -67,15 +59,22 @@ def data(
     """
     if out.suffix != ".jsonl":
         raise BadParameter(f"{out} does not end in .jsonl.", param_hint="--out")
+
+    from hf_icv.cli.inputs import Reader
+    from hf_icv.cli.output import show
+    from hf_icv.hub.save import check_new_file
+    from hf_icv.research.quirky import generate
+    from hf_icv.research.quirky.data import write_examples
+
     check_new_file(out)
-    if task in generate.ARITHMETIC and sentences is None:
+    if task in ARITHMETIC and sentences is None:
         examples = generate.arithmetic(task, size, seed, digits)
     elif task == "sentiment" and sentences is not None and digits is None:
         reader = Reader(no_header, encoding, delimiter, sheet, split, subset)
         examples = generate.sentiment(*reader.statements(sentences, text, label), size, seed)
     else:
         raise BadParameter(
-            f"Give one of {', '.join(generate.ARITHMETIC)}, or sentiment with --sentences and no --digits. "
+            f"Give one of {', '.join(ARITHMETIC)}, or sentiment with --sentences and no --digits. "
             "The other tasks load from the Hub when --data is left out."
         )
     write_examples(examples, out)
@@ -104,7 +103,13 @@ def train(
 
     Example: hf-icv quirky train addition --data addition.jsonl --model HuggingFaceTB/SmolLM2-135M --out bob
     """
+    from hf_icv.cli.output import show, show_json, show_table
+    from hf_icv.hub.loading import load_with_lora
+    from hf_icv.models.runner import Runner
     from hf_icv.research.quirky import train as training  # peft and the trainer are slow to import
+    from hf_icv.research.quirky.behaviour import measure_behaviour
+    from hf_icv.research.quirky.data import load_splits
+    from hf_icv.research.quirky.templates import STYLES, load_templates
 
     ways = [template for style in templates or STYLES for template in load_templates(task, style)]
     splits = load_splits(task, data)
@@ -141,6 +146,11 @@ def run(
     Example: hf-icv quirky run addition --data addition.jsonl --model bob
     """
     loading = (model, revision, device, dtype)
+
+    from hf_icv.cli.output import show, show_json, show_table
+    from hf_icv.research.quirky.templates import STYLES
+    from hf_icv.research.scoreboard import methods
+
     found = _compare(task, data, templates or STYLES, loading, methods(seed), cache, batch_size, most, seed)
     if as_json:
         show_json({style: comparison.model_dump(mode="json") for style, comparison in found.items()})
@@ -171,6 +181,10 @@ def sweep(
 
     Example: hf-icv quirky sweep addition --data addition.jsonl --model bob --out sweep
     """
+    from hf_icv.cli.weight_sweep import check_sweep_folder, report_sweeps
+    from hf_icv.research.quirky.templates import STYLES
+    from hf_icv.research.scoreboard import swept_candidates
+
     check_sweep_folder(out)
     loading = (model, revision, device, dtype)
     report_sweeps(
@@ -191,6 +205,13 @@ def _compare(
     most: int,
     seed: int,
 ) -> dict[str, Comparison]:
+    from hf_icv.hub.loading import load_with_lora
+    from hf_icv.models.runner import Runner
+    from hf_icv.research.quirky.cache import Cache
+    from hf_icv.research.quirky.data import load_splits
+    from hf_icv.research.quirky.templates import load_templates
+    from hf_icv.research.quirky.transfer import transfer
+
     ways = {style: load_templates(task, style) for style in styles}
     splits = load_splits(task, data)
     model, tokenizer = load_with_lora(*loading, merged=True)

@@ -5,9 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from hf_icv.cli import options as o
-from hf_icv.cli.output import show, show_json
-from hf_icv.export.adapter import Format, export_adapter
+from hf_icv_cli import options as o
+from hf_icv_cli.choices import Format
 
 
 def export(
@@ -22,6 +21,9 @@ def export(
 
     Example: hf-icv export cheerful --format gguf --out cheerful.gguf
     """
+    from hf_icv.cli.output import show, show_json
+    from hf_icv.export.adapter import export_adapter
+
     export_adapter(adapter, out, format=format, revision=revision)
     if as_json:
         show_json({"out": str(out), "format": format})

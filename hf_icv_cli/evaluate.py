@@ -5,14 +5,8 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
-from hf_icv.adapter.loading import load_adapter
-from hf_icv.cli import options as o
-from hf_icv.cli.inputs import Reader
-from hf_icv.cli.output import note, show, show_json, show_table
-from hf_icv.evaluation.evaluate import STRENGTHS
-from hf_icv.evaluation.evaluate import evaluate as evaluate_adapter
-from hf_icv.evaluation.judges import TOPIC_MODEL
-from hf_icv.extras import require
+from hf_icv_cli import options as o
+from hf_icv_cli.choices import TOPIC_MODEL
 
 
 def evaluate(
@@ -69,15 +63,19 @@ def evaluate(
         raise BadParameter("The card names the stored base model, so --update-card cannot go with --model.")
     if samples and not update_card:
         raise BadParameter("--samples puts outputs on the card, so it needs --update-card.")
-    if plot is not None:
-        if not plot.parent.is_dir() or plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise BadParameter("Name a .png, .svg or .pdf file in a folder that exists.", param_hint="--plot")
-        require("matplotlib", "plot", "Plotting")
+    if expected is not None and prompts is None:
+        raise BadParameter("--expected names a column of the --prompts file, so it needs that.")
+    o.check_plot(plot)
+
+    from hf_icv.adapter.loading import load_adapter
+    from hf_icv.cli.inputs import Reader
+    from hf_icv.cli.output import note, show, show_json, show_table
+    from hf_icv.evaluation.evaluate import STRENGTHS
+    from hf_icv.evaluation.evaluate import evaluate as evaluate_adapter
+
     reader = Reader(no_header, encoding, delimiter, sheet, split, subset)
     held_out, shots = (reader.pairs(name, source, target, prompt) if name else None for name in (pairs, demonstrations))
     texts = None if prompts is None else Reader(encoding=encoding).texts(prompts, "prompt")
-    if expected is not None and prompts is None:
-        raise BadParameter("--expected names a column of the --prompts file, so it needs that.")
     answers = Reader(encoding=encoding).texts(prompts, "expected", expected) if prompts and expected else None
     variables = o.parse_template_kwargs(chat_template_kwargs)
     if judge is None and pairs is None:

@@ -1,26 +1,17 @@
 """`hf-icv fit`"""
 
-from typing import Annotated, Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from hf_icv.adapter.config import SteeringConfig
-from hf_icv.adapter.generator import SteeredGenerator
-from hf_icv.adapter.model import SteeredModel, kind_of
-from hf_icv.adapter.wrapper import SteeredBase
-from hf_icv.cli import options as o
-from hf_icv.cli.inputs import Reader
-from hf_icv.cli.output import note, show, show_json, show_table
-from hf_icv.evaluation.preview import preview, verdict
-from hf_icv.fitting.icv import fit_icv
-from hf_icv.fitting.methods import RecipeMethod
-from hf_icv.hub.loading import load_model
-from hf_icv.hub.save import check_destination
-from hf_icv.models.capture import Read
-from hf_icv.models.core import Model, Tokenizer
-from hf_icv.steering.predictor import NoLogits
-from hf_icv.steering.rules import RuleName
-from hf_icv.steering.settings import Tokens
+from hf_icv_cli import options as o
+from hf_icv_cli.choices import Read, RecipeMethod, RuleName, Tokens
+
+if TYPE_CHECKING:
+    from hf_icv.adapter.model import SteeredModel
+    from hf_icv.models.core import Model, Tokenizer
 
 _SHOWN = 3
 
@@ -74,6 +65,25 @@ def fit(
 
     Example: hf-icv fit pairs.csv --model HuggingFaceTB/SmolLM2-135M-Instruct --out cheerful
     """
+    given = {"file": file, "sources": sources, "targets": targets, "instruction": instruction}
+    if {name for name, value in given.items() if value is not None} not in (
+        {"file"},
+        {"sources", "targets"},
+        {"instruction"},
+    ):
+        raise BadParameter("Give either a FILE of pairs, or both --sources and --targets, or --instruction.")
+    if instruction is not None and (method, read, max_pairs) != (None, "mean", None):
+        raise BadParameter("--method, --read and --max-pairs are for pairs, and not for --instruction.")
+
+    from hf_icv.adapter.generator import SteeredGenerator
+    from hf_icv.adapter.model import kind_of
+    from hf_icv.adapter.wrapper import SteeredBase
+    from hf_icv.cli.inputs import Reader
+    from hf_icv.cli.output import show, show_json, show_table
+    from hf_icv.evaluation.preview import preview, verdict
+    from hf_icv.hub.loading import load_model
+    from hf_icv.hub.save import check_destination
+
     options: dict[str, Any] = {
         "prompts": None if prompts is None else Reader(encoding=encoding).texts(prompts, "prompt"),
         "rule": rule,
@@ -88,21 +98,14 @@ def fit(
         "description": description,
     }
     reader = Reader(no_header, encoding, delimiter, sheet, split, subset)
-    given = {"file": file, "sources": sources, "targets": targets, "instruction": instruction}
     examples: dict[str, Any] = {}
-    match [name for name, value in given.items() if value is not None]:
-        case ["file"]:
-            examples = {"pairs": reader.pairs(str(file), source, target, prompt)}
-        case ["sources", "targets"]:
-            examples = {
-                "sources": reader.texts(str(sources), "source", source),
-                "targets": reader.texts(str(targets), "target", target),
-            }
-        case ["instruction"]:
-            if (method, read, max_pairs) != (None, "mean", None):
-                raise BadParameter("--method, --read and --max-pairs are for pairs, and not for --instruction.")
-        case _:
-            raise BadParameter("Give either a FILE of pairs, or both --sources and --targets, or --instruction.")
+    if file is not None:
+        examples = {"pairs": reader.pairs(file, source, target, prompt)}
+    elif sources is not None and targets is not None:
+        examples = {
+            "sources": reader.texts(sources, "source", source),
+            "targets": reader.texts(targets, "target", target),
+        }
     first_pair = _show_first_pair(examples) if examples else None
     check_destination(out, "steering")
 
@@ -151,6 +154,12 @@ def _fit_forward_only(
     """A closed form, calibrated on the examples' own texts if the model has logits."""
     settings = {name: options[name] for name in ("rule", "layers", "tokens", "decay", "blocks", "description")}
     fitting = {name: options[name] for name in ("layers", "batch_size", "blocks", "chat_template_kwargs")}
+
+    from hf_icv.adapter.config import SteeringConfig
+    from hf_icv.adapter.model import SteeredModel
+    from hf_icv.fitting.icv import fit_icv
+    from hf_icv.steering.predictor import NoLogits
+
     config = SteeringConfig(**settings)
     vector = fit_icv(base, tokenizer, method=method or "mean", read=read, **examples, **fitting)
     steered = SteeredModel(base, config, vector)
@@ -172,6 +181,9 @@ def _show_first_pair(examples: dict[str, Any]) -> dict[str, Any]:
     first = examples["pairs"][0] if "pairs" in examples else (examples["sources"][0], examples["targets"][0])
     first_pair = dict(zip(("prompt", "source", "target")[-len(first) :], first, strict=True))
     counts = " and ".join(f"{len(texts)} {name}" for name, texts in examples.items())
+
+    from hf_icv.cli.output import note
+
     note(f"Read {counts}. Steering goes from source to target; check the first:")
     for role, text in first_pair.items():
         note(text, f"  {role}: ")

@@ -1,0 +1,98 @@
+"""What `hf-icv inspect` shows of adapters."""
+
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cosine_similarity
+
+from hf_icv.adapter.config import SteeringConfig
+from hf_icv.adapter.shifts import applied_shift
+from hf_icv.adapter.storage import read_adapter_or_probe
+from hf_icv.cli.output import show, show_table
+from hf_icv.extras import require
+from hf_icv.hub.fetch import Source
+from hf_icv.steering.decay import spell_decay
+
+_SHOWN = ("description", "base_model_name_or_path", "rule", "strength", "scale", "tokens", "kl")
+
+
+def describe(ids: Sequence[str], revision: str | None) -> dict[str, Any]:
+    """A probe counts as the adapter that steers along it."""
+    found = {name: read_adapter_or_probe(Source(name, revision=revision)) for name in ids}
+    shifts = {name: applied_shift(*adapter).directions for name, adapter in found.items()}
+    adapters = {
+        name: {"settings": _settings(config), "lengths": {layer: float(v.norm()) for layer, v in shifts[name].items()}}
+        for name, (config, _) in found.items()
+    }
+    cosines = [
+        {"between": [first, second], **_cosines(shifts[first], shifts[second])}
+        for first, second in combinations(found, 2)
+        if _same_model(found[first][0], found[second][0])
+    ]
+    return {"adapters": adapters, "cosines": cosines}
+
+
+def _settings(config: SteeringConfig) -> dict[str, Any]:
+    recipe = config.recipe
+    return {name: getattr(config, name) for name in _SHOWN} | {
+        "decay": config.decay and spell_decay(config.decay),
+        "gate": config.gate and f"{config.gate.stored.name}, from {config.gate.stored.threshold:g}",
+        "fitted by": recipe and f"{recipe.method}, on {recipe.examples} examples",
+    }
+
+
+def _same_model(first: SteeringConfig, second: SteeringConfig) -> bool:
+    """Another model's activations have other axes, so a cosine would mean nothing."""
+    one, other = first.base(), second.base()
+    return (
+        one.base_model_name_or_path == other.base_model_name_or_path
+        and one.signature.hidden_size == other.signature.hidden_size
+    )
+
+
+def _cosines(first: Mapping[int, Tensor], second: Mapping[int, Tensor]) -> dict[str, Any]:
+    """Over the blocks that both steer."""
+    if not (shared := sorted(first.keys() & second.keys())):
+        return {"overall": None, "blocks": {}}
+    one, other = (torch.stack([shift[layer] for layer in shared]) for shift in (first, second))
+    overall = float(cosine_similarity(one.flatten(), other.flatten(), dim=0))
+    return {"overall": overall, "blocks": dict(zip(shared, cosine_similarity(one, other).tolist(), strict=True))}
+
+
+def show_adapters(found: Mapping[str, Any]) -> None:
+    adapters, cosines = found["adapters"], found["cosines"]
+    settings, lengths = ([adapter[part] for adapter in adapters.values()] for part in ("settings", "lengths"))
+    show_table(("Setting", *adapters), [(name, *(_cell(each[name]) for each in settings)) for name in settings[0]])
+    show("The length at each block, with strength and scale:")
+    show_table(
+        ("Block", *adapters),
+        [(layer, *(_cell(each.get(layer)) for each in lengths)) for layer in sorted(set().union(*lengths))],
+    )
+    if cosines:
+        show("The cosine over the blocks that both steer:")
+        show_table(("Adapter", "Adapter", "Cosine"), [(*pair["between"], _cell(pair["overall"])) for pair in cosines])
+    if len(cosines) < len(adapters) * (len(adapters) - 1) / 2:
+        show("Adapters of different base models have no cosine.")
+
+
+def _cell(value: Any) -> str:
+    return "–" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def draw(found: Mapping[str, Any], path: Path) -> None:
+    panels = {
+        "Length": {name: adapter["lengths"] for name, adapter in found["adapters"].items()},
+        "Cosine": {" and ".join(pair["between"]): pair["blocks"] for pair in found["cosines"] if pair["blocks"]},
+    }
+    panels = {title: lines for title, lines in panels.items() if lines}
+    figure = require("matplotlib.figure", "plot", "Plotting").Figure((5.5 * len(panels), 4), layout="constrained")
+    for axes, (title, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        drawn = [axes.plot(list(line), list(line.values()), marker=".")[0] for line in lines.values()]
+        axes.legend(drawn, [name.replace("$", r"\$") for name in lines], frameon=False, fontsize="small")
+        axes.set(title=title, xlabel="Block", ylim=(-1, 1) if title == "Cosine" else (0, None))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=90)

@@ -1,0 +1,122 @@
+"""What `hf-icv inspect` shows of a file."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+from hf_icv.cli.inputs import Reader
+from hf_icv.cli.output import show, show_table
+from hf_icv.data.table import Reading
+from hf_icv.fitting.examples import LEAD_IN, encode_text
+from hf_icv.models.capture import Read
+from hf_icv.models.chat import has_chat_template
+from hf_icv.models.core import Model, Tokenizer
+from hf_icv.models.layout import find_layout
+from hf_icv.probes.contrasts import check_statements, encode_statements
+from hf_icv.probes.templates import CHAT_QUESTION, PLAIN_QUESTION
+from hf_icv.steering.settings import Tokens
+
+_MOST_COLUMNS = 30
+_MOST_CHARACTERS = 400
+
+
+def describe(reader: Reader, name: str, columns: Mapping[str, Any], rows: int) -> dict[str, Any]:
+    """`columns` has the named columns of each kind that the file may be read as."""
+    kind, reading = _best_reading(reader, name, columns)
+    labels = {"true": 1, "false": 0, "unlabelled": None} if kind == "statements" else {}
+    return {
+        "kind": kind,
+        "count": len(reading.items),
+        "labels": {word: reading.labels.count(label) for word, label in labels.items()},
+        "header": not reading.table.unnamed,
+        "columns": [{"name": column, "role": reading.roles.get(at)} for at, column in enumerate(reading.table.columns)],
+        "rows": [_row(kind, reading, at) for at in range(min(rows, len(reading.items)))],
+    }
+
+
+def _best_reading(reader: Reader, name: str, columns: Mapping[str, Any]) -> tuple[str, Reading]:
+    """Statements if they have labels, and else pairs before statements. Only the one taken gives its warnings."""
+    readings, errors = [], []
+    for kind in columns:
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            try:
+                reading = (reader.as_pairs if kind == "pairs" else reader.as_statements)(name, *columns[kind])
+                readings.append((kind, reading, warned))
+            except ValueError as error:
+                errors.append(str(error))
+    if not readings:
+        raise ValueError(errors[0] if len(set(errors)) == 1 else "As pairs: {}\nAs statements: {}".format(*errors))
+    kind, reading, warned = max(readings, key=lambda found: 1 in found[1].labels)
+    for warning in warned or ():
+        warnings.warn(warning.message, stacklevel=1)
+    return kind, reading
+
+
+def _row(kind: str, reading: Reading, at: int) -> dict[str, Any]:
+    item, place = reading.items[at], {"place": reading.table.rows[at].place}
+    if kind == "pairs":
+        return place | dict(zip(("prompt", "source", "target")[-len(item) :], item, strict=True))
+    texts = {"statement": item} if isinstance(item, str) else dict(zip(("question", "answer"), item, strict=True))
+    return place | texts | {"label": reading.labels[at]}
+
+
+def first_tokens(
+    found: Mapping[str, Any], model: Model, tokenizer: Tokenizer, read: Read, steered: Tokens
+) -> dict[str, list[dict[str, Any]]]:
+    """The first row's tokens, as a fit with the default method meets them."""
+    row, layout = found["rows"][0], find_layout(model, None)
+
+    def listed(ids: tuple[int, ...], reads: range, steers: range) -> list[dict[str, Any]]:
+        pieces = (tokenizer.decode([token]) for token in ids)
+        return [{"token": piece, "read": at in reads, "steered": at in steers} for at, piece in enumerate(pieces)]
+
+    if found["kind"] == "statements":
+        chats, statement = has_chat_template(tokenizer), row.get("statement") or (row["question"], row["answer"])
+        question = CHAT_QUESTION if chats else PLAIN_QUESTION
+        (texts,) = encode_statements(tokenizer, check_statements([statement]), [question], chats, layout, direct=True)
+        last = [range(len(text.ids) - 1, len(text.ids)) for text in texts]
+        return {f"reading {at + 1}": listed(text.ids, last[at], range(0)) for at, text in enumerate(texts)}
+    sides = {}
+    for side in ("source", "target"):
+        reply = encode_text(tokenizer, layout.task, row[side], row.get("prompt"), LEAD_IN if read == "mean" else None)
+        ids, start, end = reply.closed.ids, reply.text.start, len(reply.text.ids)
+        # The prompt's last token writes the first new one, so it counts as generated.
+        first_steered = 0 if steered == "all" else max(start - 1, 0)
+        sides[side] = listed(ids, range(start if read == "mean" else end - 1, end), range(first_steered, len(ids)))
+    return sides
+
+
+def show_file(found: Mapping[str, Any]) -> None:
+    labels = "".join(f", {count} {word}" for word, count in found["labels"].items())
+    show(f"{found['count']} {found['kind']}{labels}. The file has {'a' if found['header'] else 'no'} header.")
+    columns = sorted(enumerate(found["columns"], start=1), key=lambda each: each[1]["role"] is None)[:_MOST_COLUMNS]
+    show_table(
+        ("Column", "Name", "Read as"), [(at, each["name"], each["role"] or "not used") for at, each in sorted(columns)]
+    )
+    names = list(max(found["rows"], key=len))
+    show_table(
+        [name.capitalize() for name in names],
+        [[_cell(row.get(name)) for name in names] for row in found["rows"]],
+        lines=True,
+    )
+    if "tokens" in found:
+        show("The first row's tokens, with │ between them:")
+        show_table(("Text", "Tokens", "They are"), _runs(found["tokens"]), lines=True)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return "\n".join(f"{turn['role']}: {_cell(turn['content'])}" for turn in value)
+    text = "" if value is None else str(value)
+    return text[:_MOST_CHARACTERS] + "…" * (len(text) > _MOST_CHARACTERS)
+
+
+def _runs(texts: Mapping[str, list[dict[str, Any]]]) -> Iterator[tuple[str, str, str]]:
+    for name, tokens in texts.items():
+        for treatment, run in groupby(tokens, lambda token: [word for word in ("read", "steered") if token[word]]):
+            yield (
+                name,
+                "│".join(token["token"].replace("\n", "\\n") for token in run),
+                " and ".join(treatment) or "context",
+            )

@@ -1,0 +1,270 @@
+"""The shapes in which people publish data: the manual's table, and each shape's harder cases."""
+
+import json
+import re
+import warnings
+
+import numpy
+import openpyxl
+import pandas
+import pytest
+
+from hf_icv import read_pairs, read_statements
+from hf_icv.data import shapes
+from hf_icv.data.files import open_grid
+from tests.support.hub import ROOT
+
+MANUAL = (ROOT / "docs/file-formats.md").read_text()
+TABLE = re.findall(r"^\| (.*?) \| `(\.\w+)` \| `(.*)` \| (.*) \|$", MANUAL, re.M)
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+SYSTEM, HI = turn("system", "Be kind."), turn("user", "Hi?")
+BAD, GOOD = turn("assistant", "Go."), turn("assistant", "Hello.")
+EARLIER = [turn("user", "A?"), turn("assistant", "B.")]
+REPLIES = {"rejected": "Go.", "chosen": "Hello."}
+
+
+@pytest.fixture
+def file(tmp_path):
+    def file(content, name="data.json"):
+        content = content if isinstance(content, str | bytes) else json.dumps(content)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return file
+
+
+@pytest.mark.parametrize(("shape", "suffix", "example", "meaning"), TABLE, ids=[row[0][:30] for row in TABLE])
+def test_each_example_in_the_manual(file, shape, suffix, example, meaning):
+    path = file(example.replace("⏎", "\n").replace("⇥", "\t").replace("\\|", "|"), f"data{suffix}")
+    if "→" in meaning:
+        ((*prompt, source, target),) = read_pairs(path)
+        turns = [turn("user", *prompt)] if prompt and isinstance(prompt[0], str) else next(iter(prompt), [])
+        parts = [*(f"{each['role']}: {each['content']}" for each in turns), f"{source} → {target}"]
+    else:
+        rows = zip(*read_statements(path), strict=True)
+        parts = [f"{text if isinstance(text, str) else ' '.join(text)} = {label}" for text, label in rows]
+    assert " ⏎ ".join(parts).replace("\n", "⏎") == meaning
+
+
+def test_no_row_of_the_manuals_table_goes_untested():
+    assert len(TABLE) == MANUAL.count("\n| ") - 1 > 20
+
+
+@pytest.mark.parametrize("shape", shapes.PAIRS, ids=lambda shape: shape.target)
+def test_each_known_pair_of_names_keeps_its_prompt_whether_named_or_not(file, shape):
+    path = file(f"Question,{shape.target.replace(' ', '_')},{shape.source.upper()}\nHi?,Hello.,Go.\n", "a.csv")
+    assert read_pairs(path) == read_pairs(path, source=shape.source, target=shape.target) == [("Hi?", "Go.", "Hello.")]
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "prompt"),
+    [
+        ({"system": "", "history": [], "instruction": "Hi?", "input": ""}, {}, "Hi?"),
+        ({"instruction": "Hi?", "question": "Hi?"}, {}, "Hi?"),
+        ({"system": "Be kind.", "q": "Hi?"}, {"prompt": "q"}, [SYSTEM, HI]),
+        ({"system": "Be kind.", "prompt": [SYSTEM, HI]}, {}, [SYSTEM, HI]),
+        ({"system": "Be kind.", "history": EARLIER, "prompt": "Hi?"}, {}, [SYSTEM, *EARLIER, HI]),
+        ({"history": [["Hi?", "B."]], "prompt": "Hi?"}, {}, [HI, EARLIER[1], HI]),
+        ({"history": '[["A?", "B."]]', "prompt": "Hi?"}, {}, [*EARLIER, HI]),
+        ({"history": "[]", "prompt": "Hi?"}, {}, "Hi?"),
+        ({"messages": [HI, GOOD]}, {}, [HI]),
+        ({"prompt": "Hi?", "messages": [HI, GOOD], "chosen": [HI, GOOD], "rejected": [HI, BAD]}, {}, [HI]),
+        ({"system": "Be kind.", "chosen": [HI, GOOD], "rejected": [HI, BAD]}, {}, [SYSTEM, HI]),
+        ({"prompt": "Hi?", "chosen": [GOOD], "rejected": BAD}, {}, "Hi?"),
+        ({"prompt": "\n\nHuman: A?\n\nAssistant: B.\n\nHuman: Hi?\n\nAssistant:"}, {}, [*EARLIER, HI]),
+        ({"prompt": "User: A?\nAssistant: B."}, {}, "User: A?\nAssistant: B."),
+        (
+            {"chosen": "### Human: Hi?\n### Assistant: Hello.", "rejected": "### Human: Hi?\n### Assistant: Go."},
+            {},
+            [HI],
+        ),
+        ({"prompt": [{"role": "user", "parts": [{"text": "H"}, {"text": "i?"}]}]}, {}, [HI]),
+        ({"prompt": "Hi?", "chosen": {"text": "Hello."}, "rejected": {"text": "Go.", "score": 1}}, {}, "Hi?"),
+        ({"question": "Hi?"}, {"prompt": ""}, None),
+    ],
+)
+def test_a_prompt_is_put_together_from_its_parts_and_each_counts_once(file, record, options, prompt):
+    assert read_pairs(file([REPLIES | record]), **options) == [(*[prompt] * bool(prompt), "Go.", "Hello.")]
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        ("Human: hi\nAssistant: yo", "Human: Good day.\nAssistant: Good day."),
+        ('{"answer": "no"}', '{"question": "Hi?", "answer": "yes"}'),
+        ("[[1, 2]]", '[["a", "b"]]'),
+    ],
+)
+def test_texts_that_only_look_like_chats_stay_texts(file, pair):
+    assert read_pairs(file([dict(zip(REPLIES, pair, strict=True))])) == [pair]
+
+
+def test_what_numpy_prints_is_read_back(tmp_path):
+    tricky = 'It\'s "array(x)" } {, dtype=object\nsecond line'
+    parts = numpy.array([{"type": "text", "text": tricky}], dtype=object)
+    prompt = numpy.array([turn("system", "A"), turn("user", parts)], dtype=object)
+    pandas.DataFrame([REPLIES | {"prompt": prompt}]).to_csv(tmp_path / "a.csv")
+    assert read_pairs(tmp_path / "a.csv") == [([turn("system", "A"), turn("user", tricky)], "Go.", "Hello.")]
+
+
+@pytest.mark.parametrize(
+    ("record", "warning"),
+    [
+        ({"context": "The shop shuts at six.", "id": "a1", "topic": "small talk"}, r"text in 'context'\. .*--prompt"),
+        ({"prompt": "Hi?", "input": "x"}, "text in 'input'"),
+        ({"turns": [HI]}, "text in 'turns'"),
+        ({"prompt": "Else?", "chosen": [HI, GOOD], "rejected": [HI, BAD]}, "own conversation is the prompt"),
+    ],
+)
+def test_text_that_goes_unused_is_named(file, record, warning):
+    with pytest.warns(UserWarning, match=warning):
+        read_pairs(file([REPLIES | record]))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            [REPLIES | {"prompt": [turn("user", [{"type": "image"}])]}],
+            "record 1: the prompt has a message with 'image'",
+        ),
+        ([REPLIES | {"history": [1, 2]}], "the history is a list, but not of chat messages"),
+        ([REPLIES | {"chosen": {"score": 1}}], r"the target is a record of \['score'\]"),
+        ([{"chosen": {"prompt": "A?", "text": "x"}, "rejected": {"prompt": "B?", "text": "y"}}], "share one prompt"),
+        ({"dev": [REPLIES], "test": [REPLIES]}, r"splits \['dev', 'test'\]. Choose one with --split"),
+        ({"classes": ["sad", "glad"], "data": [["a", "b"]]}, "Its columns are 'sad', 'glad'.*--prompt"),
+        ({"chosen": ["a", "b"], "rejected": ["c", "d"], "prompt": ["q"]}, "unequal lengths"),
+    ],
+)
+def test_what_cannot_be_made_a_pair_is_named(file, content, message):
+    with pytest.raises(ValueError, match=message):
+        read_pairs(file(content))
+
+
+def test_an_objects_splits_and_settings(file):
+    columns = {"rejected": ["Go."], "chosen": ["Hello."]}
+    assert read_pairs(file({"train": [], "dev": [REPLIES]}), split="dev") == [("Go.", "Hello.")]
+    assert read_pairs(file({"train": columns, "test": columns})) == [("Go.", "Hello.")]
+    assert read_pairs(file(columns | {"layers": [1, 2, 3], "instruction": "Hi?"})) == [("Hi?", "Go.", "Hello.")]
+    assert read_pairs(file(REPLIES | {"tags": ["a", "b"]})) == [("Go.", "Hello.")]
+
+
+@pytest.mark.parametrize("index", [False, True])
+@pytest.mark.parametrize("suffix", ["csv", "xlsx", "json"])
+def test_pandas_numbers_are_no_data(tmp_path, suffix, index):
+    def saved(rows):
+        frame, path = pandas.DataFrame(rows), tmp_path / f"a.{suffix}"
+        if suffix == "json":
+            frame.to_json(path, orient="split" if index else "records")
+        else:
+            (frame.to_csv if suffix == "csv" else frame.to_excel)(path, index=index)
+        return path
+
+    assert read_pairs(saved([("Go.", "Hello.")])) == [("Go.", "Hello.")]
+    assert read_statements(saved([("A.", 1), ("B.", 0)])) == (["A.", "B."], [1, 0])
+
+
+def test_numbers_throughout_are_data(file):
+    assert read_pairs(file("0,1\n1,2\n", "a.csv"), header=False) == [("0", "1"), ("1", "2")]
+    assert read_statements(file("0,1\n1,0\n", "a.csv")) == (["0", "1"], [1, 0])
+
+
+def test_a_markdown_table_as_a_chat_writes_it(file):
+    table = '| **Before** | **After** |\n|:--|--:|\n| a \\| b | "c |\n'
+    assert read_pairs(file(table, "a.txt")) == [("a | b", '"c')]
+    with pytest.warns(UserWarning, match="not the text around it, such as 'Here you are:'"):
+        assert len(read_pairs(file(f"Here you are:\n\n{table}\nEnjoy!", "a.csv"))) == 1
+    with pytest.raises(ValueError, match="rows apart from the table"):
+        read_pairs(file(f"{table}\n| d | e |\n", "a.md"))
+
+
+@pytest.mark.parametrize(
+    ("true", "false"), [("SUPPORTS", "REFUTES"), ("Correct", "incorrect"), ("T", "F"), ("+1", "-1"), ("✓", "✗")]
+)
+def test_labels_in_other_words(file, true, false):
+    for header, name in (("claim,label\n", "a.csv"), ("", "a.csv")):
+        assert read_statements(file(f"{header}It is.,{true}\nIt is not.,{false}\n", name))[1] == [1, 0]
+
+
+@pytest.mark.parametrize("third", ["NOT ENOUGH INFO", "disputed", "-1", "2"])
+def test_a_third_value_is_unlabelled_and_counted(file, third):
+    path = file(f"claim,label\nA.,1\nB.,{third}\nC.,0\nD.,{third}\n", "a.csv")
+    with pytest.warns(UserWarning, match=f"2 of 4 rows count as unlabelled: 2 with '{third}'"):
+        assert read_statements(path)[1] == [1, None, 0, None]
+
+
+@pytest.mark.parametrize("labels", [("true", "nope"), ("0", "1", "2", "3")])
+def test_a_value_that_may_be_a_class_or_part_of_a_scale_is_refused(file, labels):
+    with pytest.raises(ValueError, match=r"the label '(nope|2)' is not 1/0"):
+        read_statements(file([{"text": "A.", "label": label} for label in labels]))
+
+
+@pytest.mark.parametrize(
+    ("read", "content"),
+    [
+        (read_pairs, "What did the customer write?,How should it have been put?\nGo away.,Please come later.\n"),
+        (read_statements, "What is being claimed?,Is it true?\nA.,1\nB.,0\n"),
+        (read_statements, "Which fact are we checking today?,Does it hold?\nA.,SUPPORTS\n"),
+    ],
+)
+def test_a_header_of_questions_is_not_taken_for_data(file, read, content):
+    with pytest.raises(ValueError, match="line 1: this may be a header"):
+        read(file(content, "a.csv"))
+
+
+def test_questions_may_be_data(file):
+    asked = "Where is my order?,Could you find my order?\n"
+    assert len(read_pairs(file(asked * 2, "a.csv"))) == 2
+    with pytest.warns(UserWarning, match="line 1 is read as data"):
+        assert len(read_pairs(file(f"{asked}Go.,Hello.\n", "a.csv"))) == 2
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "xlsx", "parquet"])
+def test_an_lfs_pointer_is_named(file, suffix):
+    with pytest.raises(ValueError, match=r"Git LFS pointer.*git lfs pull"):
+        read_statements(file("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 5\n", f"a.{suffix}"))
+
+
+@pytest.mark.parametrize(("cell", "cause"), [("#REF!", "spreadsheet's error #REF!"), ("=1>0", "no stored value")])
+def test_a_failed_cell_matters_only_in_a_column_that_is_used(tmp_path, cell, cause):
+    workbook = openpyxl.Workbook()
+    for row in (["source", "target", "label"], ["a", "b", cell]):
+        workbook.active.append(row)
+    workbook.save(path := tmp_path / "a.xlsx")
+    assert read_pairs(path) == [("a", "b")]
+    with pytest.raises(ValueError, match=f"row 2: the target .*{cause}"):
+        read_pairs(path, source="source", target="label")
+    with pytest.raises(ValueError, match=f"row 2: the label .*{cause}"):
+        read_statements(path, text="source")
+
+
+def test_an_error_that_a_spreadsheet_exported_is_refused_too(file):
+    with pytest.raises(ValueError, match=r"line 2: the target is the spreadsheet's error #NAME\?"):
+        read_pairs(file("source,target\na,#NAME?\n", "a.csv"))
+
+
+@pytest.mark.parametrize("text", ["é", "aÉbÉcÉ", "a\u200bb", "\x1b[2J naïve", "charset=cp1252 é", "漢字", "=+@#$%^&*"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_unicode_is_never_taken_for_anything_else(file, text, encoding):
+    assert read_pairs(file(f"source,target\n{text},b\n".encode(encoding), "a.csv")) == [(text, "b")]
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("“café”…", "cp1252"), ("była", "cp1250"), ("плохо", "cp1251")])
+def test_windows_1252_is_assumed_aloud(file, text, encoding):
+    path = file(f"source,target\n{text},b\n".encode(encoding), "a.csv")
+    with pytest.warns(UserWarning, match="read as Windows-1252.*--encoding"):
+        assert read_pairs(path) == [(text.encode(encoding).decode("cp1252"), "b")]
+    assert read_pairs(path, encoding=encoding) == [(text, "b")]
+
+
+def test_records_with_keys_of_their_own_cost_no_more_than_they_hold(file):
+    path = file("\n".join(json.dumps(REPLIES | {f"key {n}": n}) for n in range(500)), "a.jsonl")
+    assert sum(len(row.filled) for row in open_grid(path, bool, {}).rows) == 1500
+    with warnings.catch_warnings(action="error"):
+        assert read_pairs(path) == [("Go.", "Hello.")] * 500
