@@ -56,7 +56,7 @@ class Statements:
     def read(self, *how, **options) -> Tensor:
         """[layers, examples, templates, 2, hidden]"""
         chunks = capture(self.runner, self.encode(*how, **options), range(self.runner.layout.depth), "last")
-        return torch.cat(list(chunks)).unflatten(1, (-1, 2)).movedim(3, 0)
+        return torch.cat(list(chunks)).cpu().unflatten(1, (-1, 2)).movedim(3, 0)
 
     @cached_property
     def contrasts(self) -> Tensor:

@@ -24,7 +24,7 @@ from benchmarks.tasks import MEDIUM, SMALL, TASKS, YELP_HELP, load
 from hf_icv import ExponentialDecay, SteeredModelForCausalLM, SteeringConfig, VincsFitter, fit_icv
 from hf_icv.models.capture import capture
 from hf_icv.models.runner import Runner
-from hf_icv.probes.contrasts import encode_contrasts
+from hf_icv.probes.contrasts import encode_statements
 from hf_icv.probes.templates import STYLES
 from hf_icv.research.weight_sweep.weights import SWEPT_WEIGHTS
 
@@ -79,7 +79,7 @@ def probing(yelp: Path) -> None:
 
     def ours() -> None:
         runner = Runner(model)
-        contrasts = encode_contrasts(tokenizer, statements, STYLES["default"], False, runner.layout)
+        contrasts = encode_statements(tokenizer, statements, STYLES["default"], False, runner.layout)
         list(capture(runner, contrasts, range(model.config.num_hidden_layers), "last"))
 
     @torch.no_grad()

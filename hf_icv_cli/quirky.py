@@ -106,6 +106,7 @@ def train(
     from hf_icv.cli.output import show, show_json, show_table
     from hf_icv.hub.loading import load_with_lora
     from hf_icv.models.runner import Runner
+    from hf_icv.models.workers import is_helper
     from hf_icv.research.quirky import train as training  # peft and the trainer are slow to import
     from hf_icv.research.quirky.behaviour import measure_behaviour
     from hf_icv.research.quirky.data import load_splits
@@ -117,6 +118,8 @@ def train(
     settings = training.Settings(examples, batch_size, learning_rate, seed)
     with redirect_stdout(sys.stderr):  # the trainer prints its progress
         tuned = training.train(base, tokenizer, splits.train, ways, settings, out)
+    if is_helper():
+        return
     found = measure_behaviour(Runner(tuned), tokenizer, splits.test, ways, most, seed)
     (out / "behaviour.json").write_text(found.model_dump_json(indent=2))
     if as_json:

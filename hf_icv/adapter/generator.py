@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, cast
 
+import torch
 from torch import Tensor
 
 from hf_icv.adapter.calls import Strength, edits_of_call, plan_of, refuse_misspelt
@@ -28,6 +29,8 @@ from hf_icv.models.runner import Runner
 from hf_icv.models.workers import ALONE, Workers
 from hf_icv.probes.gate import Gate
 from hf_icv.steering.decay import LambdaDecay
+from hf_icv.steering.frame import Frame
+from hf_icv.steering.hooks import Framer
 from hf_icv.steering.positions import frame_of_generation
 from hf_icv.steering.predictor import Predictor
 from hf_icv.steering.rules import RULES, RuleName
@@ -171,13 +174,15 @@ class SteeredGenerator(SteeredBase):
         def opens(gate: Gate) -> Tensor:
             return self._opens(gate, prompts_of_generate(unwrap(model), kwargs))
 
-        plan = plan_of(
-            edits_of_call(self.steering, prompts, input_device(model), steering_strength, adapter_names, opens, decay)
-        )
-        framer = None
+        device = input_device(model)
+        edits = edits_of_call(self.steering, prompts, device, steering_strength, adapter_names, opens, decay)
+        plan = plan_of({name: edit.folded() for name, edit in edits.items()})
+        framer: Frame | Framer | None = None
         if plan is not None:
             refuse_unsteerable(kwargs, model, task, plan.positional)
             framer = partial(frame_of_generation, task, prompts, width, plan.positional)
+            if plan.constant:  # so λ is worked out once
+                framer = Frame.of_one_request(torch.zeros(1, 1, dtype=torch.long, device=device))
         with self.steering_hooks.following(plan, framer):
             if plan is not None and kwargs.get("logits_processor"):
                 kwargs["logits_processor"] = self.steering_hooks.unsteered(kwargs["logits_processor"])

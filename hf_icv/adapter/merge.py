@@ -6,10 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from hf_icv.models.core import Core, Model, input_device, unwrap, without_cache
-from hf_icv.models.hooks import watching
+from hf_icv.models.core import Core, Model, unwrap
 from hf_icv.models.layout import Layout
-from hf_icv.models.modes import evaluating
+from hf_icv.models.projections import output_projection
 
 _KEEP = "Keep it as an adapter, or export it."
 
@@ -21,7 +20,7 @@ def fold_into_biases(model: Model, layout: Layout, shifts: Mapping[int, Tensor])
         raise ValueError("The base has a LoRA or another wrapper. Merge or remove that first, and wrap the result.")
     if getattr(model, "is_quantized", False) or any(weight.is_meta for weight in model.parameters()):
         raise ValueError("The base is quantized or offloaded. Load it whole and unquantized to merge into it.")
-    names = {layer: _output_projection(core, layout, layer) for layer in shifts}
+    names = {layer: output_projection(core, layout, layer, "no bias") for layer in shifts}
     flag, added = _bias_setting(core, {f"{name}.bias" for name in names.values()})
 
     if flag is not None:
@@ -34,39 +33,6 @@ def fold_into_biases(model: Model, layout: Layout, shifts: Mapping[int, Tensor])
         for layer, name in names.items():
             bias = model.get_parameter(f"{name}.bias")
             bias.copy_(bias.float() + shifts[layer].to(bias.device))
-
-
-def _output_projection(model: Core, layout: Layout, layer: int) -> str:
-    """The block's last linear map, once a trial shows that what is added to it reaches the output unchanged."""
-    from transformers.pytorch_utils import Conv1D
-
-    path = f"{layout.path}.{layer}"
-    modules = {
-        name: module
-        for name, module in model.get_submodule(path).named_modules(prefix=path)
-        if name == path or isinstance(module, nn.Linear | Conv1D)
-    }
-    ids = torch.arange(1, 6, device=input_device(model))[None]
-
-    def run() -> dict[str, Tensor]:
-        outputs: dict[str, Tensor] = {}
-        with evaluating(model), watching(modules, outputs.__setitem__):
-            model(**layout.task.inputs(ids), **without_cache(model))
-        return outputs
-
-    before = run()
-    plain = before.pop(path).float()
-    name = next((name for name in reversed(before) if before[name].shape[-1] == layout.width), None)
-    if name is not None:
-        push = torch.linspace(-1, 1, layout.width, device=plain.device) * plain.abs().max()
-        with watching({name: modules[name]}, lambda _, output: output + push.to(output)):
-            error = (run()[path].float() - plain - push).abs().max()
-        if error <= max(1e-4, 8 * torch.finfo(model.dtype).eps) * push.max():
-            return name
-    raise ValueError(
-        f"In block {layer} of {type(model).__name__}, a norm, a scale or a mixture of experts comes after the "
-        f"last linear map, so no bias can stand in for the shift. {_KEEP}"
-    )
 
 
 def _bias_setting(model: Core, wanted: set[str]) -> tuple[str | None, dict[str, torch.Size]]:

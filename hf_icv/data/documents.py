@@ -29,14 +29,27 @@ def _grid_of_object(name: str, document: dict[str, Any], split: str, is_header: 
 
     lists = {key: value for key, value in document.items() if isinstance(value, list)}
     tables = {key: value for key, value in lists.items() if _holds_records(value)}
+    shared = {
+        key: text for key, text in document.items() if isinstance(text, str) and normalize(key) in shapes.PROMPT_PARTS
+    }
+
+    def around(records: list[Any]) -> Grid:
+        return numbered(name, (shared | record if isinstance(record, dict) else record for record in records))
+
     if isinstance(part := document.get(split), dict):
-        return _grid_of_object(name, part, split, is_header)
+        return _grid_of_object(name, shared | part, split, is_header)
     if split in lists and not known(document):
-        return numbered(name, lists[split])
+        return around(lists[split])
     if len(tables) > 1:
         raise ValueError(f"{name} holds the splits {list(tables)[:30]}. Choose one with --split (split= in Python).")
     if tables:
-        return numbered(name, *tables.values())
+        return around(*tables.values())
+    if document and all(isinstance(column, dict) and all(map(str.isdigit, column)) for column in document.values()):
+        records: dict[str, dict[str, Any]] = {}  # pandas keeps each column's cells under their rows' numbers
+        for key, column in document.items():
+            for index, cell in column.items():
+                records.setdefault(index, {})[key] = cell
+        return numbered(name, records.values())
 
     rows = [value for value in lists.values() if value and all(isinstance(row, list) for row in value)]
     names = [lists[key] for key in lists if normalize(key) in shapes.COLUMN_LISTS]

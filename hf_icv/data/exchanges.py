@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 from hf_icv.data import shapes
 from hf_icv.data.grid import Row, normalize
-from hf_icv.data.table import Table
-from hf_icv.data.turns import NotTurns, Turns, transcribed, turn, turns_in, unprinted
+from hf_icv.data.table import Table, is_text
+from hf_icv.data.turns import NotTurns, Turns, fork_transcripts, has_speaker, transcribed, turn, turns_in, unprinted
 
 Prompt: TypeAlias = str | Turns
 
@@ -24,8 +24,8 @@ class Exchange:
 
     table: Table
     row: Row
-    passed_over: list[Row]
-    """Gets the row if its replies' own turns replace a request that says something else."""
+    remarks: dict[str, Row]
+    """What deserves a warning, with the first row that it holds for."""
 
     def pair(self, parts: Iterable[tuple[str, Any]], source: Any, target: Any) -> tuple[Any, ...]:
         """`parts` are the prompt's cells under their names."""
@@ -38,10 +38,13 @@ class Exchange:
         return (prompt, source, target) if prompt else (source, target)
 
     def _replies(self, source: Any, target: Any) -> list[tuple[Prompt, str]]:
-        if isinstance(source, str) and isinstance(target, str):
-            first, second = transcribed(source), transcribed(target)
-            if first and second and first[0] == second[0]:  # or else it is the whole dialogue that is rewritten
-                source, target = first, second
+        if isinstance(source, str) and isinstance(target, str) and (forked := fork_transcripts(source, target)):
+            shared, *replies = forked
+            if any(map(has_speaker, replies)):
+                self.remarks.setdefault(
+                    "the transcripts go on after they part, and all of that is read as the reply", self.row
+                )
+            source, target = ([*shared, turn("assistant", reply)] for reply in replies)
         return [self._reply(source, "source"), self._reply(target, "target")]
 
     def _reply(self, cell: Any, role: str) -> tuple[Prompt, str]:
@@ -59,7 +62,10 @@ class Exchange:
             wanted = ", ".join(shapes.REPLIES)
             self.table.fail(self.row, f"the {role} is a record of {list(cell)[:9]}. It needs just one of {wanted}")
         own, text = self._reply(fields[replies[0]], role)
-        return self._prompt([(name, fields[name]) for name in prompt_parts(fields)], own, [text]), text
+        parts = prompt_parts(fields)
+        for name in [name for name in fields if name not in (*parts, *replies) and is_text(fields[name])][:3]:
+            self.remarks.setdefault(f"the {role} is read without its text in {name[:40]!r}", self.row)
+        return self._prompt([(name, fields[name]) for name in parts], own, [text]), text
 
     def _prompt(self, parts: Iterable[tuple[str, Any]], own: Prompt, replies: Collection[str]) -> Prompt:
         """`own` came with the replies. Data sets repeat a prompt in several columns, and it counts once."""
@@ -72,20 +78,24 @@ class Exchange:
                     system = [turn("system", text)]
                 case str() as text:
                     requests[text] = None
-                case [*earlier, {"role": "assistant", "content": content}] if content in ("", *replies):
+                case [*earlier, {"role": "assistant", "content": ""}]:
                     history = _joined(history, earlier)
                 case turns:
                     history = _joined(history, turns)
         request = "\n\n".join(requests)
         if not system and not history and (not request or not own):
             return request or own
-        turns = _joined(history, _as_turns(own))
-        asked = [each["content"].strip() for each in turns if each["role"] == "user"]
-        if not own and not (request.strip() in asked and turns[-1]["role"] == "user"):
-            turns = [*turns, *_as_turns(request)]
-        elif any(all(text.strip() not in each["content"] for each in turns) for text in requests):
-            self.passed_over.append(self.row)
-        return _joined(system, turns)
+        if own:
+            turns = _as_turns(own) if history[:1] == _as_turns(own)[:1] else [*history, *_as_turns(own)]
+            if any(all(text.strip() not in each["content"] for each in turns) for text in requests):
+                self.remarks.setdefault(
+                    "the replies' own conversation is the prompt, and not the other columns", self.row
+                )
+            return _joined(system, turns)
+        if history and history[-1]["role"] == "assistant" and history[-1]["content"] in replies:
+            # It is the whole conversation, unless a new request follows.
+            history = history[:-1] if _ends_in(history[:-1], request) else history
+        return _joined(system, history if _ends_in(history, request) else [*history, *_as_turns(request)])
 
     def _part(self, name: str, cell: Any) -> Prompt:
         if cell in (None, "") or (cell == "[]" and name in shapes.HISTORY):
@@ -109,3 +119,9 @@ def _as_turns(prompt: Prompt) -> Turns:
 
 def _joined(first: Turns, second: Turns) -> Turns:
     return second if second[: len(first)] == first else first + second
+
+
+def _ends_in(turns: Turns, request: str) -> bool:
+    return not request or [(each["role"], each["content"].strip()) for each in turns[-1:]] == [
+        ("user", request.strip())
+    ]

@@ -1,6 +1,7 @@
 """`read_pairs`: demonstrations from a file."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any, Unpack
@@ -12,6 +13,8 @@ from hf_icv.data.grid import Grid, Row, normalize
 from hf_icv.data.table import Reading, Table, find_table, names_in, warn_of_unread_text
 
 _NAME_THEM = "name the columns with --source and --target, and any --prompt (source=, target= and prompt= in Python)"
+_MOST_REMARKS = 5
+_IDENTIFIER = re.compile(r"[\w:/#-]+(\.[\w:/#-]+)*", re.ASCII)
 
 
 def read_pairs(
@@ -51,13 +54,13 @@ def pairs_in(grid: Grid, source: str | None, target: str | None, prompt: str | N
     if len({*sides, *parts}) < 2 + len(parts):
         table.refuse("cannot give one column two roles", "Name a different one for each")
 
-    passed_over: list[Row] = []
+    remarks: dict[str, Row] = {}
     pairs = [
-        Exchange(table, row, passed_over).pair([(parts[at], row.get(at)) for at in parts], *map(row.get, sides))
+        Exchange(table, row, remarks).pair([(parts[at], row.get(at)) for at in parts], *map(row.get, sides))
         for row in table.rows
     ]
-    if passed_over:
-        _warn(table, passed_over[0], "the replies' own conversation is the prompt, and not what the other columns say")
+    for problem, row in list(remarks.items())[:_MOST_REMARKS]:
+        _warn(table, row, problem)
     if len(set(map(len, pairs))) > 1:
         first = next(row for row, pair in zip(table.rows, pairs, strict=True) if len(pair) == 2)
         _warn(table, first, "this row has no prompt, though others have. It is read as texts on their own, not replies")
@@ -93,7 +96,14 @@ def _prompt_columns(table: Table, named: str | None, taken: tuple[int, int]) -> 
     column = None if named is None else table.index(named)
     free = {name for name, places in table.places.items() if places[0] not in (*taken, column)}
     parts = {table.index(name): name for name in prompt_parts(free, named is not None)}
+    parts = {at: name for at, name in parts.items() if name == "prompt" or not _holds_identifiers(table, at)}
     return parts if column is None else parts | {column: "prompt"}
+
+
+def _holds_identifiers(table: Table, column: int) -> bool:
+    """Such as the numbers of questions, or the names of the systems that wrote the replies."""
+    cells = [row.filled[column] for row in table.rows if column in row.filled]
+    return bool(cells) and all(not isinstance(cell, list | dict) and _IDENTIFIER.fullmatch(str(cell)) for cell in cells)
 
 
 def _warn(table: Table, row: Row, problem: str) -> None:

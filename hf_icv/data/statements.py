@@ -93,9 +93,14 @@ def statements_in(
         roles[question_column] = "question"
         questions = (table.text(row, question_column, "question") for row in table.rows)
         statements = list(zip(questions, statements, strict=True))
+    if table.unnamed and _is_text_file(grid) and label and all(str(text)[-1].isdigit() for text in statements):
+        warnings.warn(
+            f"{table.name}: each line's last number is read as a label. If it is not, pass --delimiter '\\t'.",
+            stacklevel=3,
+        )
     labels: list[int | None] = [None] * len(statements)
     if label is None and not table.has("label"):
-        _warn_of_unread_labels(table, text_column)
+        _warn_of_unread_labels(table)
     else:
         roles[label_column := table.index(label or "label")] = "label"
         labels = _labels(table, label_column)
@@ -140,7 +145,11 @@ def _text_columns(table: Table, question: str | None) -> tuple[str, str | None]:
 
 def _is_list_of_lines(grid: Grid) -> bool:
     """It has no title, and seldom a header."""
-    return Path(grid.name).suffix.lower() in (".txt", ".md") and grid.width == 1
+    return _is_text_file(grid) and grid.width == 1
+
+
+def _is_text_file(grid: Grid) -> bool:
+    return Path(grid.name).suffix.lower() in (".txt", ".md")
 
 
 def _recognizer(column: str | None, known: Sequence[str], *, answers: bool = False) -> Callable[[Row], bool]:
@@ -154,11 +163,11 @@ def _recognizer(column: str | None, known: Sequence[str], *, answers: bool = Fal
     return is_header
 
 
-def _warn_of_unread_labels(table: Table, text_column: int) -> None:
+def _warn_of_unread_labels(table: Table) -> None:
     found: dict[int, set[int | None]] = {}
     for row in table.rows:
         for column, cell in row.filled.items():
-            if column != text_column and not is_undecided(cell):
+            if not is_undecided(cell):
                 found.setdefault(column, set()).add(label_of(cell))
     for column in [column for column, labels in found.items() if labels == {0, 1}][:3]:
         warnings.warn(

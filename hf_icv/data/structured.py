@@ -1,8 +1,10 @@
 """Parquet, Excel workbooks and Hub data sets."""
 
+import json
 import warnings
 import zipfile
 import zlib
+from collections.abc import Mapping
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 from xml.etree.ElementTree import ParseError
 
 from hf_icv.data.grid import Grid, Unreadable, make_grid, numbered, spreadsheet_error
+from hf_icv.data.labels import label_of
 from hf_icv.data.text import MAX_ROWS, check_size
 from hf_icv.extras import require
 
@@ -22,12 +25,14 @@ def parse_parquet(path: Path) -> Grid:
         with parquet.ParquetFile(path) as file:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             check_size(sum(group.total_byte_size for group in groups), f"{path}, unpacked,", file.metadata.num_rows)
+            about = (file.schema_arrow.metadata or {}).get(b"huggingface", b"{}")
             for batch in file.iter_batches(256):  # repeated values grow beyond the size that the file declares
                 check_size(size := size + batch.nbytes, f"{path}, unpacked,")
                 records += batch.to_pylist()
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        features = json.loads(about).get("info", {}).get("features", {})
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is not a whole Parquet file ({error}). Export it again.") from None
-    return numbered(str(path), records)
+    return numbered(str(path), _with_class_names(records, features))
 
 
 def parse_workbook(path: Path, sheet: str | None) -> Grid:
@@ -56,7 +61,17 @@ def parse_workbook(path: Path, sheet: str | None) -> Grid:
 def load_dataset(name: str, split: str, subset: str | None) -> Grid:
     dataset = require("datasets", "data", "Reading a data set").load_dataset(name, subset, split=split)
     check_size(0, name, len(dataset))
-    return numbered(name, list(dataset))
+    return numbered(name, _with_class_names(list(dataset), dataset.features.to_dict()))
+
+
+def _with_class_names(records: list[dict[str, Any]], features: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """`datasets` stores a class as its place in a list of names, in which "true" may well come first."""
+    for column, feature in features.items():
+        names = dict(enumerate(feature.get("names") or ())) if isinstance(feature, dict) else {}
+        if {0, 1} <= set(map(label_of, names.values())):
+            for record in records:
+                record[column] = names.get(record.get(column, -1))
+    return records
 
 
 def _parse_sheet(name: str, sheet: Any, formulas: Any) -> Grid:

@@ -25,7 +25,7 @@ _NAME_WORDS = re.compile(
 _ABOUT_TEXT = re.compile(
     rf"{_NAME_WORDS.pattern}|\b(say|said|write|wrote|written|read|sound|worded|wording|phrased?|put it|instead|true)\b"
 )
-_PROSE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u0eff\u3040-\u9fff]{6}")  # three words, or a script with no spaces
+_PROSE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u0eff\u3040-\u9fff]{3}")  # three words, or a script with no spaces
 _SENTENCE_WORDS = re.compile(r"^(?!what\b).*\b(i|you|he|she|it|we|they|this|that|is|are|was|were|am)\b")
 
 
@@ -130,13 +130,15 @@ def warn_of_unread_text(table: Table, used: Collection[int], cure: str) -> None:
     lead: Counter[int] = Counter()
     for row in table.rows:
         for column, cell in row.filled.items():
-            lead[column] += 1 if _is_text(cell) else -1
+            lead[column] += 1 if is_text(cell) else -1
     texts = {*+lead, *(column for column in lead if normalize(table.columns[column]) in PROMPT_PARTS)}
     if unread := [table.columns[column] or column + 1 for column in sorted(texts) if column not in used]:
         warnings.warn(f"{table.name} is read without its text in {_shown(unread)}. {cure}.", stacklevel=2)
 
 
-def _is_text(cell: Any) -> bool:
+def is_text(cell: Any) -> bool:
+    if isinstance(cell, dict):
+        return any(is_text(value) for value in cell.values() if not isinstance(value, dict))
     if isinstance(cell, list):
         return bool(cell) and isinstance(cell[0], dict)
     return isinstance(cell, str) and bool(_ends_sentence(cell) or _PROSE.search(cell[:200]))

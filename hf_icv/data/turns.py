@@ -6,6 +6,8 @@ import re
 import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import takewhile
+from operator import eq
 from typing import Any, TypeAlias
 
 from hf_icv.data import shapes
@@ -30,13 +32,14 @@ def turn(role: str, content: str) -> dict[str, str]:
 
 def unprinted(cell: Any, *, exchanges: bool = False) -> Any:
     """The messages that JSON, pandas or NumPy wrote into a text cell. Any other text stays as it is."""
-    if not (isinstance(cell, str) and re.match(r"\[\s*(\{|\[|array)|\{", cell) and len(cell) <= MAX_FIELD_CHARACTERS):
+    if not (isinstance(cell, str) and re.match(r"\[\s*([{[(]|array)|\{", cell) and len(cell) <= MAX_FIELD_CHARACTERS):
         return cell
     for parse in (json.loads, ast.literal_eval, _parse_numpy):
         with suppress(ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
             parsed = parse(cell)
             first = _messages_in(parsed)[0]
-            return parsed if _is_message(first) or (exchanges and _is_exchange(first)) else cell
+            is_chat = _is_message(first) and _role(first) in ("system", "developer", "user", "assistant")
+            return parsed if is_chat or (exchanges and _is_exchange(first)) else cell
     return cell
 
 
@@ -44,15 +47,13 @@ def turns_in(cell: Any) -> Turns | None:
     """From a message, a list of messages or of [question, reply], or a record with "messages". Else `None`."""
     if (messages := _messages_in(cell)) is None:
         return None
-    turns = []
+    system = _first(cell, shapes.SYSTEM) if isinstance(cell, Mapping) else None
+    turns = [turn("system", _text(system))] if system else []
     for message in messages:
         if _is_exchange(message):
             turns += [turn("user", message[0]), turn("assistant", message[1])]
         elif _is_message(message):
-            role = _first(message, shapes.ROLE_KEYS)
-            turns.append(
-                turn(shapes.ROLES.get(role.lower(), role.lower()), _text(_first(message, shapes.CONTENT_KEYS)))
-            )
+            turns.append(turn(_role(message), _text(_first(message, shapes.CONTENT_KEYS))))
         else:
             raise NotTurns(
                 "is a list, but not of chat messages with a 'role' and a 'content', or a 'from' and a 'value'"
@@ -74,6 +75,20 @@ def transcribed(text: str) -> Turns | None:
     return [turn(role, "\n\n".join(words)) for role, words in said]
 
 
+def fork_transcripts(first: str, second: str) -> tuple[Turns, str, str] | None:
+    """The turns that two transcripts share, and the rest of each, if they part in the assistant's turn."""
+    speakers = list(_SPEAKER.finditer(first[: sum(1 for _ in takewhile(bool, map(eq, first, second)))]))
+    start = speakers[-1].end() if speakers else 0
+    if (turns := transcribed(first[:start])) is None:
+        return None
+    said = turns[-1]["content"]
+    return turns[:-1], (said + first[start:]).strip(), (said + second[start:]).strip()
+
+
+def has_speaker(text: str) -> bool:
+    return _SPEAKER.search(text) is not None
+
+
 def _messages_in(cell: Any) -> Any:
     messages = [cell] if _is_message(cell) else cell.get("messages") if isinstance(cell, Mapping) else cell
     return messages if isinstance(messages, list) else None
@@ -92,8 +107,13 @@ def _is_message(item: Any) -> bool:
     )
 
 
+def _role(message: Mapping[str, Any]) -> str:
+    role: str = _first(message, shapes.ROLE_KEYS).lower()
+    return shapes.ROLES.get(role, role)
+
+
 def _is_exchange(item: Any) -> bool:
-    return isinstance(item, list) and len(item) == 2 and all(isinstance(text, str) for text in item)
+    return isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(text, str) for text in item)
 
 
 def _text(content: Any) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, TypeAlias, Unpack, get_args
 
@@ -10,12 +11,19 @@ from hf_icv.adapter.storage import read_adapter_or_probe
 from hf_icv.adapter.wrapper import SteeredBase
 from hf_icv.export.control_vector import write_control_vector
 from hf_icv.export.lm_eval import write_steer_file
-from hf_icv.hub.base_model import load_base_model
+from hf_icv.export.lora import LoraFidelity, write_lora
+from hf_icv.hub.base_model import load_base_model, load_base_tokenizer
 from hf_icv.hub.fetch import HubOptions, Source
 from hf_icv.hub.save import check_new_file, new_file
+from hf_icv.models.chat import text_tokenizer
+from hf_icv.models.core import Model, Tokenizer
 from hf_icv.models.heads import SEQ2SEQ, head_of
+from hf_icv.models.identity import check_same_model, describe
+from hf_icv.models.layout import find_layout
+from hf_icv.models.placement import placement
+from hf_icv.models.prompts import Prompt
 
-Format: TypeAlias = Literal["gguf", "lm-eval"]
+Format: TypeAlias = Literal["gguf", "lm-eval", "lora"]
 
 
 def export_adapter(
@@ -23,21 +31,30 @@ def export_adapter(
     path: str | os.PathLike[str],
     *,
     format: Format,
+    model: Model | None = None,
+    tokenizer: Tokenizer | None = None,
+    prompts: Iterable[Prompt] | None = None,
     **options: Unpack[HubOptions],
-) -> None:
+) -> LoraFidelity | None:
     """Write a constant `"add"` adapter to a new file for llama.cpp (`"gguf"`) or `"lm-eval"`, exactly.
+
+    Or write a new folder with a PEFT `"lora"` that stands in for it, and return how close that is.
 
     Args:
         adapter: A steered model, whose active adapters are summed, or a saved adapter's or probe's folder or id.
-            Only `"lm-eval"` then loads the base model, to learn the names of its blocks.
+        model, tokenizer: The base, where a format needs it. By default the steered model's, or the one that is named.
+        prompts: Like those that a LoRA will meet, in place of the shipped ones.
         options: Where to fetch a saved one from, as in `from_pretrained`.
     """
     path = Path(path)
     if format not in get_args(Format):
         raise ValueError(f"format must be one of {get_args(Format)}, not {format!r}.")
+    if prompts is not None and format != "lora":
+        raise ValueError(f"The {format} format is exact, and has no use for prompts.")
     check_new_file(path)
     if isinstance(adapter, SteeredBase):
         adapters = [(adapter.steering_config[name], adapter.steering_vector[name]) for name in adapter.active_adapters]
+        source, model = Source("."), adapter.get_base_model() if model is None else model
     else:
         source = Source(adapter, **options)
         adapters = [read_adapter_or_probe(source)]
@@ -45,7 +62,7 @@ def export_adapter(
     base = adapters[0][0].base()
     if head_of(base.architecture) is SEQ2SEQ:
         raise ValueError(f"The {format} format steers one stack of blocks, and this adapter is for an encoder-decoder.")
-    if base.signature.has_lora:
+    if base.signature.has_lora and format != "lora":
         warnings.warn(
             "The adapter was fitted on a model with a LoRA. Merge that into the model that you run.", stacklevel=2
         )
@@ -53,6 +70,13 @@ def export_adapter(
     with new_file(path) as whole:
         if format == "gguf":
             write_control_vector(shift, base.signature.model_type, whole)
-        else:
-            model = adapter if isinstance(adapter, SteeredBase) else load_base_model(base, source)
+            return None
+        if model is None:
+            model = load_base_model(base, source, **(placement("auto", "auto") if format == "lora" else {}))
+        check_same_model(base, describe(model, find_layout(model, base.blocks)), "adapter")
+        if format == "lm-eval":
             write_steer_file(shift, model, base.blocks, whole)
+            return None
+        config = adapters[0][0]
+        tokenizer = load_base_tokenizer(base, source) if tokenizer is None else tokenizer
+        return write_lora(shift, config, model, text_tokenizer(tokenizer, config.chat_template_kwargs), prompts, whole)

@@ -40,7 +40,7 @@ def without_baseline(runner: Runner, vector: SteeringVector, texts: Sequence[Enc
     """
     layers = list(vector.directions)
     groups = [[text, Encoded(text.ids[:1], 0)] for text in texts]
-    means = sum((chunk.sum(dim=0) for chunk in capture(runner, groups, layers, "mean")), torch.zeros(()))
+    means = sum((chunk.sum(dim=0) for chunk in capture(runner, groups, layers, "mean")), torch.zeros(())).cpu()
     basis = torch.linalg.qr(means.double().permute(1, 2, 0)).Q  # [layers, hidden, 2]
     directions = torch.stack(list(vector.directions.values())).double()[..., None]
     return SteeringVector(dict(zip(layers, (directions - basis @ (basis.mT @ directions))[..., 0], strict=True)))

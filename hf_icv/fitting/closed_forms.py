@@ -34,7 +34,7 @@ class MeanShift:
 
         def total() -> Tensor:
             chunks = capture(runner, workers.share(groups), layers, self.read)
-            return sum((chunk.sum(dim=0, dtype=torch.float64) for chunk in chunks), torch.zeros(()))
+            return sum((chunk.sum(dim=0, dtype=torch.float64) for chunk in chunks), torch.zeros(())).cpu()
 
         return sum(workers.gather(total), torch.zeros(())) / len(groups)
 
@@ -48,5 +48,5 @@ class PrincipalShift:
     def solve(self, examples: Examples, learner: Learner) -> Solution:
         (runner, layers, workers), pairs = learner, examples.pairs(closed=False)
         differences = (chunk.diff(dim=1) for chunk in capture(runner, pairs, layers, self.read, workers))
-        with by_layer(differences, (len(pairs), 1, len(layers), runner.layout.width)) as stored:
-            return Solution(principal_shift(stored))
+        with by_layer(differences, (len(pairs), 1, len(layers), runner.layout.width), runner.home) as stored:
+            return Solution(principal_shift(stored).cpu())

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from hf_icv.fitting.demonstrations import Demonstrations, Unpaired, are_replies, check_prompts
 from hf_icv.models.chat import is_templated
 from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import Encoded, Reply
+from hf_icv.models.encoding import Encoded, Reply, plain_texts
 from hf_icv.models.layout import Layout
 from hf_icv.models.prompts import Prompt
 from hf_icv.models.tasks import Task
+from hf_icv.models.tokenizing import tokenized_ahead
 
 LEAD_IN = "Then she wrote:"
 """Keeps a text with no prompt off the first position, whose activations are huge in many models."""
@@ -42,7 +43,23 @@ def encode_examples(
     tokenizer: Tokenizer, given: Demonstrations, layout: Layout, lead_in: str | None, *, closed: bool = True
 ) -> Examples:
     """`lead_in` goes before each text that has no prompt. If `closed`, the end of a turn must fit the context too."""
+    if isinstance(given, Unpaired):
+        plain = [(text, lead_in) for text in (*given.sources, *given.targets)]
+    else:
+        befores = (pair.prompt or lead_in for pair in given)
+        plain = [
+            (text, before)
+            for pair, before in zip(given, befores, strict=True)
+            if isinstance(before, str | None)
+            for text in pair[1:]
+        ]
+    with tokenized_ahead(tokenizer, (part for each in plain for part in plain_texts(tokenizer, *each)), special=True):
+        return _encode_examples(tokenizer, given, layout, lead_in, closed)
 
+
+def _encode_examples(
+    tokenizer: Tokenizer, given: Demonstrations, layout: Layout, lead_in: str | None, closed: bool
+) -> Examples:
     def encode(text: str, prompt: Prompt | None, what: str) -> Reply:
         reply = encode_text(tokenizer, layout.task, text, prompt, lead_in)
         whole = reply.closed if closed else reply.text

@@ -44,4 +44,4 @@ class Fit:
 def fit(examples: Examples, objective: Objective, learner: Learner) -> Fit:
     """Solve the objective for the learner's layers."""
     directions, losses = objective.solve(examples, learner)
-    return Fit(SteeringVector(dict(zip(learner.layers, directions, strict=True))), len(examples.targets), losses)
+    return Fit(SteeringVector(dict(zip(learner.layers, directions.cpu(), strict=True))), len(examples.targets), losses)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import torch
@@ -42,14 +43,19 @@ class Imitation:
     def solve(self, examples: Examples, learner: Learner) -> Solution:
         runner, layers = learner.runner.for_training(uneven=True), learner.layers
         drawn = self._draw(examples)
-        texts = list(dict.fromkeys(text for kinds in drawn for kind in kinds for text in kind))
+        # Each process takes its share of each step's texts, and so needs the base model's view of those alone.
+        workers = learner.workers
+        steps = [workers.share(_weighted(kinds)) for kinds in drawn]
+        texts = list(dict.fromkeys(text for step in steps for text, _ in step))
         with training(runner) as predictor:
             unit = spreads(runner, _with_enough_tokens(drawn[0][0]), layers) / len(layers)
             base = zip(texts, predictor.predict_each(texts, None, "best"), strict=True)
             wanted = {text: losses.wanted_probabilities(*predictions.log_probs.T) for text, predictions in base}
 
-            def gradient(directions: Tensor, step: int) -> tuple[float, Tensor]:
-                return self._loss_and_gradient(predictor, layers, directions, drawn[step], wanted)
+            def gradient(directions: Tensor, step: int) -> tuple[Tensor, ...]:
+                return workers.total(
+                    partial(self._loss_and_gradient, predictor, layers, directions, steps[step], wanted)
+                )
 
             # Not quite nothing, since a rule may divide by the vector's length.
             noise = torch.randn(len(layers), runner.layout.width, generator=torch.Generator().manual_seed(self.seed))
@@ -70,16 +76,10 @@ class Imitation:
         predictor: Predictor,
         layers: list[int],
         directions: Tensor,
-        kinds: Kinds,
+        weighted: Sequence[tuple[Encoded, float]],
         wanted: Mapping[Encoded, Tensor],
-    ) -> tuple[float, Tensor]:
-        """Each kind counts by its number of texts, and within a kind each token counts the same."""
-        texts = [text for kind in kinds for text in kind]
-        weights = [
-            len(kind) / len(texts) * len(text.own) / sum(len(other.own) for other in kind)
-            for kind in kinds
-            for text in kind
-        ]
+    ) -> tuple[Tensor, Tensor]:
+        texts, weights = [text for text, _ in weighted], [weight for _, weight in weighted]
         directions = directions.clone().requires_grad_()
 
         def loss_of(member: int, reply: Predictions) -> Tensor:
@@ -87,14 +87,26 @@ class Imitation:
             return weights[member] * (losses.imitation(reply.of_targets(), wanted[texts[member]]) + repeats)
 
         @torch.enable_grad()
-        def of_batch(batch: Batch) -> tuple[float, Tensor]:
+        def of_batch(batch: Batch) -> tuple[Tensor, Tensor]:
             edit = Edit(self.settings, dict(zip(layers, directions, strict=True)), directions.new_ones(1))
-            replies = predictor.predict(batch, texts, edit, "seen").split(len(batch.members))
+            replies = predictor.predict(batch, texts, edit, "seen").split()
             loss = torch.stack(list(map(loss_of, batch.members, replies))).sum()
-            return loss.item(), torch.autograd.grad(loss, directions)[0]
+            return loss.detach(), torch.autograd.grad(loss, directions)[0]
 
-        values, gradients = zip(*(found for _, found in predictor.runner.map(of_batch, texts)), strict=True)
-        return sum(values), torch.stack(gradients).sum(dim=0)
+        total, gradient = directions.new_zeros(()), torch.zeros_like(directions)
+        for _, (loss, slope) in predictor.runner.map(of_batch, texts):
+            total, gradient = total + loss, gradient + slope
+        return total, gradient
+
+
+def _weighted(kinds: Kinds) -> list[tuple[Encoded, float]]:
+    """Each kind counts by its number of texts, and within a kind each token counts the same."""
+    count = sum(map(len, kinds))
+    return [
+        (text, len(kind) / count * len(text.own) / sum(len(other.own) for other in kind))
+        for kind in kinds
+        for text in kind
+    ]
 
 
 def _with_enough_tokens(texts: list[Encoded]) -> list[Encoded]:

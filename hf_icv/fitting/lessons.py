@@ -10,6 +10,7 @@ from hf_icv.fitting.demonstrations import Demonstration
 from hf_icv.fitting.dose import spaced
 from hf_icv.fitting.teachers import Teacher, Written
 from hf_icv.models.prompts import Messages, as_turns, instructed, question_of
+from hf_icv.models.workers import ALONE, Workers
 from hf_icv.text.answers import keeps_answer
 from hf_icv.text.manner import borrowed_share, manner_scores, shared_changes
 from hf_icv.text.sentences import opening, whole_sentences
@@ -35,16 +36,18 @@ class Lesson(NamedTuple):
     """Whether the turn should end here."""
 
 
-def rewritten_lessons(teacher: Teacher, prompts: Sequence[Messages], pairs: Sequence[Demonstration]) -> list[Lesson]:
+def rewritten_lessons(
+    teacher: Teacher, prompts: Sequence[Messages], pairs: Sequence[Demonstration], workers: Workers = ALONE
+) -> list[Lesson]:
     """The opening of the teacher's own reply to each prompt, as it rewrites that after some of the pairs."""
-    answers = teacher.write(prompts, ANSWER_TOKENS, "Answering practice prompts")
+    answers = teacher.write(prompts, ANSWER_TOKENS, "Answering practice prompts", workers)
     _check_for_thoughts(answers)
     drafts = [_draft(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True) if answer.text]
     shots = _shots(teacher, pairs, max((draft.reply for draft in drafts), key=len, default=""))
     rewrites: list[Written] = []
     if drafts and shots:
         requests = [[*shots, _request(draft.reply)] for draft in drafts]
-        rewrites = teacher.write(requests, REPLY_TOKENS, "Rewriting the answers")
+        rewrites = teacher.write(requests, REPLY_TOKENS, "Rewriting the answers", workers)
     both = [(draft, rewrite) for draft, rewrite in zip(drafts, rewrites, strict=False) if rewrite.text]
 
     shortens = sum(len(pair.target) for pair in pairs) < _SHORTER * sum(len(pair.source) for pair in pairs)
@@ -64,10 +67,12 @@ def rewritten_lessons(teacher: Teacher, prompts: Sequence[Messages], pairs: Sequ
     return lessons
 
 
-def instructed_lessons(teacher: Teacher, prompts: Sequence[Messages], instruction: str) -> list[Lesson]:
+def instructed_lessons(
+    teacher: Teacher, prompts: Sequence[Messages], instruction: str, workers: Workers = ALONE
+) -> list[Lesson]:
     """The teacher's reply to each prompt when it is given the instruction too."""
     chats = [as_turns(instructed(prompt, instruction, chat=True)) for prompt in prompts]
-    replies = teacher.write(chats, REPLY_TOKENS, "Answering with the instruction")
+    replies = teacher.write(chats, REPLY_TOKENS, "Answering with the instruction", workers)
     _check_for_thoughts(replies)
     lessons = [Lesson(prompt, *reply) for prompt, reply in zip(prompts, replies, strict=True) if reply.text]
     if not lessons:
@@ -76,7 +81,7 @@ def instructed_lessons(teacher: Teacher, prompts: Sequence[Messages], instructio
             f"instruction and {REPLY_TOKENS} new tokens, or give another teacher."
         )
     some = spaced(lessons, _COMPARED)
-    plain = teacher.write([lesson.prompt for lesson in some], REPLY_TOKENS, "Answering without it")
+    plain = teacher.write([lesson.prompt for lesson in some], REPLY_TOKENS, "Answering without it", workers)
     pairs = [(without.text, lesson.reply) for without, lesson in zip(plain, some, strict=True)]
     changed = shared_changes(pairs) if len(pairs) > 3 else np.array([before != after for before, after in pairs])
     if changed.mean() < 0.5:

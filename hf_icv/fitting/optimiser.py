@@ -11,13 +11,14 @@ from torch import Tensor
 from hf_icv.fitting.fit import Solution
 from hf_icv.models.batches import Batch
 from hf_icv.models.core import Model
+from hf_icv.models.devices import send
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.modes import evaluating
 from hf_icv.models.runner import Runner
 from hf_icv.progress import progress
 from hf_icv.steering.predictor import Predictor, predicting
 
-Gradient: TypeAlias = Callable[[Tensor, int], tuple[float, Tensor]]
+Gradient: TypeAlias = Callable[[Tensor, int], tuple[Tensor, ...]]
 """From directions [layers, hidden] and the number of the step, the loss and its gradient."""
 
 BETAS = (0.8, 0.95)  # short memories, for a few dozen steps
@@ -41,17 +42,17 @@ def descend(runner: Runner, gradient: Gradient, start: Tensor, unit: Tensor, *, 
     for step in progress(range(steps), desc="Training the vector", unit="step"):
         loss, slope = gradient(theta.detach() * unit, step)
         slope = slope * unit
-        if not slope.isfinite().all():
-            raise ValueError(
-                f"The gradient is not finite in {runner.dtype}. Load the model with dtype=torch.bfloat16 "
-                "or torch.float32, or use method='mean'."
-            )
         # Losses saturate, so the gradient gives the direction and the schedule the length.
         theta.grad = slope / slope.norm().clamp_min(1e-30)
         optimizer.param_groups[0]["lr"] = rate * min(1, 2 * (1 - step / steps))
         optimizer.step()
         losses.append(loss)
-    return Solution(theta.detach() * unit, tuple(losses))
+    if not theta.isfinite().all():  # once, at the end, so that no step waits for the device
+        raise ValueError(
+            f"The gradient is not finite in {runner.dtype}. Load the model with dtype=torch.bfloat16 "
+            "or torch.float32, or use method='mean'."
+        )
+    return Solution(theta.detach() * unit, tuple(torch.stack(losses).tolist()))
 
 
 def draws(count: int, size: int, steps: int, seed: int) -> list[list[int]]:
@@ -68,8 +69,12 @@ def spreads(runner: Runner, texts: Sequence[Encoded], layers: list[int]) -> Tens
 
     def own_tokens(batch: Batch) -> Tensor:
         spans = (slots[texts[member].start :] for member, slots in zip(batch.members, batch.slots, strict=True))
-        chosen = [slot for span in spans for slot in span[-_SPREAD_TOKENS:]]
-        return torch.stack(runner.read_blocks(batch, layers, lambda hidden: hidden[chosen].float().to(runner.device)))
+        chosen = torch.tensor([slot for span in spans for slot in span[-_SPREAD_TOKENS:]], dtype=torch.long)
+        return torch.stack(
+            runner.read_blocks(
+                batch, layers, lambda hidden: hidden[send(chosen, hidden.device)].float().to(runner.device)
+            )
+        )
 
     activations = torch.cat([part for _, part in runner.map(own_tokens, texts)], dim=1)
     return activations.std(dim=1).median(dim=1, keepdim=True).values.clamp_min(1e-12)

@@ -58,7 +58,7 @@ class Practice:
         for index, target in enumerate(examples.targets):
             what = f"The prompt of pairs[{index}] with {CONTINUATION_TOKENS} new tokens"
             self.runner.layout.check_room(target.text.start, CONTINUATION_TOKENS, what)
-        lessons = self.workers.once(partial(rewritten_lessons, self._writer(), prompts, pairs))
+        lessons = rewritten_lessons(self._writer(), prompts, pairs, self.workers)
         constants = {"shots": writing.SHOTS, "answer_tokens": writing.ANSWER_TOKENS}
         return self._learn("practice", settings, targets, lessons, len(pairs), constants)
 
@@ -67,9 +67,7 @@ class Practice:
         if not isinstance(instruction, str) or not instruction.strip():
             raise ValueError(f"instruction must be a sentence such as 'Talk like a pirate.', not {instruction!r}.")
         settings, prompts = self._checked()
-        lessons = self.workers.once(
-            partial(instructed_lessons, self._writer(), prompts, self.workers.agree(instruction.strip))
-        )
+        lessons = instructed_lessons(self._writer(), prompts, self.workers.agree(instruction.strip), self.workers)
         return self._learn("instruction", settings, [], lessons, 0, {})
 
     def _writer(self) -> Teacher:

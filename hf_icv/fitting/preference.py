@@ -59,7 +59,7 @@ class Preference:
             unit = spreads(runner, [text for index in drawn[0] for text in pairs[index]], layers) / len(layers)
             loss = _Loss(predictor, pairs, margins, examples.replies)
 
-            def gradient(directions: Tensor, step: int) -> tuple[float, Tensor]:
+            def gradient(directions: Tensor, step: int) -> tuple[Tensor, Tensor]:
                 sign = -1.0 if (step + 1) % schedule.negate_every == 0 else 1.0
                 return loss.with_gradient(directions, layers, drawn[step], sign)
 
@@ -84,18 +84,18 @@ class _Loss:
 
     def with_gradient(
         self, directions: Tensor, layers: list[int], draw: list[int], sign: float
-    ) -> tuple[float, Tensor]:
+    ) -> tuple[Tensor, Tensor]:
         """The loss of the pairs in `draw` under `sign` × `directions` [layers, hidden], and its gradient."""
         directions = directions.clone().requires_grad_()
-        total, gradient = 0.0, torch.zeros_like(directions)
+        total, gradient = directions.new_zeros(()), torch.zeros_like(directions)
         for group in self._groups(draw):
             with torch.enable_grad():
                 edit = Edit(
-                    Settings(rule="add"), dict(zip(layers, directions, strict=True)), directions.new_tensor([sign])
+                    Settings(rule="add"), dict(zip(layers, directions, strict=True)), directions.new_full((1,), sign)
                 )
                 loss = self._loss(group, edit, sign)
                 gradient += torch.autograd.grad(loss, directions)[0]
-            total += loss.item()
+            total += loss.detach()
         return total, gradient
 
     def _groups(self, draw: list[int]) -> Iterator[list[tuple[int, int]]]:

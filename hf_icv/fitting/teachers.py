@@ -4,6 +4,7 @@ import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from torch import nn
@@ -15,6 +16,7 @@ from hf_icv.models.identity import is_hub_id
 from hf_icv.models.prompts import Messages
 from hf_icv.models.runner import Runner
 from hf_icv.models.sampling import end_tokens, own_text
+from hf_icv.models.workers import ALONE, Workers
 from hf_icv.text.sentences import is_cut_off, whole_sentences
 
 Chat: TypeAlias = list[dict[str, Any]]
@@ -34,7 +36,7 @@ class Teacher(Protocol):
 
     def has_room(self, chat: Messages, new_tokens: int) -> bool: ...
 
-    def write(self, chats: Sequence[Messages], new_tokens: int, what: str) -> list[Written]:
+    def write(self, chats: Sequence[Messages], new_tokens: int, what: str, workers: Workers = ALONE) -> list[Written]:
         """A reply to each chat. `what` names the progress bar."""
 
 
@@ -51,11 +53,11 @@ class ModelTeacher:
     def has_room(self, chat: Messages, new_tokens: int) -> bool:
         return self._fits(self._encode(chat), new_tokens)
 
-    def write(self, chats: Sequence[Messages], new_tokens: int, what: str) -> list[Written]:
+    def write(self, chats: Sequence[Messages], new_tokens: int, what: str, workers: Workers = ALONE) -> list[Written]:
         """The reply to a chat that the context cannot hold is empty."""
         prompts = {index: ids for index, ids in enumerate(map(self._encode, chats)) if self._fits(ids, new_tokens)}
         replies, ends = [Written("", False)] * len(chats), end_tokens(self.runner.model)
-        texts = continue_greedily(self.runner, list(prompts.values()), new_tokens, what) if prompts else []
+        texts = continue_greedily(self.runner, list(prompts.values()), new_tokens, what, workers) if prompts else []
         for index, text in zip(prompts, texts, strict=True):
             # A reply that is cut off can end in part of a character.
             words = own_text(self.tokenizer, text).rstrip("\N{REPLACEMENT CHARACTER}").strip()
@@ -77,7 +79,11 @@ class FunctionTeacher:
     def has_room(self, chat: Messages, new_tokens: int) -> bool:
         return True
 
-    def write(self, chats: Sequence[Messages], new_tokens: int, what: str) -> list[Written]:
+    def write(self, chats: Sequence[Messages], new_tokens: int, what: str, workers: Workers = ALONE) -> list[Written]:
+        """The main process alone calls it, since it may cost money."""
+        return workers.once(partial(self._ask, chats))
+
+    def _ask(self, chats: Sequence[Messages]) -> list[Written]:
         returned = self.function([[dict(turn) for turn in chat] for chat in chats])
         replies = (
             list(returned) if isinstance(returned, Iterable) and not isinstance(returned, str | Mapping | set) else None

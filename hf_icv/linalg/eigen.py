@@ -43,7 +43,7 @@ def principal_shift(parts: Sequence[Tensor]) -> Tensor:
         return (part.flatten(1) for part in parts)
 
     def multiply(x: Tensor) -> Tensor:
-        return sum(((part @ (part.T @ x.to(part))).double() for part in matrices()), torch.zeros(()))
+        return sum(((part @ (part.T @ x.to(part))).double() for part in matrices()), torch.zeros(())).cpu()
 
     count = len(parts[0])
     if count <= _GRAM_UP_TO:

@@ -9,7 +9,7 @@ _LEAST_SPREAD = 0.01  # of the mean spread, so that rounding in a constant coord
 def spread_of(rows: Tensor) -> Tensor:
     """Each coordinate's standard deviation, kept away from zero."""
     spread = rows.std(dim=0)
-    return spread.clamp_min(max(_LEAST_SPREAD * float(spread.mean()), 1e-6 * float(rows.abs().max()), 1e-12))
+    return spread.clamp_min(torch.maximum(_LEAST_SPREAD * spread.mean(), 1e-6 * rows.abs().max()).clamp_min(1e-12))
 
 
 def fit_ridge(rows: Tensor, targets: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
@@ -26,12 +26,23 @@ def discriminant(gap: Tensor, rows: Tensor, shrinkage: float) -> Tensor:
     return torch.nn.functional.normalize(_solve(rows, gap[:, None], penalty)[:, 0], dim=0)
 
 
+def constant_reader(rows: Tensor, shrinkage: float = 0.01) -> Tensor:
+    """The a [d] for which a · x is nearest to 1 on `rows` [n, d]."""
+    # A few tokens are a thousand times as long as the rest, so the typical size sets each coordinate's penalty.
+    scale = rows.abs().mean(dim=0).double()
+    scale = scale.clamp_min(_LEAST_SPREAD * scale.median() + 1e-12)
+    rows = rows / scale
+    if len(rows) >= rows.shape[1]:
+        return _solve(rows, rows.sum(dim=0)[:, None], shrinkage * len(rows))[:, 0] / scale
+    return rows.T @ _solve(rows.T, rows.new_ones(len(rows), 1), shrinkage * len(rows))[:, 0] / scale
+
+
 def _solve(rows: Tensor, columns: Tensor, penalty: float) -> Tensor:
     """(XᵀX + penalty · Id)⁻¹ columns, through the smaller of XᵀX and XXᵀ."""
     few = len(rows) < rows.shape[1]
     gram = rows @ rows.T if few else rows.T @ rows
     gram.diagonal().add_(penalty)
-    factor = torch.linalg.cholesky(gram)
+    factor = torch.linalg.cholesky_ex(gram).L  # which does not wait to see that the penalty made it definite
     if not few:
         return torch.cholesky_solve(columns, factor)
     return (columns - rows.T @ torch.cholesky_solve(rows @ columns, factor)) / penalty

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from hf_icv.models.devices import send
 from hf_icv.models.encoding import Encoded, shared_length
 
 
@@ -87,10 +88,10 @@ def collate(rows: Sequence[Row], device: torch.device, dtype: torch.dtype) -> Ba
         lengths = torch.tensor([len(row.tokens) for row in rows])
         inputs["attention_mask"] = (torch.arange(width) < lengths[:, None]).long()
     else:
-        inputs |= _tree_attention(rows, width, dtype)
+        inputs |= _tree_attention(rows, width, device, dtype)
     return Batch(
-        inputs={name: tensor.to(device) for name, tensor in inputs.items()},
-        offsets=tokens[..., 1].to(device),
+        inputs={name: send(tensor, device) for name, tensor in inputs.items()},
+        offsets=send(tokens[..., 1], device),
         members=[index for row in rows for index in row.columns],
         slots=[
             [place * width + column for column in path]
@@ -115,7 +116,7 @@ def collate_halves(rows: Sequence[Row], first_token: int, device: torch.device) 
     }
     width = max(map(len, answers))
     return Batch(
-        inputs={name: tensor.to(device) for name, tensor in inputs.items()},
+        inputs={name: send(tensor, device) for name, tensor in inputs.items()},
         offsets=torch.arange(width, device=device).expand(len(rows), -1),
         members=[index for row in rows for index in row.columns],
         slots=[[place * width + max(offset, 0) for _, offset in row.tokens] for place, row in enumerate(rows)],
@@ -126,15 +127,17 @@ def _padded(rows: Sequence[Sequence[int]]) -> Tensor:
     return pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
 
 
-def _tree_attention(rows: Sequence[Row], width: int, dtype: torch.dtype) -> dict[str, Tensor]:
+def _tree_attention(rows: Sequence[Row], width: int, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
     """Each token sees its ancestors alone, at the positions that they have in its text."""
-    visible = torch.eye(width, dtype=torch.bool).repeat(len(rows), 1, 1)
-    positions = torch.zeros(len(rows), width, dtype=torch.long)
+    # Depth first, a token's descendants follow it without a gap, up to the end of the last text that passes through it.
+    positions, last = [[0] * width for _ in rows], [list(range(width)) for _ in rows]
     for place, row in enumerate(rows):
-        for path in map(torch.tensor, row.columns.values()):
-            visible[place, path[:, None], path] = True
-            positions[place, path] = torch.arange(len(path))
-    return {"attention_mask": additive_mask(visible.tril(), dtype)[:, None], "position_ids": positions}
+        for path in row.columns.values():
+            for position, column in enumerate(path):
+                positions[place][column], last[place][column] = position, max(last[place][column], path[-1])
+    columns = torch.arange(width, device=device)
+    visible = (columns <= columns[:, None]) & (columns[:, None] <= send(last, device)[:, None])
+    return {"attention_mask": additive_mask(visible, dtype)[:, None], "position_ids": send(positions, device)}
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:

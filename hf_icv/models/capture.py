@@ -1,7 +1,9 @@
 """Capture what is wanted of each text at each block: one pooled activation, or something of every token."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any, Literal
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hf_icv.models.batches import Batch
+from hf_icv.models.devices import send, spare_bytes
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.modes import evaluating
 from hf_icv.models.runner import Runner
@@ -24,22 +27,34 @@ _CHUNK_TEXTS = 64
 def capture(
     runner: Runner, examples: Sequence[Sequence[Encoded]], layers: Sequence[int], read: Read, workers: Workers = ALONE
 ) -> Iterator[Tensor]:
-    """Yield float32 activations of shape [examples, texts, layers, hidden] on the CPU, a chunk at a time.
+    """Yield float32 activations of shape [examples, texts, layers, hidden] on `runner.home`, a chunk at a time.
 
     Every example has the same number of texts. `workers` each read a part of a chunk, and all get the whole.
+    Activations that are not finite raise after the last chunk, so that nothing waits for the device before.
     """
     if not examples:
         return
     per_example = len(examples[0])
     shape = (per_example, len(layers), runner.layout.width)
-    chunk = max(1, _CHUNK_BYTES // (4 * shape[0] * shape[1] * shape[2]))
+    chunk = max(1, max(_CHUNK_BYTES, (spare_bytes(runner.home) or 0) // 16) // (4 * math.prod(shape)))
+    finite = torch.ones(len(layers), dtype=torch.bool, device=runner.home)
+
+    def own_part(texts: Sequence[Encoded]) -> Tensor:
+        found = _capture_chunk(runner, texts, layers, read, bar)
+        if workers.count == 1:
+            return found
+        check_finite(found := found.cpu(), layers, runner.dtype)  # here, so that the error names the process
+        return found
+
     with progress(total=len(examples) * per_example, desc="Reading activations", unit="text") as bar:
         for first in range(0, len(examples), chunk):
             texts = [text for example in workers.share(examples[first : first + chunk]) for text in example]
-            parts = workers.gather(partial(_capture_chunk, runner, texts, layers, read, bar))
-            whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+            parts = workers.gather(partial(own_part, texts))
+            whole = parts[0] if len(parts) == 1 else torch.cat(parts).to(runner.home)
+            finite &= whole.isfinite().all(dim=2).all(dim=0)
             bar.update(len(whole) - len(texts))
             yield whole.view(-1, *shape)
+    _refuse_non_finite(finite, layers, runner.dtype)
 
 
 def _capture_chunk(runner: Runner, texts: Sequence[Encoded], layers: Sequence[int], read: Read, bar: Any) -> Tensor:
@@ -48,20 +63,21 @@ def _capture_chunk(runner: Runner, texts: Sequence[Encoded], layers: Sequence[in
             slots[-1:] if read == "last" else slots[texts[member].start :]
             for member, slots in zip(batch.members, batch.slots, strict=True)
         ]
-        slots = torch.tensor([slot for span in spans for slot in span], device=runner.device)
-        starts = torch.tensor([0, *map(len, spans[:-1])], device=runner.device).cumsum(0)
+        slots = send([slot for span in spans for slot in span], runner.device)
+        starts = send([0, *accumulate(map(len, spans[:-1]))], runner.device)
 
         def average(hidden: Tensor) -> Tensor:
+            if read == "last":
+                return hidden[slots.to(hidden.device)].to(runner.device, torch.float32)
             bags = slots.to(hidden.device), hidden.float(), starts.to(hidden.device)
             return functional.embedding_bag(*bags, mode="mean").to(runner.device)
 
-        return torch.stack(runner.read_blocks(batch, layers, average), dim=1).cpu()
+        return torch.stack(runner.read_blocks(batch, layers, average), dim=1).to(runner.home)
 
-    activations = torch.empty(len(texts), len(layers), runner.layout.width, dtype=torch.float32, device="cpu")
+    activations = torch.empty(len(texts), len(layers), runner.layout.width, dtype=torch.float32, device=runner.home)
     with evaluating(runner.model):
         for batch, pooled in runner.map(pool, texts):
-            check_finite(pooled, layers, runner.dtype)
-            activations[batch.members] = pooled
+            activations[send(batch.members, runner.home)] = pooled
             bar.update(len(batch.members))
     return activations
 
@@ -72,15 +88,15 @@ def map_tokens(
     """For each text in turn, `reduce(layer, hidden)` of its float32 [tokens, hidden], stacked by layer on the CPU."""
 
     def read(batch: Batch) -> list[Tensor]:
-        order, found = iter(layers), []
+        order, found, paths = iter(layers), [], [send(path, runner.device).long() for path in batch.slots]
 
         def each_text(hidden: Tensor) -> Tensor:
             layer = next(order)
-            found.append([reduce(layer, hidden[slots].float()).cpu() for slots in batch.slots])
+            found.append([reduce(layer, hidden[path.to(hidden.device)].float()).to(runner.device) for path in paths])
             return hidden[:0].clone()
 
         runner.read_blocks(batch, layers, each_text)
-        return list(map(torch.stack, zip(*found, strict=True)))
+        return [torch.stack(text) for text in zip(*found, strict=True)]
 
     for first in range(0, len(texts), _CHUNK_TEXTS):
         chunk = [Encoded(ids, 0) for ids in texts[first : first + _CHUNK_TEXTS]]
@@ -88,15 +104,19 @@ def map_tokens(
         with evaluating(runner.model):
             for batch, reduced in runner.map(read, chunk):
                 results |= dict(zip(batch.members, reduced, strict=True))
-        for _, result in sorted(results.items()):
+        for index in range(len(chunk)):
+            result = results.pop(index).cpu()
             check_finite(result.flatten(1)[None], layers, runner.dtype)
             yield result
 
 
 def check_finite(pooled: Tensor, layers: Sequence[int], dtype: torch.dtype) -> None:
     """Name the first block at which `pooled` [texts, layers, hidden] is not finite."""
-    finite = pooled.isfinite().all(dim=2).all(dim=0).tolist()
-    if not all(finite):
+    _refuse_non_finite(pooled.isfinite().all(dim=2).all(dim=0), layers, dtype)
+
+
+def _refuse_non_finite(by_layer: Tensor, layers: Sequence[int], dtype: torch.dtype) -> None:
+    if not all(finite := by_layer.tolist()):
         raise ValueError(
             f"Block {layers[finite.index(False)]} gave non-finite activations (NaN or infinity) in {dtype}. "
             "The usual cause is an overflow in float16: load the model with dtype=torch.bfloat16 or "

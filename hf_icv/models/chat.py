@@ -5,7 +5,7 @@ import inspect
 import json
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from jinja2 import TemplateError
 
 from hf_icv.models.core import Tokenizer
 from hf_icv.models.prompts import Messages, extended, question_of
+from hf_icv.models.tokenizing import tokenize, tokenized_ahead
 
 _MARK = "HFICVMARK"
 _MARKER = re.compile(r"\s*(<[^<>\s]{1,40}>|\[[A-Z_]{1,40}\])")
@@ -91,6 +92,16 @@ def prompt_ids(tokenizer: Tokenizer, turns: Messages, *, finished: bool = False)
         )
     turns = _as_shown(tokenizer, turns) if renders_text(tokenizer) else turns
     return tuple(_apply(tokenizer, turns, add_generation_prompt=not finished, tokenize=True, return_dict=False))
+
+
+def question_ids(tokenizer: Tokenizer, questions: Sequence[str]) -> list[tuple[int, ...]]:
+    """`prompt_ids` of each as a user's turn, under a template that renders text."""
+    shape = _in_parts if isinstance(_as_shown(tokenizer, _HELLO)[0]["content"], list) else list
+    texts = [
+        _render(tokenizer, shape([{"role": "user", "content": text}]), add_generation_prompt=True) for text in questions
+    ]
+    with tokenized_ahead(tokenizer, texts, special=False):
+        return [tokenize(tokenizer, text, special=False).ids for text in texts]
 
 
 def render_chat(tokenizer: Tokenizer, turns: Messages) -> str:

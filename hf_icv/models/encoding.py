@@ -10,10 +10,12 @@ from hf_icv.models.chat import (
     has_chat_template,
     is_templated,
     prompt_ids,
+    question_ids,
     renders_text,
 )
 from hf_icv.models.core import Tokenizer
 from hf_icv.models.prompts import Messages, Prompt, as_turns
+from hf_icv.models.tokenizing import tokenize, tokenized_ahead
 
 
 class Encoded(NamedTuple):
@@ -55,6 +57,14 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, *, chat: bool = True) ->
     return _tokenize(tokenizer, str(prompt), special=True).ids
 
 
+def encode_many(tokenizer: Tokenizer, prompts: Sequence[str], *, chat: bool) -> list[tuple[int, ...]]:
+    """`encode_prompt` of each, in one call of the tokenizer."""
+    if chat and renders_text(tokenizer) and not any(is_templated(tokenizer, prompt) for prompt in prompts):
+        return question_ids(tokenizer, prompts)
+    with tokenized_ahead(tokenizer, () if chat else prompts, special=True):
+        return [encode_prompt(tokenizer, prompt, chat=chat) for prompt in prompts]
+
+
 def encode_whole(tokenizer: Tokenizer, prompt: Prompt, *, chat: bool) -> tuple[int, ...]:
     """The ids of a prompt that is read and not continued, so with the special tokens that end it."""
     ids = encode_prompt(tokenizer, prompt, chat=chat)
@@ -90,10 +100,18 @@ def encode_reply(tokenizer: Tokenizer, text: str, prompt: Prompt | None = None, 
     elif _is_chat(tokenizer, prompt, chat):
         reply = _encode_turn(tokenizer, as_turns(prompt), text)
     else:
-        joins = str(prompt)[-1:].isspace() or text[:1].isspace() or is_templated(tokenizer, str(prompt))
-        gap = "" if joins else " "
-        reply = Reply(_encode_after(tokenizer, f"{prompt}{gap}", text, special=True))
+        reply = Reply(_encode_after(tokenizer, _with_gap(tokenizer, str(prompt), text), text, special=True))
     return Reply(_not_empty(reply.text, text), reply.end)
+
+
+def plain_texts(tokenizer: Tokenizer, text: str, prompt: str | None) -> tuple[str, ...]:
+    """What `encode_reply` tokenizes outside a chat."""
+    return (text,) if prompt is None else (before := _with_gap(tokenizer, prompt, text), before + text)
+
+
+def _with_gap(tokenizer: Tokenizer, prompt: str, text: str) -> str:
+    joins = prompt[-1:].isspace() or text[:1].isspace() or is_templated(tokenizer, prompt)
+    return prompt if joins else f"{prompt} "
 
 
 def encode_finished_reply(tokenizer: Tokenizer, text: str, prompt: Prompt | None, *, chat: bool) -> Encoded:
@@ -160,11 +178,8 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
 
 def _tokenize(tokenizer: Tokenizer, text: str, *, special: bool) -> Encoded:
     """Keep the special tokens that the tokenizer puts before the text, and drop those after it."""
-    if not callable(tokenizer):
-        raise TypeError(f"Expected a tokenizer, got {type(tokenizer).__name__}. Load one with AutoTokenizer.")
-    output = tokenizer(text, add_special_tokens=special, return_special_tokens_mask=True, verbose=False)
-    ids = tuple(output["input_ids"])
-    own = _own_places(output["special_tokens_mask"]) if special else range(len(ids))
+    ids, added = tokenize(tokenizer, text, special=special)
+    own = _own_places(added) if special else range(len(ids))
     if own and own[0] > 0 and ids[own[0] - 1] == ids[own[0]] == tokenizer.bos_token_id:  # the text has its own
         return Encoded(ids[: own[0]] + ids[own[0] + 1 : own[-1] + 1], own[0])
     return Encoded(ids[: own[-1] + 1], own[0]) if own else Encoded(ids, len(ids))

@@ -1,5 +1,6 @@
 """Continue many prompts greedily, computing what they share once and dropping each as soon as it ends."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from functools import partial
 
@@ -11,6 +12,7 @@ from hf_icv.models.encoding import Encoded
 from hf_icv.models.modes import evaluating
 from hf_icv.models.runner import Runner
 from hf_icv.models.sampling import continue_prompts, end_tokens
+from hf_icv.models.workers import ALONE, Workers
 from hf_icv.progress import progress
 
 _ROW_TEXTS = 48
@@ -18,7 +20,9 @@ _ROW_TOKENS = 1000  # beyond the longest prompt. Every token attends over the wh
 _LONGEST_PACKED = 3072
 
 
-def continue_greedily(runner: Runner, prompts: Sequence[tuple[int, ...]], new_tokens: int, what: str) -> list[Encoded]:
+def continue_greedily(
+    runner: Runner, prompts: Sequence[tuple[int, ...]], new_tokens: int, what: str, workers: Workers = ALONE
+) -> list[Encoded]:
     """Each prompt with its likeliest continuation, up to and including an end token. `what` names the progress bar."""
     texts = [Encoded(prompt, len(prompt)) for prompt in prompts]
     runner.check_vocabulary(texts)
@@ -26,17 +30,28 @@ def continue_greedily(runner: Runner, prompts: Sequence[tuple[int, ...]], new_to
     rows = packed_rows(texts, longest + _ROW_TOKENS, min(runner.batch_size or _ROW_TEXTS, _ROW_TEXTS))
     # Only `generate` tells a steered model where the prompt ends, which a decay needs.
     decays = any(config.decay for config in getattr(runner.model, "steering_config", {}).values())
-    packs, tried = longest <= _LONGEST_PACKED and not decays and runner.layout.task.packs, False
-    with evaluating(runner.model), progress(total=len(texts), desc=what, unit="reply") as bar:
-        # The row with the longest prompt goes first, as the trial for the others.
-        for row in sorted(rows, key=lambda row: -max(map(len, row.columns.values()))):
-            members = [texts[index] for index in row.columns]
-            done = _try_packed(runner, row, members, new_tokens, check=not tried) if packs else None
-            packs, tried = done is not None, True
-            for index, text in zip(row.columns, done or _padded(runner, members, new_tokens), strict=True):
-                texts[index] = text
-            bar.update(len(members))
-    return texts
+    may_pack = longest <= _LONGEST_PACKED and not decays and runner.layout.task.packs
+    # The row with the longest prompt goes first, as the trial for the others. Whole rows are shared out, so that a
+    # reply is computed in the same company however many processes there are.
+    own = sorted(rows, key=lambda row: -max(map(len, row.columns.values())))[workers.rank :: workers.count]
+
+    def write() -> dict[int, Encoded]:
+        written: dict[int, Encoded] = {}
+        packs = may_pack
+        with (
+            evaluating(runner.model),
+            progress(total=sum(len(row.columns) for row in own), desc=what, unit="reply") as bar,
+        ):
+            for row in own:
+                members = [texts[index] for index in row.columns]
+                done = _try_packed(runner, row, members, new_tokens, check=not written) if packs else None
+                packs = done is not None
+                written |= zip(row.columns, done or _padded(runner, members, new_tokens), strict=True)
+                bar.update(len(members))
+        return written
+
+    found = ChainMap(*workers.gather(write))
+    return [found[index] for index in range(len(texts))]
 
 
 def _padded(runner: Runner, texts: Sequence[Encoded], new_tokens: int) -> list[Encoded]:

@@ -103,3 +103,18 @@ def feeding(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Iterator[N
         handle = module.register_forward_pre_hook(hook)
     with handle:
         yield
+
+
+@contextmanager
+def changing(changes: Mapping[nn.Module, Callable[[Tensor, Tensor], Tensor]]) -> Iterator[None]:
+    """Give `change(x, output)` in place of each module's output for its first argument x."""
+    scope = _scope.current
+
+    def hook(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        return changes[module](args[0], output) if _scope.current is scope else output
+
+    with ExitStack() as stack:
+        with HOOKS_LOCK:
+            for module in changes:
+                stack.enter_context(module.register_forward_hook(hook))
+        yield

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_icv.models.batches import Batch
 from hf_icv.models.core import unwrap
+from hf_icv.models.devices import send
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.hooks import feeding
 from hf_icv.models.modes import evaluating
@@ -29,20 +30,21 @@ class Predictions(NamedTuple):
 
     log_probs: Tensor  # [tokens, kept]
     targets: Tensor  # [tokens], the column of the token that came
-    owners: Tensor  # [tokens], the place in `batch.members` of each token's text
+    sizes: list[int]  # how many of the tokens each of the batch's texts has
 
     def of_targets(self) -> Tensor:
         """[tokens]: the log-probability of the token that came."""
         return self.log_probs.gather(1, self.targets[:, None])[:, 0]
 
-    def split(self, count: int) -> list["Predictions"]:
-        """One for each of the `count` texts."""
-        sizes = self.owners.bincount(minlength=count).tolist()
-        return [Predictions(*part) for part in zip(*(field.split(sizes) for field in self), strict=True)]
+    def split(self) -> list["Predictions"]:
+        """One for each text."""
+        parts = zip(self.log_probs.split(self.sizes), self.targets.split(self.sizes), strict=True)
+        return [Predictions(log_probs, targets, [len(targets)]) for log_probs, targets in parts]
 
-    def per_text(self, values: Tensor, count: int) -> Tensor:
+    def per_text(self, values: Tensor) -> Tensor:
         """Sum one value a token into one a text."""
-        return values.new_zeros(count).index_add(0, self.owners, values)
+        owners = send(torch.repeat_interleave(torch.tensor(self.sizes)), values.device)
+        return values.new_zeros(len(self.sizes)).index_add(0, owners, values)
 
 
 def predict(
@@ -61,8 +63,10 @@ def predict(
         for owner, (member, slots) in enumerate(zip(batch.members, batch.slots, strict=True))
         for place in range(max(texts[member].start, 1), len(slots))
     ]
-    slots, targets, owners = torch.tensor(entries, dtype=torch.long).view(-1, 3).to(runner.device).T
-    seen, among_seen = targets.unique(return_inverse=True)
+    # Sorting out the indices on the host saves waiting for the device.
+    slots, targets, owners = torch.tensor(entries, dtype=torch.long).view(-1, 3).T
+    sizes = owners.bincount(minlength=len(batch.members)).tolist()
+    seen, among_seen, targets = (send(ids, runner.device) for ids in (*targets.unique(return_inverse=True), targets))
 
     def kept(logits: Tensor, ids: Tensor) -> Tensor:
         log_probs = logits.to(runner.device).float().log_softmax(dim=-1)
@@ -83,7 +87,7 @@ def predict(
     for hidden, ids in zip(waiting, targets[len(logits) :].split(size), strict=False):
         parts.append(checkpoint(kept_from, hidden, ids, use_reentrant=False, preserve_rng_state=False))
     columns = {"seen": among_seen, "all": targets}.get(keep, torch.zeros_like(targets))
-    return Predictions(torch.cat(parts), columns, owners)
+    return Predictions(torch.cat(parts), columns, sizes)
 
 
 def _first_logits(runner: Runner, batch: Batch, slots: Tensor, size: int) -> tuple[Tensor, Sequence[Tensor]]:
@@ -93,7 +97,7 @@ def _first_logits(runner: Runner, batch: Batch, slots: Tensor, size: int) -> tup
 
     def at(values: Tensor, slots: Tensor) -> Tensor:
         own = values[:, -batch.offsets.shape[1] :]  # prompt tuning puts its own positions first
-        return own.flatten(0, 1)[slots.to(values.device)]
+        return own.flatten(0, 1)[send(slots, values.device)]
 
     def first_part(hidden: Tensor) -> Tensor:
         rest.append(at(hidden, slots[size:]))
@@ -104,7 +108,7 @@ def _first_logits(runner: Runner, batch: Batch, slots: Tensor, size: int) -> tup
         logits = runner.forward(batch).logits
     if not rest:  # the model never calls its head as a module, and has made all the logits already
         return at(logits, slots), ()
-    return logits[0, places.to(logits.device)], rest[0].split(size) if len(rest[0]) else ()
+    return logits[0, send(places, logits.device)], rest[0].split(size) if len(rest[0]) else ()
 
 
 def _apply_head(runner: Runner, hidden: Tensor) -> Tensor:
@@ -123,10 +127,10 @@ def log_likelihoods(
 
     def score(batch: Batch) -> Tensor:
         predictions = predictor(batch) if predictor else predict(runner, batch, texts)
-        return predictions.per_text(predictions.of_targets(), len(batch.members)).cpu()
+        return predictions.per_text(predictions.of_targets())
 
-    totals = torch.zeros(len(texts), dtype=torch.float32, device="cpu")
+    totals = torch.zeros(len(texts), dtype=torch.float32, device=runner.device)
     with evaluating(runner.model):
         for batch, scores in runner.map(score, texts):
-            totals[batch.members] = scores
-    return totals
+            totals[send(batch.members, runner.device)] = scores
+    return totals.cpu()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hf_icv.models.batches import Batch, Row, group_rows, packed_rows, plain_rows
 from hf_icv.models.core import Model, input_device, unwrap, without_cache
+from hf_icv.models.devices import spare_bytes, statistics_device
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.hooks import watching
 from hf_icv.models.layout import find_layout
@@ -18,7 +19,8 @@ from hf_icv.models.modes import evaluating
 Result = TypeVar("Result")
 
 _CPU_TOKENS = 768  # beyond this, activations fall out of the cache and each token costs more
-_ACCELERATOR_TOKENS = 8192
+_ACCELERATOR_TOKENS = 8192  # more would only add padding
+_BYTES_PER_NUMBER = 256  # a generous measure of what a pass holds for each number of a token's activation
 _TRAINING_TOKENS = 1024  # a backward pass holds several MB for each token of an 8B model
 _SHORTEST_ROW = 256
 _LONGEST_ROW = 4096  # a packed row's attention mask grows with its square
@@ -50,7 +52,10 @@ class Runner:
         self.always_packs = False
         self.device = input_device(model)
         self.dtype: torch.dtype = unwrap(model).dtype
+        self.home = statistics_device(self.device)
         self.budget = _CPU_TOKENS if self.device.type == "cpu" else _ACCELERATOR_TOKENS
+        if (spare := spare_bytes(self.device)) is not None:
+            self.budget = min(max(spare // (_BYTES_PER_NUMBER * self.layout.width), _CPU_TOKENS), self.budget)
         self._without_cache = without_cache(unwrap(model))
 
     @property

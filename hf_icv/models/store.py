@@ -10,16 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-MEMORY_BUDGET = 2**29  # bytes; anything larger goes to a temporary file
+from hf_icv.models.devices import CPU, spare_bytes
+
+MEMORY_BUDGET = 2**29  # bytes on the host. An accelerator gives half of what it has free.
 
 
 @contextmanager
-def by_layer(chunks: Iterable[Tensor], shape: tuple[int, int, int, int]) -> Iterator[Sequence[Tensor]]:
-    """Take float32 chunks of `shape` [examples, texts, layers, hidden], and give each layer's whole."""
+def by_layer(
+    chunks: Iterable[Tensor], shape: tuple[int, int, int, int], device: torch.device = CPU
+) -> Iterator[Sequence[Tensor]]:
+    """Take float32 chunks of `shape` [examples, texts, layers, hidden], and give each layer's whole on `device`."""
     examples, texts, layers, hidden = shape
     done = 0
-    if 4 * math.prod(shape) <= MEMORY_BUDGET:
-        kept = torch.empty(layers, examples, texts, hidden, dtype=torch.float32, device="cpu")
+    if 4 * math.prod(shape) <= max(MEMORY_BUDGET * (device == CPU), (spare_bytes(device) or 0) // 2):
+        kept = torch.empty(layers, examples, texts, hidden, dtype=torch.float32, device=device)
         for chunk in chunks:
             kept[:, done : done + len(chunk)] = chunk.movedim(2, 0)
             done += len(chunk)
@@ -29,14 +33,14 @@ def by_layer(chunks: Iterable[Tensor], shape: tuple[int, int, int, int]) -> Iter
         for chunk in chunks:
             for layer in range(layers):
                 file.seek(4 * (layer * examples + done) * texts * hidden)
-                file.write(chunk[:, :, layer].contiguous().numpy().data)
+                file.write(chunk[:, :, layer].contiguous().cpu().numpy().data)
             done += len(chunk)
-        yield _LayerFile(file, layers, (examples, texts, hidden))
+        yield _LayerFile(file, layers, (examples, texts, hidden), device)
 
 
 class _LayerFile(Sequence[Tensor]):
-    def __init__(self, file: IO[bytes], layers: int, shape: tuple[int, ...]) -> None:
-        self.file, self.layers, self.shape = file, range(layers), shape
+    def __init__(self, file: IO[bytes], layers: int, shape: tuple[int, ...], device: torch.device) -> None:
+        self.file, self.layers, self.shape, self.device = file, range(layers), shape, device
 
     def __len__(self) -> int:
         return len(self.layers)
@@ -44,4 +48,4 @@ class _LayerFile(Sequence[Tensor]):
     def __getitem__(self, layer: Any) -> Any:
         count = math.prod(self.shape)
         self.file.seek(4 * count * self.layers[layer])
-        return torch.from_numpy(np.fromfile(self.file, np.float32, count)).view(self.shape)
+        return torch.from_numpy(np.fromfile(self.file, np.float32, count)).view(self.shape).to(self.device)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from torch import distributed
+import torch
+from torch import Tensor, distributed
 
 Item = TypeVar("Item")
 
@@ -54,6 +55,19 @@ class Workers:
             if failure is not None:
                 raise RuntimeError(f"Process {rank} of {self.count} failed with {failure}")
         return [result for result, _ in outcomes]
+
+    def total(self, work: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+        """The sums of the tensors that `work` gives in every process, which are the same in each to the bit."""
+        if self.count == 1:
+            return work()
+        own: list[Tensor] = []
+
+        def on_the_host() -> list[Tensor]:
+            own.extend(work())
+            return [tensor.cpu() for tensor in own]
+
+        columns = zip(*self.gather(on_the_host), strict=True)
+        return tuple(torch.stack(parts).sum(dim=0).to(like) for parts, like in zip(columns, own, strict=True))
 
     def once(self, work: Callable[[], Item]) -> Item:
         """The main process's result of `work`, which the others do not run."""

@@ -3,6 +3,7 @@
 import reprlib
 import warnings
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any, TypeAlias
 
 import torch
@@ -11,10 +12,11 @@ from torch import Tensor
 from hf_icv.models.capture import capture
 from hf_icv.models.chat import has_chat_template
 from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import Encoded, check_fits, encode_finished_reply, shared_length
+from hf_icv.models.encoding import Encoded, check_fits, encode_finished_reply, plain_texts, shared_length
 from hf_icv.models.layout import Layout
 from hf_icv.models.likelihood import log_likelihoods
 from hf_icv.models.runner import Runner
+from hf_icv.models.tokenizing import tokenized_ahead
 from hf_icv.probes.direct import encode_direct
 from hf_icv.probes.templates import Template
 
@@ -74,20 +76,27 @@ def encode_statements(
     if chat and not has_chat_template(tokenizer):
         raise ValueError("chat=True needs a chat template, and this tokenizer has none. Use a chat model.")
 
-    def encode(statement: Statement, where: str) -> tuple[Encoded, ...]:
-        pairs: list[tuple[str | None, str, str]]
-        if not isinstance(statement, str):
-            if direct:
-                raise ValueError("method='direct' reads statements, not clusters. Use method='vincs' for those.")
-            pairs = [(None, pair[0], pair[1]) for pair in statement]
-        elif direct:
-            return encode_direct(tokenizer, statement, templates, chat, layout.context, where)
-        else:
-            pairs = [(template.fill(statement), template.negative, template.positive) for template in templates]
-        encoded = (encode_choices(tokenizer, text, answers, chat, layout.context, where) for text, *answers in pairs)
-        return tuple(text for pair in encoded for text in pair)
+    if direct:
+        if not all(isinstance(statement, str) for statement in statements):
+            raise ValueError("method='direct' reads statements, not clusters. Use method='vincs' for those.")
+        return encode_direct(tokenizer, list(map(str, statements)), templates, chat, layout.context)
 
-    return [encode(statement, f"statements[{index}]") for index, statement in enumerate(statements)]
+    def choices(statement: Statement) -> list[tuple[str | None, tuple[str, str]]]:
+        if isinstance(statement, str):
+            return [(template.fill(statement), (template.negative, template.positive)) for template in templates]
+        return [(None, (pair[0], pair[1])) for pair in statement]
+
+    asked = list(map(choices, statements))
+    plain = (plain_texts(tokenizer, answer, text) for each in asked for text, answers in each for answer in answers)
+    with tokenized_ahead(tokenizer, () if chat else chain.from_iterable(plain), special=True):
+        return [
+            tuple(
+                chain(
+                    *(encode_choices(tokenizer, *pair, chat, layout.context, f"statements[{index}]") for pair in each)
+                )
+            )
+            for index, each in enumerate(asked)
+        ]
 
 
 def encode_choices(

@@ -27,7 +27,7 @@ from hf_icv.text.copies import families
 
 Result = TypeVar("Result")
 Activations: TypeAlias = Callable[[int], Tensor]
-"""Gives a layer's [examples, templates, 2, hidden]."""
+"""Gives a layer's [examples, templates, 2, hidden], on the runner's `home`."""
 
 _FEWEST_EXAMPLES = 4
 
@@ -59,7 +59,7 @@ class ProbeData:
         """From one pass over the data, whose examples the workers share out."""
         examples, width = len(self.contrasts), self.runner.layout.width
         chunks = capture(self.runner, self.contrasts, self.layers, "last", self.workers)
-        with by_layer(chunks, (examples, len(self.contrasts[0]), len(self.layers), width)) as stored:
+        with by_layer(chunks, (examples, len(self.contrasts[0]), len(self.layers), width), self.runner.home) as stored:
             yield lambda layer: stored[self.layers.index(layer)].view(examples, -1, 2, width)
 
     def map_layers(self, activations: Activations, work: Callable[[Tensor], Result]) -> dict[int, Result]:
@@ -91,40 +91,41 @@ def prepare(
     method, chats = choose_method(config, labelled=labelled, clusters=not templates), has_chat_template(tokenizer)
     if not labelled:
         _check_unsupervised(runner, config)
-    encode = partial(encode_statements, tokenizer, examples, layout=runner.layout)
-    contrasts = workers.agree(lambda: encode(templates, config.chat), known.tolist(), config)
+    encode = partial(encode_statements, tokenizer, layout=runner.layout)
+    chat, erase = config.chat, (CONCEPTS if templates else ("choice",)) if config.erase is None else tuple(config.erase)
+    direct, read_under = method == "direct", templates
+    if direct and templates == STYLES["default"]:
+        read_under, chat = (CHAT_QUESTION if chats else PLAIN_QUESTION,), chats
+    contrasts = workers.agree(lambda: encode(examples, read_under, chat, direct=direct), known.tolist(), config)
 
     def ask(asked: Contrasts) -> Tensor:
         return torch.cat(workers.gather(lambda: answer_log_odds(runner, workers.share(asked))))
 
     # Chat models answer better when asked in chat. Users' templates may ask about something else than truth.
-    ways_to_ask = [contrasts]
-    if chats and templates in STYLES.values():
-        ways_to_ask.append(encode([CHAT_QUESTION], True))
+    ways_to_ask = [(templates, config.chat), *[((CHAT_QUESTION,), True)] * (chats and templates in STYLES.values())]
     if not labelled:
-        known = _split_at_median(ask(ways_to_ask[-1]), contrasts)
+        known = _split_at_median(
+            ask(contrasts if len(ways_to_ask) == 1 else encode(examples, *ways_to_ask[-1])), contrasts
+        )
     texts = [text if isinstance(text, str) else " ".join(text[0]) for text in examples]
     held_out, checked = hold_out(contrasts, known, config.validation, config.seed, families(texts))
 
     zero_shot = None
     if labelled and unwrap(runner.model).can_generate():
         rows = checked.nonzero()[:, 0].tolist()
-        figures = (measure(ask([way[row] for row in rows]), known[rows]) for way in ways_to_ask)
+        figures = (measure(ask(encode([examples[row] for row in rows], *way)), known[rows]) for way in ways_to_ask)
         zero_shot = max(figures, key=lambda found: found.auroc)
 
-    chat, erase = config.chat, (CONCEPTS if templates else ("choice",)) if config.erase is None else tuple(config.erase)
-    if method == "direct":
-        if templates == STYLES["default"]:
-            templates, chat = (CHAT_QUESTION if chats else PLAIN_QUESTION,), chats
+    if direct:
         used, erase = ~known.isnan(), ()  # it has no use for the others
-        contrasts = list(compress(encode(templates, chat, direct=True), used))
+        contrasts = list(compress(contrasts, used))
         known, held_out, checked = known[used], held_out[used], checked[used]
     return ProbeData(
         runner,
         workers,
         method,
         contrasts,
-        templates,
+        read_under,
         chat,
         erase,
         layers,

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from hf_icv.linalg.ridge import fit_ridge, spread_of
 from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import Encoded, check_fits, encode_prompt, shared_length
+from hf_icv.models.devices import send
+from hf_icv.models.encoding import Encoded, check_fits, encode_many, shared_length
 from hf_icv.probes.readout import Readout, platt
 from hf_icv.probes.templates import Template
 from hf_icv.text.sentences import is_closed
@@ -23,24 +24,31 @@ _MARK = " HFICVMARK"
 
 
 def encode_direct(
-    tokenizer: Tokenizer, statement: str, templates: Sequence[Template], chat: bool, context: int | None, where: str
-) -> tuple[Encoded, ...]:
-    """Pairs of texts, to be read at their last tokens.
+    tokenizer: Tokenizer, statements: Sequence[str], templates: Sequence[Template], chat: bool, context: int | None
+) -> list[tuple[Encoded, ...]]:
+    """For each statement, pairs of texts to be read at their last tokens.
 
     The first is the bare statement, without and with its full stop. Then, for each template, the question up to the
     statement's end and up to where the answer would begin.
     """
-    statement = statement.strip()
-    if not is_closed(statement):
-        statement += "."  # so that a statement scores the same with a full stop and without
-    texts = [encode_prompt(tokenizer, text, chat=False) for text in (statement[:-1] or statement, statement)]
+    # A statement scores the same with a full stop and without.
+    closed = [text if is_closed(text) else f"{text}." for text in map(str.strip, statements)]
+    columns = [encode_many(tokenizer, texts, chat=False) for texts in ([text[:-1] or text for text in closed], closed)]
     for template in templates:
-        whole, longer = (encode_prompt(tokenizer, template.fill(statement + more), chat=chat) for more in ("", _MARK))
-        texts += [whole[: max(shared_length(whole, longer), 1)], whole]
-    if not all(texts):
-        raise ValueError(f"{where} gives no tokens. Remove it, or check that the tokenizer belongs to the model.")
-    check_fits(max(map(len, texts)), context, where)
-    return tuple(Encoded(ids, 0) for ids in texts)
+        wholes, longer = (
+            encode_many(tokenizer, [template.fill(text + more) for text in closed], chat=chat) for more in ("", _MARK)
+        )
+        columns += [
+            [whole[: max(shared_length(whole, other), 1)] for whole, other in zip(wholes, longer, strict=True)],
+            wholes,
+        ]
+    for index, texts in enumerate(rows := list(zip(*columns, strict=True))):
+        if not all(texts):
+            raise ValueError(
+                f"statements[{index}] gives no tokens. Remove it, or check that the tokenizer belongs to the model."
+            )
+        check_fits(max(map(len, texts)), context, f"statements[{index}]")
+    return [tuple(Encoded(ids, 0) for ids in texts) for texts in rows]
 
 
 @dataclass(frozen=True)
@@ -50,19 +58,24 @@ class DirectReadout(Readout):
     @classmethod
     def regress(cls, x: Tensor, labels: Tensor) -> tuple[Self, Tensor]:
         """The readout, and each example's log-odds under a fit that left it out."""
-        rows = x.flatten(1).double()
+        rows, targets = x.flatten(1).double(), send(labels, x.device)
         centre, spread = rows.mean(dim=0), spread_of(rows)
-        weights, unseen = fit_ridge((rows - centre) / spread, labels - labels.mean(), _PENALTY * rows.shape[1])
+        weights, unseen = fit_ridge((rows - centre) / spread, targets - targets.mean(), _PENALTY * rows.shape[1])
+        shares = targets / targets.sum() - (1 - targets) / (1 - targets).sum()
+        gap, scorer = shares.float() @ x.mean(dim=(1, 2)), (weights / spread).float()
+        # All that is left is small, and comes to the host in one copy.
+        parts = (unseen, scorer, gap, (scorer.double() @ centre)[None])
+        unseen, scorer, gap, offset = torch.cat([part.double() for part in parts]).cpu().split(list(map(len, parts)))
         slope, intercept = platt(unseen, labels)
         log_odds = slope * unseen + intercept
-        damping, scorer = _damping(log_odds, labels), (weights / spread).float()
-        gap = (x[labels == 1].mean(dim=0) - x[labels == 0].mean(dim=0)).mean(dim=(0, 1))
-        direction, offset = torch.nn.functional.normalize(gap, dim=0), float(scorer.double() @ centre)
-        return cls(direction, scorer, offset, float(gap.norm()), damping * slope, damping * intercept), log_odds
+        damping, direction = _damping(log_odds, labels), torch.nn.functional.normalize(gap, dim=0).float()
+        return cls(
+            direction, scorer.float(), float(offset), float(gap.norm()), damping * slope, damping * intercept
+        ), log_odds
 
     def project(self, x: Tensor) -> Tensor:
         """No answer was read, so each gets half the margin."""
-        margins = x.flatten(1).double() @ self.scorer.double() - self.offset
+        margins = (x.flatten(1).double() @ send(self.scorer, x.device).double()).cpu() - self.offset
         return margins[:, None, None] * margins.new_tensor([-0.5, 0.5])
 
 

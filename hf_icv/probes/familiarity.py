@@ -1,6 +1,6 @@
 """Tell whether a statement is like those that a probe was validated on, from its activations."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -35,7 +35,8 @@ class Familiarity:
         centre, spread = rows.mean(dim=0), spread_of(rows)
         axes = torch.linalg.svd((rows - centre) / spread, full_matrices=False).Vh[: min(_AXES, len(rows) // 2)]
         unbounded = cls(centre, spread, axes.contiguous(), 0.0)
-        return replace(unbounded, limit=_MARGIN * float(unbounded.distances(held_out).quantile(_QUANTILE)))
+        limit = _MARGIN * float(unbounded.distances(held_out).cpu().quantile(_QUANTILE))
+        return cls(centre.cpu(), spread.cpu(), unbounded.axes.cpu(), limit)
 
     def distances(self, x: Tensor) -> Tensor:
         """The length of what the axes leave unexplained, in standard deviations."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hf_icv.models.chat import check_template_kwargs
 from hf_icv.models.core import Model, Tokenizer, warn_if_steered
+from hf_icv.models.devices import send
 from hf_icv.models.identity import describe
 from hf_icv.models.runner import Runner
 from hf_icv.models.workers import ALONE, Workers
@@ -60,15 +61,16 @@ def fit_probe(
     runner = Runner(model, batch_size=batch_size, blocks=blocks)
     data = prepare(runner, tokenizer, statements, labels, config, Workers.of_job() if distributed else ALONE)
     train, check = ~data.held_out, data.checked
+    fitted_rows, checked_rows = (send(mask.nonzero()[:, 0], runner.home) for mask in (train, check))
     weights = None if data.method == "direct" else config.weights
 
     def fit_layer(x: Tensor) -> _Layer:
         if data.method == "direct":
-            direct, unseen = DirectReadout.regress(x[train], data.labels[train])
-            return _Layer(direct, direct.log_odds(x[check]), unseen)
-        fit = LayerFit(x[train], data.labels[train], data.erase, supervised=data.labelled, device=runner.device)
+            direct, unseen = DirectReadout.regress(x[fitted_rows], data.labels[train])
+            return _Layer(direct, direct.log_odds(x[checked_rows]), unseen)
+        fit = LayerFit(x[fitted_rows], data.labels[train], data.erase, supervised=data.labelled, device=runner.device)
         readout = fit.readout(data.method, weights, config.seed)
-        return _Layer(readout, readout.log_odds(x[check]), torch.zeros(0))
+        return _Layer(readout, readout.log_odds(x[checked_rows]), torch.zeros(0))
 
     with data.activations() as activations:
         fitted = data.map_layers(activations, fit_layer)

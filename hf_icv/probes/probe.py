@@ -178,4 +178,4 @@ class Probe(BaseProbe[StoredProbe]):
         tokenizer, direct = text_tokenizer(tokenizer, stored.chat_template_kwargs), stored.method == "direct"
         texts = encode_statements(tokenizer, examples, self._templates, stored.chat, runner.layout, direct=direct)
         for chunk in capture(runner, texts, layers, "last"):
-            yield dict(zip(layers, chunk.unflatten(1, (-1, 2)).unbind(dim=3), strict=True))
+            yield dict(zip(layers, chunk.cpu().unflatten(1, (-1, 2)).unbind(dim=3), strict=True))

@@ -49,7 +49,7 @@ class Readout:
 
     def project(self, x: Tensor) -> Tensor:
         """w · P(x − μ), in float64 because x is mostly μ."""
-        return x.double() @ self.scorer.double() - self.offset
+        return (x.double() @ self.scorer.to(x.device, torch.float64)).cpu() - self.offset
 
     def margins(self, x: Tensor) -> Tensor:
         """Full ensembling: the positive minus the negative projection, averaged over templates."""

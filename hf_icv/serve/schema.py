@@ -16,18 +16,25 @@ from hf_icv.steering.decay import ExponentialDecay, LambdaDecay, parse_decay
 MAX_MESSAGES = 1000
 
 # Clients send these unasked, at values that ask for nothing.
-_IDLE: dict[str, Any] = {
-    "n": 1,
-    "best_of": 1,
-    "echo": False,
-    "logprobs": False,
-    "store": False,
-    "tools": [],
-    "tool_calls": [],
-    "tool_choice": "none",
-    "annotations": [],
-    "modalities": ["text"],
-    "response_format": {"type": "text"},
+_IDLE: dict[str, list[Any]] = {
+    "n": [1],
+    "best_of": [1],
+    "echo": [False],
+    "logprobs": [False],
+    "top_logprobs": [0],
+    "top_k": [0, -1],
+    "stop": [""],
+    "store": [False],
+    "metadata": [{}],
+    "service_tier": ["auto", "default"],
+    "tools": [[]],
+    "functions": [[]],
+    "tool_calls": [[]],
+    "tool_choice": ["none", "auto"],  # as there are no tools
+    "parallel_tool_calls": [False, True],
+    "annotations": [[]],
+    "modalities": [["text"]],
+    "response_format": [{"type": "text"}],
 }
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
@@ -148,7 +155,7 @@ def _without_idle(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_idle(name: str, value: Any) -> bool:
-    return name in _IDLE and type(value) is type(_IDLE[name]) and value == _IDLE[name]
+    return any(type(value) is type(idle) and value == idle for idle in _IDLE.get(name, ()))
 
 
 def _explained(error: ValidationError) -> Refusal:

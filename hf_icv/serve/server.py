@@ -1,5 +1,6 @@
 """Put the API and the playground together, and run them until a signal comes."""
 
+import asyncio
 import ipaddress
 import signal
 import socket
@@ -16,12 +17,14 @@ from hf_icv.serve.engine import Engine
 from hf_icv.serve.guard import RequireKey, WholeBody
 from hf_icv.serve.playground.page import make_playground
 
+_FLUSH_SECONDS = 0.5  # for the last events of the last reply
+
 
 class _Server(uvicorn.Server):
-    """An open page keeps a connection for ever, so the server waits for the replies, and then only briefly."""
+    """An open page keeps a connection for ever, so the server waits for the replies, and then hangs up."""
 
     def __init__(self, app: FastAPI, engine: Engine) -> None:
-        super().__init__(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=2))
+        super().__init__(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=10))
         self._engine = engine
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -29,6 +32,10 @@ class _Server(uvicorn.Server):
         for server in self.servers:
             server.close()
         await self._engine.drain(lambda: self.force_exit)
+        await asyncio.sleep(_FLUSH_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.close()
+        self.force_exit = False  # what is left ends at once, and should end in order
         await super().shutdown(sockets)
 
 

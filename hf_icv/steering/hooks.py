@@ -67,7 +67,22 @@ class _EditHook:
         if call is None or (self.part, self.layer) not in call.plan.sites:
             return None
         call.edited[self.part, self.layer] = True
-        return with_hidden(output, call.plan.apply(self.part, self.layer, hidden_of(output), call.lambdas))
+        hidden = hidden_of(output)
+        return with_hidden(
+            output, call.plan.apply(self.part, self.layer, hidden, call.lambdas, spare=_is_spare(hidden, args))
+        )
+
+
+def _is_spare(hidden: Tensor, args: Any) -> bool:
+    """Whether a block made this tensor in half precision for its output alone, and no gradient or graph needs it."""
+    if hidden.element_size() > 2 or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return (
+        bool(args)
+        and isinstance(args[0], Tensor)
+        and hidden.is_contiguous()
+        and hidden.data_ptr() != args[0].data_ptr()
+    )
 
 
 @dataclass

@@ -33,12 +33,20 @@ class Edit:
     def with_settings(self, **changes: Any) -> Self:
         return replace(self, settings=replace(self.settings, **changes))
 
+    def folded(self) -> Self:
+        """With strength and scale in the multiplier, so that a compiled graph does not hold them as constants."""
+        multiplier = self.multiplier * (self.settings.strength * self.settings.scale)
+        return replace(self.with_settings(strength=1.0, scale=1.0), multiplier=multiplier)
+
     def term(self, layer: int, weight: Tensor, device: torch.device) -> Term:
         """What the rule needs at one block, given the pass's λ."""
         ceilings = self.settings.ceilings
         if ceilings is None and self.settings.rule == "cap":
             raise ValueError("rule='cap' needs ceilings. Call calibrate, or set the config's ceilings={block: τ}.")
-        return Term(weight.to(device), self.directions[layer].to(device), None if ceilings is None else ceilings[layer])
+        direction = self.directions[layer]
+        if direction.device != device:  # the model is spread over several
+            weight, direction = weight.to(device), direction.to(device)
+        return Term(weight, direction, None if ceilings is None else ceilings[layer])
 
     def lambdas(self, frame: Frame) -> Tensor:
         """λ for each token, to broadcast over [rows, tokens, hidden]."""
@@ -61,6 +69,7 @@ class Plan:
     def __init__(self, edits: Sequence[Edit]) -> None:
         self.edits = edits
         self.positional = any(edit.positional for edit in edits)
+        self.constant = not self.positional and all(len(edit.multiplier) == 1 for edit in edits)
         self.sites: dict[Site, list[tuple[Rule, list[int]]]] = {}
         for name, rule in RULES.items():
             members = [index for index, edit in enumerate(edits) if edit.settings.rule == name]
@@ -72,8 +81,10 @@ class Plan:
         """Each edit's λ in one forward pass."""
         return [edit.lambdas(frame) for edit in self.edits]
 
-    def apply(self, part: Part, layer: int, hidden: Tensor, lambdas: Sequence[Tensor]) -> Tensor:
-        """`hidden` [rows, tokens, hidden] after the site's edits."""
+    def apply(
+        self, part: Part, layer: int, hidden: Tensor, lambdas: Sequence[Tensor], *, spare: bool = False
+    ) -> Tensor:
+        """`hidden` [rows, tokens, hidden] after the site's edits. If it is `spare`, they may write over it."""
         framed = max(weight.shape[1] for weight in lambdas) if self.positional else 1
         if framed != 1 and framed != hidden.shape[1]:  # Dynamo gets `in` wrong for symbolic sizes
             raise ValueError(
@@ -81,7 +92,7 @@ class Plan:
                 "cannot tell where the prompt ends. Steer all tokens with no decay."
             )
         for rule, members in self.sites[part, layer]:
-            hidden = rule.apply(
+            hidden = ((spare and rule.overwrite) or rule.apply)(
                 hidden, [self.edits[index].term(layer, lambdas[index], hidden.device) for index in members]
             )
         return hidden

@@ -36,7 +36,7 @@ def frame_of_generation(task: Task, prompts: int, width: int, positional: bool, 
     if inputs is None:
         raise ValueError("Cannot steer a forward pass that has neither input_ids nor inputs_embeds.")
     offsets = positions_of(inputs, args, kwargs) - (width - 1) if positional else all_prompt(inputs)
-    return Frame.of_rows(len(inputs), prompts, offsets)
+    return Frame.of_one_request(offsets) if prompts == 1 else Frame.of_rows(len(inputs), prompts, offsets)
 
 
 def all_prompt(inputs: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ class Predictor:
         """The predictions for each text, in order."""
         found: dict[int, Predictions] = {}
         for batch, predictions in self.runner.map(lambda batch: self.predict(batch, texts, edit, keep), texts):
-            found |= zip(batch.members, predictions.split(len(batch.members)), strict=True)
+            found |= zip(batch.members, predictions.split(), strict=True)
         return [found[index] for index in range(len(texts))]
 
     def log_likelihoods(self, texts: Sequence[Encoded], edit: Edit | None) -> Tensor:
@@ -87,10 +87,11 @@ class Divergence:
 
     budget = 0.65  # the cost of the usual dose, in nats a token
 
-    def __init__(self, predictor: Predictor, texts: Sequence[Encoded]) -> None:
+    def __init__(self, predictor: Predictor, texts: Sequence[Encoded], reference: Edit | None = None) -> None:
+        """With a `reference`, the model under that edit takes the base model's place."""
         self.predictor, self.texts = predictor, texts
         with evaluating(predictor.runner.model):
-            self.base = predictor.predict_each(texts, None, "all")
+            self.base = predictor.predict_each(texts, reference, "all")
 
     def __call__(self, edit: Edit | None, prompts: Sequence[tuple[int, ...]] | None = None) -> Change:
         """`prompts` replace the texts' own, to measure what prompting does."""

@@ -26,14 +26,27 @@ _TINY = 1e-20  # keeps an all-zero activation, as padding can have, from becomin
 
 def add(hidden: Tensor, terms: Terms) -> Tensor:
     """h + s"""
-    return _shift(hidden, terms).to(hidden.dtype)
+    return _as(_shift(hidden, terms), hidden)
 
 
 def keep_norm(hidden: Tensor, terms: Terms) -> Tensor:
     """(h + s) · ‖h‖ / ‖h + s‖"""
-    wide = _widen(hidden)
-    shifted = _shift(wide, terms)
-    return (shifted * (_length(wide) / _length(shifted).clamp_min(_TINY))).to(hidden.dtype)
+    return _as(torch.mul(*_rescaling(hidden, terms)), hidden)
+
+
+def _add_over(hidden: Tensor, terms: Terms) -> Tensor:
+    *first, (weight, direction, _) = terms
+    return torch.addcmul(_shift(hidden, first), weight, direction, out=hidden)
+
+
+def _keep_norm_over(hidden: Tensor, terms: Terms) -> Tensor:
+    return torch.mul(*_rescaling(hidden, terms), out=hidden)
+
+
+def _rescaling(hidden: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
+    shifted = _shift(hidden, terms)
+    length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=shifted.dtype)
+    return shifted, length / _length(shifted).clamp_min(_TINY)
 
 
 def turn(hidden: Tensor, terms: Terms) -> Tensor:
@@ -70,14 +83,16 @@ class Rule(NamedTuple):
     """Whether a longer vector does more, so that adapters can be summed into one."""
     takes_away: bool = False
     """Whether λ = 1 is its whole effect, so that there is no dose to find."""
+    overwrite: Callable[[Tensor, Terms], Tensor] | None = None
+    """The same, written over the activations. In half precision that saves the kernel that would cast the result."""
 
 
 # In the order in which they act where they meet.
 RULES: dict[RuleName, Rule] = {
     "remove": Rule("block", project_out, uses_length=False, takes_away=True),
     "cap": Rule("block", project_out, uses_length=False, takes_away=True),
-    "add": Rule("block", add),
-    "norm": Rule("block", keep_norm),
+    "add": Rule("block", add, overwrite=_add_over),
+    "norm": Rule("block", keep_norm, overwrite=_keep_norm_over),
     "mlp": Rule("mlp", turn, uses_length=False),
 }
 
@@ -86,6 +101,10 @@ def _shift(hidden: Tensor, terms: Terms) -> Tensor:
     for weight, direction, _ in terms:
         hidden = torch.addcmul(hidden, weight, direction)
     return hidden
+
+
+def _as(result: Tensor, hidden: Tensor) -> Tensor:
+    return result if result.dtype == hidden.dtype else result.to(hidden.dtype)
 
 
 def _widen(hidden: Tensor) -> Tensor:

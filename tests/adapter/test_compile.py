@@ -66,3 +66,14 @@ def test_a_base_that_was_compiled_and_run_before_wrapping_is_steered(model, prom
         generate(steer(model, decay=ExponentialDecay(0.7)), prompt, cache_implementation="static")[1],
         expected,
     )
+
+
+@pytest.mark.parametrize("settings", [{"rule": "add"}, {"rule": "norm", "decay": ExponentialDecay(0.7)}])
+def test_compiled_generation_does_not_recompile_when_a_strength_changes(model, prompt, settings):
+    steered, options = steer(model, **settings), compiling()
+    generate(steered, prompt, **options)
+    for own, given in ((1.0, -2.0), (0.3, 1.0), (0.7, 0.0)):
+        steered.steering_config["default"].strength = own
+        expected = generate(steered, prompt, steering_strength=given)[1]
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_close(generate(steered, prompt, steering_strength=given, **options)[1], expected)

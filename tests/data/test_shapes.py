@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 
+import datasets
 import numpy
 import openpyxl
 import pandas
@@ -87,6 +88,11 @@ def test_each_known_pair_of_names_keeps_its_prompt_whether_named_or_not(file, sh
         ({"prompt": [{"role": "user", "parts": [{"text": "H"}, {"text": "i?"}]}]}, {}, [HI]),
         ({"prompt": "Hi?", "chosen": {"text": "Hello."}, "rejected": {"text": "Go.", "score": 1}}, {}, "Hi?"),
         ({"question": "Hi?"}, {"prompt": ""}, None),
+        ({"history": [["A?", "Go."]], "prompt": "Hi?"}, {}, [EARLIER[0], BAD, HI]),
+        ({"history": "[('A?', 'B.')]", "prompt": "Hi?"}, {}, [*EARLIER, HI]),
+        ({"messages": [HI, GOOD], "prompt": "Hi?"}, {}, [HI]),
+        ({"messages": [HI, EARLIER[1]], "chosen": [HI, GOOD], "rejected": [HI, BAD]}, {}, [HI]),
+        ({"input": {"system": "Be kind.", "messages": [HI]}}, {}, [SYSTEM, HI]),
     ],
 )
 def test_a_prompt_is_put_together_from_its_parts_and_each_counts_once(file, record, options, prompt):
@@ -98,6 +104,7 @@ def test_a_prompt_is_put_together_from_its_parts_and_each_counts_once(file, reco
     [
         ("Human: hi\nAssistant: yo", "Human: Good day.\nAssistant: Good day."),
         ('{"answer": "no"}', '{"question": "Hi?", "answer": "yes"}'),
+        ('{"role": "admin", "value": "Bob"}', '{"from": "Bob", "content": "hi"}'),
         ("[[1, 2]]", '[["a", "b"]]'),
     ],
 )
@@ -118,6 +125,8 @@ def test_what_numpy_prints_is_read_back(tmp_path):
     [
         ({"context": "The shop shuts at six.", "id": "a1", "topic": "small talk"}, r"text in 'context'\. .*--prompt"),
         ({"prompt": "Hi?", "input": "x"}, "text in 'input'"),
+        ({"问题": "你好吗", "info": {"post": "It is a post."}}, "text in '问题', 'info'"),
+        ({"chosen": {"context": "It is late.", "text": "Hello."}}, "target is read without its text in 'context'"),
         ({"turns": [HI]}, "text in 'turns'"),
         ({"prompt": "Else?", "chosen": [HI, GOOD], "rejected": [HI, BAD]}, "own conversation is the prompt"),
     ],
@@ -152,6 +161,8 @@ def test_an_objects_splits_and_settings(file):
     assert read_pairs(file({"train": [], "dev": [REPLIES]}), split="dev") == [("Go.", "Hello.")]
     assert read_pairs(file({"train": columns, "test": columns})) == [("Go.", "Hello.")]
     assert read_pairs(file(columns | {"layers": [1, 2, 3], "instruction": "Hi?"})) == [("Hi?", "Go.", "Hello.")]
+    assert read_pairs(file({"question": "Hi?", "data": [REPLIES]})) == [("Hi?", "Go.", "Hello.")]
+    assert read_pairs(file(pandas.DataFrame(columns).to_json())) == [("Go.", "Hello.")]
     assert read_pairs(file(REPLIES | {"tags": ["a", "b"]})) == [("Go.", "Hello.")]
 
 
@@ -268,3 +279,34 @@ def test_records_with_keys_of_their_own_cost_no_more_than_they_hold(file):
     assert sum(len(row.filled) for row in open_grid(path, bool, {}).rows) == 1500
     with warnings.catch_warnings(action="error"):
         assert read_pairs(path) == [("Go.", "Hello.")] * 500
+
+
+def test_identifiers_are_no_prompt(file):
+    with pytest.warns(UserWarning, match="without its text in 'conversation', 'system'"):
+        pairs = read_pairs(file("conversation,system,prompt,chosen,rejected\n17,gpt-3.5,Hi?,Hello.,Go.\n", "a.csv"))
+    assert pairs == [("Hi?", "Go.", "Hello.")]
+
+
+def test_transcripts_part_where_they_first_differ(file):
+    record = {name: f"Human: Hi?\n\nAssistant: {text}" for name, text in REPLIES.items()}
+    record["chosen"] += "\nSystem: Linux"
+    with pytest.warns(UserWarning, match="go on after they part"):
+        assert read_pairs(file([record])) == [([HI], "Go.", "Hello.\nSystem: Linux")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [
+        ("a.csv", "question,answer\nA.,True\nB.,False\n", "column 'answer' looks like them"),
+        ("a.txt", "It was 2,1\nIt is 1,0\n", "last number is read as a label"),
+    ],
+)
+def test_what_may_or_may_not_be_labels_is_pointed_out(file, name, content, warning):
+    with pytest.warns(UserWarning, match=warning):
+        read_statements(file(content, name))
+
+
+def test_a_data_sets_class_names_count(tmp_path):
+    data = datasets.Dataset.from_dict({"text": ["A.", "B.", "C."], "label": [0, 1, -1]})
+    data.cast_column("label", datasets.ClassLabel(names=["true", "false"])).to_parquet(tmp_path / "a.parquet")
+    assert read_statements(tmp_path / "a.parquet")[1] == [1, 0, None]

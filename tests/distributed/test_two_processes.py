@@ -10,9 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from hf_icv import Probe, SteeredModelForCausalLM, SteeringConfig, fit_icv, fit_probe
+from hf_icv.research.quirky.data import write_examples
+from hf_icv.research.quirky.generate import arithmetic
 from tests.support.hub import free_port
 from tests.support.tiny import LABELS, PAIRS, STATEMENTS, assert_close, make_model, make_tokenizer
 
@@ -51,6 +54,10 @@ def fits(model):
     }
     vectors["unpaired"] = fit_icv(model, tokenizer, sources=["Bad."], targets=["Good.", "Fine!", "Yes"])
     results = {name: torch.stack(list(vector.directions.values())) for name, vector in vectors.items()}
+    with warnings.catch_warnings(action="ignore"):
+        options = {"prompts": [f"Why {number}?" for number in range(9)], "batch_size": 4}
+        practised = SteeredModelForCausalLM.from_instruction(model, make_tokenizer(chat=True), "Shout.", **options)
+    results["practice"] = practised.steering.roster["default"].directions
     for name, labels in (("labelled", LABELS[:29]), ("unlabelled", None)):
         with warnings.catch_warnings(action="ignore"):
             probe = fit_probe(model, tokenizer, STATEMENTS[:29], labels)
@@ -106,8 +113,50 @@ def test_a_worker_that_fails_or_dies_ends_the_job(tmp_path):
     assert "Connection" in error
 
 
-@pytest.mark.parametrize("command", ["fit pairs.csv --method pca", "probe fit statements.csv"])
-def test_the_commands_run_under_torchrun_and_print_once(base_folder, saved_model, tmp_path, command):
+def launch(launcher, command, folder):
+    """What the command prints, which must be one result."""
+    start = {
+        "torchrun": f"torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={free_port()}",
+        # Without MPI, this is how it starts several processes on one machine, with or without GPUs.
+        "accelerate": "accelerate.commands.launch --multi_gpu --num_processes=2 --num_machines=1 --mixed_precision=no "
+        f"--dynamo_backend=no --main_process_ip=127.0.0.1 --main_process_port={free_port()}",
+    }[launcher]
+    arguments = f"-m {start} -m hf_icv {command} --out=made --json --device=cpu".split()
+    done = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | LOOPBACK, cwd=folder, capture_output=True, text=True, timeout=240
+    )
+    assert done.returncode == 0, done.stderr[-5000:]
+    return json.loads(done.stdout)
+
+
+def test_practice_under_accelerate_launch_gives_one_processs_adapter(base_folder, saved_model, tmp_path):
+    prompts = [f"Why {number}?" for number in range(20)]
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    launch(
+        "accelerate", f"fit --instruction Shout. --prompts prompts.txt --batch-size 6 --model {base_folder}", tmp_path
+    )
+    with warnings.catch_warnings(action="ignore"):
+        alone = SteeredModelForCausalLM.from_instruction(
+            saved_model, AutoTokenizer.from_pretrained(base_folder), "Shout.", prompts=prompts, batch_size=6
+        )
+    assert_close(SteeredModelForCausalLM.from_pretrained(tmp_path / "made").state_dict(), alone.state_dict(), 1e-3)
+
+
+def test_quirky_train_ends_under_torchrun(base_folder, tmp_path):
+    write_examples(arithmetic("addition", 200, 0, 2), tmp_path / "data.jsonl")
+    command = f"quirky train addition --data data.jsonl --examples 64 --max-examples 8 --model {base_folder}"
+    assert launch("torchrun", command, tmp_path)["problems"] > 0
+    assert any(
+        tensor.any()
+        for name, tensor in load_file(tmp_path / "made/adapter_model.safetensors").items()
+        if "lora_B" in name
+    )
+
+
+@pytest.mark.parametrize(
+    ("launcher", "command"), [("torchrun", "fit pairs.csv --method pca"), ("accelerate", "probe fit statements.csv")]
+)
+def test_the_commands_run_under_a_launcher_and_print_once(base_folder, saved_model, tmp_path, launcher, command):
     tables = {
         "pairs.csv": [("source", "target"), *PAIRS],
         "statements.csv": [("statement", "label"), *zip(STATEMENTS, LABELS, strict=True)],
@@ -115,13 +164,7 @@ def test_the_commands_run_under_torchrun_and_print_once(base_folder, saved_model
     for name, rows in tables.items():
         with (tmp_path / name).open("w", newline="") as file:
             csv.writer(file).writerows(rows)
-    launcher = f"-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={free_port()}"
-    arguments = f"{launcher} -m hf_icv {command} --model={base_folder} --out=made --json --device=cpu".split()
-    done = subprocess.run(
-        [sys.executable, *arguments], env=os.environ | LOOPBACK, cwd=tmp_path, capture_output=True, timeout=240
-    )
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["out"] == "made"
+    assert launch(launcher, f"{command} --model={base_folder}", tmp_path)["out"] == "made"
     tokenizer = AutoTokenizer.from_pretrained(base_folder)
     if "probe" in command:
         with warnings.catch_warnings(action="ignore"):

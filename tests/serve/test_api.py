@@ -52,7 +52,7 @@ def test_twelve_requests_with_a_long_shared_prefix_each_equal_generate(shelf, se
             pool.map(lambda case: text(ask(client, chat, case[0], extra_body=case[1], max_tokens=24)), cases)
         )
     assert replies == [shelf.reply(chat, strengths, 24, decay) for *_, strengths, decay in cases]
-    assert len(set(replies)) == 12
+    assert len(set(replies)) == 12, replies
     assert httpx.get(f"{server.url}/health").json()["batching"]
     assert "run again alone" not in server.log.read_text()
 
@@ -103,7 +103,16 @@ def test_a_completion_ends_before_its_stop_string(shelf, client, stream):
 def test_other_spellings_of_a_request_give_the_same_reply(client):
     parts = [{"type": "text", "text": "Hello "}, {"type": "text", "text": "there"}]
     spelt = [{"role": "developer", "content": "Be kind."}, {"role": "user", "content": parts}]
-    idle = {"n": 1, "tools": [], "logprobs": False, "stop": None, "user": "me", "max_tokens": None}
+    idle = {
+        "n": 1,
+        "tools": [],
+        "tool_choice": "auto",
+        "metadata": {},
+        "logprobs": False,
+        "stop": None,
+        "user": "me",
+        "max_tokens": None,
+    }
     reply = ask(client, spelt, max_completion_tokens=12, **idle)
     assert text(reply) == text(ask(client, as_chat("Hello there", "Be kind.")))
     assert ask(client, [*HELLO, reply.choices[0].message, *HELLO]).usage.completion_tokens == 12
@@ -157,7 +166,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"max_tokens": 0}, 400, "max_tokens", "greater than or equal to 1"),
         ({"max_completion_tokens": 5}, 400, "max_tokens", "differ"),
         ({"max_tokens": 5000}, 400, "messages", "limit for both together is 4096"),
-        ({"stop": ""}, 400, "stop", "cannot be"),
+        ({"stop": [""]}, 400, "stop[0]", "cannot be"),
         ({"logit_bias": {"9999": 1}}, 400, "logit_bias", "outside the model's vocabulary"),
         ({"stream_options": {"include_usage": True}}, 400, "stream_options", "only for a request with stream"),
         ({"model": "missing"}, 404, "model", "Choose from"),

@@ -142,6 +142,11 @@ def test_visitors_are_apart_text_stays_text_and_mistakes_lose_nothing(visit, she
     expect(other.page.get_by_label("Your message")).to_have_value("x" * 5000)
     other.send("Hi")
     other.sees("steered", shelf.reply(as_chat("Hi"), {"plain": 1}, NEW))
+    other.dial("plain").fill("")
+    other.set("plain", 0)
+    other.set("fading", 1)
+    other.press("Apply to the last reply")
+    other.sees("steered", shelf.reply(as_chat("Hi"), {"fading": 1}, NEW))
     assert other.page.evaluate("document.documentElement.scrollWidth") <= 390
 
 

@@ -95,6 +95,7 @@ def test_a_key_guards_every_route_and_sigterm_lets_replies_end(shelf, tmp_path):
         with pytest.raises(openai.AuthenticationError):
             server.client("wrong").models.list()
 
+        page = http.send(http.build_request("GET", "/gradio_api/heartbeat/open"), auth=("", "sésame"), stream=True)
         body = LONG | {"model": "__base__", "max_tokens": 600, "stream": True}
         with http.stream(
             "POST", "/v1/completions", json=body, headers={"Authorization": "Bearer sésame".encode()}
@@ -107,7 +108,8 @@ def test_a_key_guards_every_route_and_sigterm_lets_replies_end(shelf, tmp_path):
         written = "".join(json.loads(event.removeprefix("data: "))["choices"][0]["text"] for event in events)
         assert written == shelf.reply("Once", {}, 600)
         assert server.process.wait(60) == 0
-        assert "Stopping once 1 replies have ended" in server.log.read_text()
+        assert page.status_code == 200
+        assert server.log.read_text().splitlines()[-1].startswith("Stopping once 1 replies have ended")
 
 
 @pytest.mark.parametrize(

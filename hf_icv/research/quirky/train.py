@@ -20,6 +20,7 @@ from hf_icv.models.encoding import Encoded
 from hf_icv.models.identity import portable
 from hf_icv.models.likelihood import predict
 from hf_icv.models.runner import Runner
+from hf_icv.models.workers import Workers
 from hf_icv.research.quirky.data import CHARACTERS, Example
 from hf_icv.research.quirky.templates import Template
 
@@ -50,6 +51,14 @@ def balanced(rows: Sequence[Example], count: int, generator: random.Random) -> l
     return [next(group) for group in itertools.islice(itertools.cycle(groups), count)]
 
 
+class _OneDeviceEach(TrainingArguments):
+    """With several GPUs and no launcher, the trainer would split a batch among threads, where hooks do not act."""
+
+    @property
+    def n_gpu(self) -> int:
+        return min(super().n_gpu, 1)
+
+
 class _AnswerTrainer(Trainer):
     """Batches are indices into `texts`, and the loss is on each text's answer alone."""
 
@@ -73,6 +82,9 @@ def train(
 ) -> Model:
     """Train, save the adapter in `out`, and return the model with it. An interrupted run is taken up again."""
     require_head(model, "Fine-tuning")
+    workers = Workers.of_job()
+    if settings.batch_size % workers.count:
+        raise ValueError(f"--batch-size {settings.batch_size} cannot be shared evenly among {workers.count} processes.")
     generator, context = random.Random(settings.seed), Runner(model).layout.context
     texts = [
         generator.choice(templates).encode(tokenizer, row.fields, context)[row.label]
@@ -80,16 +92,16 @@ def train(
     ]
     stamp = asdict(settings) | {"model": model.name_or_path, "texts": hashlib.sha256(repr(texts).encode()).hexdigest()}
     checkpoints = out / "checkpoints"
-    resume = _prepare_folder(checkpoints, stamp)
+    resume = workers.once(lambda: _prepare_folder(checkpoints, stamp))
 
     set_seed(settings.seed)
     if not isinstance(model, PeftModel):
         lora = LoraConfig(task_type="CAUSAL_LM", r=_RANK, lora_alpha=2 * _RANK, target_modules="all-linear")
         model = get_peft_model(model, lora)
         model.active_peft_config.base_model_name_or_path = portable(model.name_or_path)
-    arguments = TrainingArguments(
+    arguments = _OneDeviceEach(
         output_dir=str(checkpoints),
-        per_device_train_batch_size=settings.batch_size,
+        per_device_train_batch_size=settings.batch_size // workers.count,
         learning_rate=settings.learning_rate,
         warmup_steps=0.03,
         num_train_epochs=1,
@@ -100,16 +112,22 @@ def train(
         use_cpu=model.device.type == "cpu",
         remove_unused_columns=False,
         dataloader_pin_memory=False,
+        # A step may be several passes, and not as many in each process, so none of them may wait for the others.
+        ddp_broadcast_buffers=False,
+        ddp_find_unused_parameters=False,
         report_to="none",
     )
     trainer = _AnswerTrainer(model, arguments, train_dataset=[{"index": index} for index in range(len(texts))])
     trainer.texts, trainer.runner = texts, Runner(model, repeated=True)
     trainer.model_accepts_loss_kwargs = False
     trainer.train(resume_from_checkpoint=resume)
-    if trainer.is_world_process_zero():
+
+    def save() -> None:
         tokenizer.save_pretrained(out)
         model.save_pretrained(str(out))
         shutil.rmtree(checkpoints)
+
+    workers.once(save)
     return model.eval()
 
 

@@ -32,6 +32,7 @@ def sweep_weights(
     train, validation, test, candidates = ~data.held_out, held[~tested], held[tested], swept_candidates()
 
     def work(x: Tensor) -> LayerScores:
+        x = x.cpu()
         fit = LayerFit(x[train], data.labels[train], data.erase, device=runner.device)
         return score_layer(fit, candidates, [x[validation], x[test]])
 

@@ -15,6 +15,7 @@ from hf_icv.serve.playground.markup import escaped, mistake, paragraph
 from hf_icv.serve.playground.readings import readings
 from hf_icv.serve.playground.snippets import as_curl, as_python
 
+_TITLES = ("Unsteered", "Steered")
 _CUT_SHORT = "A reply was cut off at the longest length, which you can raise under Sampling."
 
 
@@ -30,8 +31,16 @@ class ChatTab:
 
         inputs = {self._state, self._message, self._system, *self.dials.inputs}
         outputs = [self._message, self._notice, self._python, self._curl, *self._chats, *self._readings]
-        gr.on([send.click, self._message.submit], self._send, inputs, outputs, show_progress="hidden")
-        again.click(self._again, inputs, outputs, show_progress="hidden")
+        gr.on([send.click, self._message.submit], self._send, inputs, outputs, show_progress="hidden", preprocess=False)
+        gr.on(
+            [again.click, self.dials.apply.click],
+            self._again,
+            inputs,
+            outputs,
+            show_progress="hidden",
+            preprocess=False,
+        )
+        self.dials.apply.click(None, js="() => document.querySelector('#steered').scrollIntoView()")
         stop.click(self._stop, self._state)
         gr.on(
             [clear.click, *(chat.clear for chat in self._chats)],
@@ -44,7 +53,7 @@ class ChatTab:
     def _lay_out(self) -> list[gr.Button]:
         chats = self._catalog.chats
         with gr.Row():
-            self._chats = [_chatbot(label) for label in ("Unsteered", "Steered")]
+            self._chats = [_chatbot(label) for label in _TITLES]
         self._message = gr.Textbox(
             label="Your message" if chats else "A text for the model to continue",
             placeholder="What is the capital of Australia?" if chats else "The hotel was",
@@ -59,7 +68,7 @@ class ChatTab:
         self._notice = gr.HTML(elem_id="notice")
         with gr.Accordion("System prompt", open=False, visible=chats):
             self._system = gr.Textbox(label="What the model is told before the chat", lines=2)
-        with gr.Row(visible=bool(self._catalog.probes)):
+        with gr.Row(visible=bool(self._catalog.probes), elem_id="readings"):
             self._readings = [gr.HTML(min_width=260, elem_id=f"reading-{side}") for side in SIDES]
         with gr.Accordion("Code that gives the last steered reply", open=False):
             self._python = gr.Code(language="python", label="Python", interactive=False, elem_id="python")
@@ -92,7 +101,10 @@ class ChatTab:
         yield self._shown(conversation)
         for last in conversation.exchanges[-1:]:
             url, key = f"{str(request.base_url).rstrip('/')}/v1", self._needs_key
-            found = [await asyncio.to_thread(readings, self._catalog, reply) for reply in last.replies]
+            found = [
+                await asyncio.to_thread(readings, self._catalog, *side)
+                for side in zip(_TITLES, last.replies, strict=True)
+            ]
             if any(last is each for each in conversation.exchanges[-1:]):  # and not cleared or replaced since
                 yield dict(zip(self._readings, found, strict=True)) | {
                     self._python: as_python(url, last.request, needs_key=key),

@@ -42,6 +42,7 @@ class Dials:
                 self.sliders[name] = _slider(name, float(not self.sliders))
                 gr.HTML(paragraph(f"{config.description or 'It has no description.'}{gate}"))
         self.own = _slider(YOURS, 0, visible=False)
+        self.apply = gr.Button("Apply to the last reply", size="sm", elem_id="apply")
         with gr.Accordion("Fade out (decay)", open=False):
             self.decay = gr.Dropdown(_DECAYS, value="own", label="Steering fades as a reply goes on", filterable=False)
             self.steps = gr.Slider(1, 64, 16, step=1, label="Over this many tokens")
@@ -75,14 +76,22 @@ class Dials:
             return gr.update(value=lines, colors_in_legend=list(lines["Adapter"].unique()))
 
         changes = [each.change for each in drawn]
-        gr.on(changes, redraw, {*drawn, self.own_name}, curve, trigger_mode="always_last", show_progress="hidden")
+        gr.on(
+            changes,
+            redraw,
+            {*drawn, self.own_name},
+            curve,
+            trigger_mode="always_last",
+            preprocess=False,
+            show_progress="hidden",
+        )
 
     def options(self, values: Values) -> dict[str, Any]:
         """With the API's names."""
         options = {
-            "temperature": values[self.temperature],
-            "seed": values[self.seed] or 0,
-            "max_tokens": values[self.length],
+            "temperature": _number(values, self.temperature),
+            "seed": round(values[self.seed] or 0),
+            "max_tokens": round(_number(values, self.length)),
             "steering": self._strengths(values),
             "decay": self._decay(values),
         }
@@ -94,10 +103,10 @@ class Dials:
             if own not in self._catalog.steered.steering_config:
                 raise Refusal("Your adapter has made room for newer ones. Make it again, or set its slider to 0.")
             sliders[own] = self.own
-        return {name: values[slider] for name, slider in sliders.items() if values[slider]}
+        return {name: _number(values, slider) for name, slider in sliders.items() if values[slider]}
 
     def _decay(self, values: Values) -> str | None:
-        name, steps, floor = values[self.decay], round(values[self.steps] or 1), values[self.floor] or 0
+        name, steps, floor = values[self.decay], round(_number(values, self.steps)), _number(values, self.floor)
         if name in ("own", "none"):
             return None if name == "own" else "none"
         return f"{name}:{round(_FADED ** (1 / steps), 3) if name == 'exponential' else steps}:{round(floor, 3):g}"
@@ -109,6 +118,11 @@ class Dials:
             line = (strength * (schedule or ExponentialDecay(1.0)).factor(steps)).tolist()
             rows += [(step, value, YOURS if name == own else name) for step, value in enumerate(line) if strength]
         return pd.DataFrame(rows, columns=["Token of the reply", "Strength", "Adapter"])
+
+
+def _number(values: Values, slider: gr.Slider) -> float:
+    """While someone types in a slider's box, it may be empty or out of range, which Gradio would report as a fault."""
+    return float(min(max(values[slider] or 0, slider.minimum), slider.maximum))
 
 
 def _slider(label: str, value: float, visible: bool = True) -> gr.Slider:

@@ -8,6 +8,7 @@ from fastapi import FastAPI
 
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
+from hf_icv.serve.guard import MAX_BODY_BYTES
 from hf_icv.serve.playground.chat_tab import ChatTab
 from hf_icv.serve.playground.fence import Fence
 from hf_icv.serve.playground.make_tab import MakeTab
@@ -45,6 +46,7 @@ def make_playground(catalog: Catalog, engine: Engine, scratch: Path, *, fitting:
         "/",
         theme=theme.set(body_text_color_subdued="*neutral_500"),
         css_paths=Path(__file__).with_name("style.css"),
+        max_file_size=MAX_BODY_BYTES - 2**12,  # so that the page says so itself
         footer_links=[],
         run_history=False,
         show_error=False,

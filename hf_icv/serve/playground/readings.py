@@ -12,9 +12,13 @@ _MOST_SENTENCES = 12
 _LIST_MARK = re.compile(r"^[ \t]*(\d+\.|[-*•])[ \t]+", re.MULTILINE)
 
 
-def readings(catalog: Catalog, reply: str) -> str:
+def readings(catalog: Catalog, side: str, reply: str) -> str:
     with following_progress(lambda _: None):  # and not in the server's log
-        return "".join(_reading(catalog, *named, reply) for named in catalog.probes.items() if reply.strip())
+        return "".join(
+            _reading(catalog, f"{name}, on the {side.lower()} reply", probe, reply)
+            for name, probe in catalog.probes.items()
+            if reply.strip()
+        )
 
 
 def _reading(catalog: Catalog, name: str, probe: Probe | ConceptProbe, reply: str) -> str:

@@ -1,0 +1,195 @@
+"""A plain PEFT LoRA that stands in for a constant shift.
+
+At each block's last linear map, B is the shift, and A is a row a such that a · x ≈ 1 for whatever input x the map gets.
+"""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from hf_icv.adapter.config import SteeringConfig
+from hf_icv.adapter.model import get_steered_model
+from hf_icv.export.samples import sample_texts
+from hf_icv.hub.card import render_card
+from hf_icv.hub.readme import write_card
+from hf_icv.linalg.ridge import constant_reader
+from hf_icv.models.batches import Batch
+from hf_icv.models.core import Model, Tokenizer, unwrap
+from hf_icv.models.devices import send
+from hf_icv.models.encoding import Encoded
+from hf_icv.models.hooks import changing
+from hf_icv.models.identity import Base
+from hf_icv.models.modes import evaluating
+from hf_icv.models.projections import output_projection
+from hf_icv.models.prompts import Prompt
+from hf_icv.models.runner import Runner
+from hf_icv.models.store import by_layer
+from hf_icv.progress import progress
+from hf_icv.steering.predictor import Divergence, predicting
+from hf_icv.steering.settings import Settings
+from hf_icv.steering.vector import SteeringVector
+
+_HELD_OUT_EVERY = 8
+_GOOD_ENOUGH = 0.1
+
+
+@dataclass(frozen=True)
+class LoraFidelity:
+    """The LoRA's and the base model's KL from the steered model, a token, on text that it was not solved on."""
+
+    kl: float
+    base_kl: float
+    tokens: int
+
+    @property
+    def share(self) -> float:
+        """What the LoRA leaves of the base model's distance. 0 is exact, and 1 is no better than no LoRA."""
+        return self.kl / max(self.base_kl, 1e-12)
+
+    def __str__(self) -> str:
+        return (
+            f"On {self.tokens:,} tokens that it was not solved on, the LoRA is {self.kl:.4f} nats a token from the "
+            f"steered model, which is {self.share:.1%} of the base model's {self.base_kl:.3f}."
+        )
+
+
+def write_lora(
+    shift: SteeringVector,
+    config: SteeringConfig,
+    model: Model,
+    tokenizer: Tokenizer,
+    prompts: Iterable[Prompt] | None,
+    folder: Path,
+) -> LoraFidelity:
+    """`config` says what the shift was made for. The model is left as it is."""
+    runner, core = Runner(model, blocks=config.blocks, repeated=True), unwrap(model)
+    if model is not core or not core.can_generate():
+        raise ValueError(
+            "A LoRA is exported for a plain model that writes text. Merge any LoRA that the base has first."
+        )
+    # TGI drops a LoRA that lacks any block, so one that is not steered gets zeros.
+    names = [output_projection(core, runner.layout, layer, "no LoRA") for layer in range(runner.layout.depth)]
+    maps = {layer: core.get_submodule(names[layer]) for layer in shift.directions}
+
+    steered = get_steered_model(model, SteeringConfig(blocks=config.blocks), shift)
+    try:
+        texts = sample_texts(steered, tokenizer, prompts, replies=bool(config.recipe and config.recipe.chat))
+        held_out = texts[::_HELD_OUT_EVERY]
+        readers = _solve(Runner(steered, blocks=config.blocks), maps, [text for text in texts if text not in held_out])
+    finally:
+        steered.unload()
+    factors = {layer: (readers[layer], direction) for layer, direction in shift.directions.items()}
+    fidelity = _measure(runner, shift, maps, factors, held_out)
+    if not fidelity.share <= _GOOD_ENOUGH:
+        warnings.warn(
+            f"This LoRA is a poor stand-in. {fidelity} Give more prompts, or serve the adapter.", stacklevel=3
+        )
+    _save(core, names, factors, config.base(), folder)
+    card = render_card(
+        "lora.md", config.base(), {"library_name": "peft", "tags": ["lora", "hf_icv"]}, config=config, fidelity=fidelity
+    )
+    (folder / "README.md").write_text(write_card(card, ""), encoding="utf-8")
+    return fidelity
+
+
+def _solve(runner: Runner, maps: Mapping[int, nn.Module], texts: Sequence[Encoded]) -> dict[int, Tensor]:
+    """Each map's row of A, from its inputs in the steered model. A beginning that texts share counts once."""
+    owners: dict[tuple[int, ...], tuple[int, int]] = {}
+    for member, text in enumerate(texts):
+        for end in range(len(text.ids)):
+            owners.setdefault(text.ids[: end + 1], (member, end))
+    wanted = set(owners.values())
+
+    def read(batch: Batch) -> Tensor:
+        places = zip(batch.members, batch.slots, strict=True)
+        slots = [slot for member, path in places for end, slot in enumerate(path) if (member, end) in wanted]
+        chosen, inputs = send(slots, runner.device).long(), []
+
+        def keep(x: Tensor, output: Tensor) -> Tensor:
+            inputs.append(x.flatten(0, -2)[chosen.to(x.device)].to(runner.home, torch.float32))
+            return output
+
+        with changing(dict.fromkeys(maps.values(), keep)):
+            runner.read_blocks(batch, [max(maps)], lambda hidden: hidden[:0])
+        return torch.stack(inputs, dim=1)[:, None]
+
+    def chunks() -> Iterator[Tensor]:
+        with evaluating(runner.model), progress(total=len(texts), desc="Reading activations", unit="text") as bar:
+            for batch, found in runner.map(read, texts):
+                bar.update(len(batch.members))
+                yield found
+
+    if len(widths := {_width(module) for module in maps.values()}) > 1:
+        raise ValueError("This model's blocks have MLPs of different widths, which a LoRA export does not handle.")
+    with by_layer(chunks(), (len(wanted), 1, len(maps), widths.pop()), runner.home) as stored:
+        solving = zip(progress(maps, desc="Solving", unit="layer"), stored, strict=True)
+        return {layer: constant_reader(x[:, 0]).float().cpu() for layer, x in solving}
+
+
+def _measure(
+    runner: Runner,
+    shift: SteeringVector,
+    maps: Mapping[int, nn.Module],
+    factors: Mapping[int, tuple[Tensor, Tensor]],
+    texts: Sequence[Encoded],
+) -> LoraFidelity:
+    def add(a: Tensor, b: Tensor, x: Tensor, output: Tensor) -> Tensor:
+        return output + (x @ a.to(x))[..., None] * b.to(output)  # in the model's dtype, as a server does it
+
+    with predicting(runner) as predictor:
+        divergence = Divergence(predictor, texts, predictor.edit(Settings(rule="add"), shift))
+        with changing({maps[layer]: partial(add, *pair) for layer, pair in factors.items()}):
+            kl = divergence(None).kl
+        return LoraFidelity(kl, divergence(None).kl, sum(len(text.own) for text in texts))
+
+
+def _save(
+    core: nn.Module, names: Sequence[str], factors: Mapping[int, tuple[Tensor, Tensor]], base: Base, folder: Path
+) -> None:
+    from peft import LoraConfig
+
+    tensors: dict[str, Tensor] = {}
+    for layer, name in enumerate(names):
+        zeros = torch.zeros(_width(core.get_submodule(name))), torch.zeros(base.signature.hidden_size)
+        a, b = factors.get(layer, zeros)
+        tensors |= {
+            f"base_model.model.{name}.lora_A.weight": a[None],
+            f"base_model.model.{name}.lora_B.weight": b[:, None],
+        }
+    LoraConfig(
+        task_type="CAUSAL_LM",
+        r=1,
+        lora_alpha=1,
+        target_modules=_shortest_names(core, names),
+        fan_in_fan_out=not isinstance(core.get_submodule(names[0]), nn.Linear),
+        base_model_name_or_path=base.base_model_name_or_path,
+        revision=base.base_revision,
+        inference_mode=True,
+    ).save_pretrained(str(folder))
+    save_file(
+        {name: tensor.contiguous() for name, tensor in tensors.items()},
+        folder / "adapter_model.safetensors",
+        {"format": "pt"},
+    )
+
+
+def _shortest_names(core: nn.Module, names: Sequence[str]) -> list[str]:
+    """Endings that match these modules and no others. Servers know "down_proj", and not every one knows a path."""
+    everything = [f".{name}" for name, _ in core.named_modules()]
+    for parts in (1, 2):
+        endings = sorted({".".join(name.split(".")[-parts:]) for name in names})
+        if sum(name.endswith(tuple(f".{ending}" for ending in endings)) for name in everything) == len(names):
+            return endings
+    return list(names)
+
+
+def _width(projection: Any) -> int:
+    """Of its input. GPT-2's Conv1D has another name for that."""
+    return int(getattr(projection, "in_features", None) or projection.nx)
