@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests run two at a time, which is faster with one thread each.
 TEST_ENV := OMP_NUM_THREADS=1
 
-.PHONY: demo playground test lint
+.PHONY: demo playground test test-lowest lint
 
 demo: .venv/.runtime
 	$(BIN)/python examples/quickstart.py
@@ -13,6 +13,9 @@ playground: .venv/.serve
 
 test: .venv/.dev
 	$(TEST_ENV) $(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-lowest: .venv-lowest/.dev
+	$(TEST_ENV) .venv-lowest/bin/python -m pytest -n 2 $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -33,6 +36,11 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[data,gguf,plot,serve,dev]"
+	touch $@
+
+.venv-lowest/.dev: pyproject.toml constraints-lowest.txt
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/python -m pip install --quiet --constraint constraints-lowest.txt --editable ".[data,gguf,plot,serve,dev]"
 	touch $@
 
 # The libraries that the benchmarks compare with. Their pins are stale, so they go in a folder of their own,

@@ -20,12 +20,16 @@ def padded(tokenizer: Any) -> Any:
     return tokenizer
 
 
-def repeng(model: Any, tokenizer: Any, pairs: list[tuple[str, str]]) -> ControlVector:
-    return ControlVector.train(model, tokenizer, [DatasetEntry(target, source) for source, target in pairs])
+def repeng(model: Any, tokenizer: Any, pairs: list[tuple[str, str]], batch_size: int = 32) -> ControlVector:
+    return ControlVector.train(
+        model, tokenizer, [DatasetEntry(target, source) for source, target in pairs], batch_size=batch_size
+    )
 
 
-def steering_vectors(model: Any, tokenizer: Any, pairs: list[tuple[str, str]]) -> Any:
-    return train_steering_vector(model, tokenizer, [(target, source) for source, target in pairs], batch_size=32)
+def steering_vectors(model: Any, tokenizer: Any, pairs: list[tuple[str, str]], batch_size: int = 32) -> Any:
+    return train_steering_vector(
+        model, tokenizer, [(target, source) for source, target in pairs], batch_size=batch_size
+    )
 
 
 def fit_both(model: Any, tokenizer: Any, pairs: list[tuple[str, str]]) -> dict[str, SteeringVector]:

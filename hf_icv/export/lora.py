@@ -78,7 +78,7 @@ def write_lora(
     names = [output_projection(core, runner.layout, layer, "no LoRA") for layer in range(runner.layout.depth)]
     maps = {layer: core.get_submodule(names[layer]) for layer in shift.directions}
 
-    steered = get_steered_model(model, SteeringConfig(blocks=config.blocks), shift)
+    steered = get_steered_model(model, SteeringConfig(rule="add", blocks=config.blocks), shift)
     try:
         texts = sample_texts(steered, tokenizer, prompts, replies=bool(config.recipe and config.recipe.chat))
         held_out = texts[::_HELD_OUT_EVERY]

@@ -37,7 +37,9 @@ def test_peft_alone_comes_close_to_the_adapter(tmp_path, tokenizer, kind, change
     def base():
         return with_a_steady_neuron(make_model(kind, **changes))
 
-    steered = SteeredModelForCausalLM(base(), SteeringConfig(2, description="<b>Odd</b>"), make_vector(layers=[0, 2]))
+    steered = SteeredModelForCausalLM(
+        base(), SteeringConfig(2, rule="add", description="<b>Odd</b>"), make_vector(layers=[0, 2])
+    )
     fidelity = export_adapter(steered, tmp_path / "lora", format="lora", tokenizer=tokenizer, prompts=PROMPTS)
     lora, ids = PeftModel.from_pretrained(base(), tmp_path / "lora"), torch.arange(10, 90).view(2, 40)
     assert kl(steered, lora, ids) < 0.02 * kl(steered, base(), ids)
@@ -52,7 +54,7 @@ def test_peft_alone_comes_close_to_the_adapter(tmp_path, tokenizer, kind, change
 
 
 def test_the_command_exports_a_saved_adapter_and_warns_of_a_poor_one(tmp_path, saved_model, capsys):
-    steer(saved_model).save_pretrained(tmp_path / "a")
+    steer(saved_model, rule="add").save_pretrained(tmp_path / "a")
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS[:8]))
     with pytest.raises(SystemExit) as stopped:
         main(f"export {tmp_path}/a --format lora --out {tmp_path}/lora --prompts {tmp_path}/prompts.txt --json".split())
@@ -72,7 +74,7 @@ def test_the_command_exports_a_saved_adapter_and_warns_of_a_poor_one(tmp_path, s
     ],
 )
 def test_what_no_lora_can_stand_in_for_is_refused(tmp_path, kind, settings, options, cause):
-    steered = steer(make_model(kind, head_dim=8), **settings)
+    steered = steer(make_model(kind, head_dim=8), rule="add", **settings)
     with pytest.raises(ValueError, match=cause):
         export_adapter(steered, tmp_path / "lora", format="lora", tokenizer=make_tokenizer(), **options)
     assert list(tmp_path.iterdir()) == []

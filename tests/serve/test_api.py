@@ -38,7 +38,7 @@ def test_twelve_requests_with_a_long_shared_prefix_each_equal_generate(shelf, se
         ("fading", {}, {"fading": 1}, None),
         ("plain", {"steering": -1}, {"plain": -1}, None),
         ("plain", {"steering": 0.5, "decay": "step:3"}, {"plain": 0.5}, StepDecay(3)),
-        ("fading", {"decay": "none"}, {"fading": 1}, ExponentialDecay(1)),
+        ("fading", {"steering": 0.3, "decay": "none"}, {"fading": 0.3}, ExponentialDecay(1)),
         ("fading", {"steering": 2, "decay": "cosine:8:0.2"}, {"fading": 2}, CosineDecay(8, 0.2)),
         ("plain", {"decay": "exponential:0.7"}, {"plain": 1}, ExponentialDecay(0.7)),
         ("plain", {"steering": {"plain": 1, "fading": 0.5}}, {"plain": 1, "fading": 0.5}, None),

@@ -132,6 +132,9 @@ class _Literals(TorchFunctionMode):
 
 @contextmanager
 def attached():
-    generators = mock.patch("torch.Generator", lambda device=None, kind=torch.Generator: kind())
+    # It has no random numbers of its own.
+    generators = mock.patch(
+        "torch.Generator", type("Generator", (), {"__new__": lambda *_, **__: torch._C.Generator()})
+    )
     with generators, _Literals(), _Factories(), torch.autograd.set_multithreading_enabled(False):
         yield DEVICE

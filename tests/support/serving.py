@@ -18,7 +18,7 @@ from tests.support.tiny import LABELS, STATEMENTS, make_model, make_tokenizer, m
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"> **bold** ${7*7} {{7}} $x^2$"
 ADAPTERS = {
-    "plain": SteeringConfig(description=MARKUP),
+    "plain": SteeringConfig(rule="add", description=MARKUP),
     "fading": SteeringConfig(rule="norm", decay=LinearDecay(6)),
     "gated": SteeringConfig(),
 }
