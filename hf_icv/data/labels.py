@@ -29,7 +29,7 @@ SPELLINGS = "1/0, true/false, yes/no, supports/refutes or correct/incorrect"
 
 def spelling(cell: Any) -> str:
     """The same for 1, 1.0, "1,0" and +1, and in any case."""
-    text = unicodedata.normalize("NFKC", str(cell)).strip().casefold().replace("_", " ")
+    text = unicodedata.normalize("NFKC", str(cell)).strip().rstrip(".!").casefold().replace("_", " ")
     number = re.fullmatch(r"\+?(-?[01])([.,]0+)?(e[+-]?0+)?", text)
     return number[1] if number else text
 

@@ -11,7 +11,7 @@ MAX_FILE_BYTES = 256 * 2**20
 MAX_FIELD_CHARACTERS = 1_000_000
 MAX_ROWS = 5_000_000
 
-_NARROW, _WIDE = ["utf_8", "utf_16", "cp1252"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_NARROW, _WIDE = ["utf_8", "utf_16", "utf_32", "cp1252"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _CURE = "save it as UTF-8, or name its encoding with --encoding (encoding= in Python)"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
@@ -60,8 +60,9 @@ def _decode(path: Path, encoding: str) -> str:
 def _detect(path: Path) -> str:
     """However odd the text looks, Unicode comes before Windows-1252, which makes something of nearly any bytes."""
     data = path.read_bytes()
+    encodings = _WIDE if data.count(0) > len(data) / 8 else _NARROW  # those that need no byte order mark differ
     readings = charset_normalizer.from_bytes(
-        data, cp_isolation=_WIDE if b"\0" in data else _NARROW, threshold=math.inf, preemptive_behaviour=False
+        data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False
     )
     reading = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
     if reading is None:

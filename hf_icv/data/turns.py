@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import reprlib
+import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import takewhile
@@ -108,7 +109,7 @@ def _is_message(item: Any) -> bool:
 
 
 def _role(message: Mapping[str, Any]) -> str:
-    role: str = _first(message, shapes.ROLE_KEYS).lower()
+    role = unicodedata.normalize("NFKC", _first(message, shapes.ROLE_KEYS)).strip(" .:").lower()
     return shapes.ROLES.get(role, role)
 
 

@@ -178,6 +178,7 @@ def test_preference_data_in_trls_forms(tmp_path, record, expected, suffix):
         ("a.csv", CLEAN + CLEAN, "line 5: the header appears again"),
         ("a.csv", "Oh, no.;Yes.\n", "splits into columns at ',' and at ';'"),
         ("a.csv", "", "has no rows"),
+        ("a.csv", "source,target\nab\0,c\n", "holds NUL bytes"),
         ("a.csv", "source,target\n", "a header and no rows"),
         ("a.csv", CLEAN.encode() + b"caf\xe9,b\n", "not text in UTF-8, UTF-16 or Windows-1252.*--encoding"),
         ("a.txt", "One, two.\nThree.\n", "--sources and --targets"),

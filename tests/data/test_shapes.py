@@ -75,6 +75,7 @@ def test_each_known_pair_of_names_keeps_its_prompt_whether_named_or_not(file, sh
         ({"history": '[["A?", "B."]]', "prompt": "Hi?"}, {}, [*EARLIER, HI]),
         ({"history": "[]", "prompt": "Hi?"}, {}, "Hi?"),
         ({"messages": [HI, GOOD]}, {}, [HI]),
+        ({"messages": [{"from": " Human:", "value": "Hi?"}]}, {}, [HI]),
         ({"prompt": "Hi?", "messages": [HI, GOOD], "chosen": [HI, GOOD], "rejected": [HI, BAD]}, {}, [HI]),
         ({"system": "Be kind.", "chosen": [HI, GOOD], "rejected": [HI, BAD]}, {}, [SYSTEM, HI]),
         ({"prompt": "Hi?", "chosen": [GOOD], "rejected": BAD}, {}, "Hi?"),
@@ -196,7 +197,8 @@ def test_a_markdown_table_as_a_chat_writes_it(file):
 
 
 @pytest.mark.parametrize(
-    ("true", "false"), [("SUPPORTS", "REFUTES"), ("Correct", "incorrect"), ("T", "F"), ("+1", "-1"), ("✓", "✗")]
+    ("true", "false"),
+    [("SUPPORTS", "REFUTES"), ("Correct", "incorrect"), ("T", "F"), ("True.", "No!"), ("+1", "-1"), ("✓", "✗")],
 )
 def test_labels_in_other_words(file, true, false):
     for header, name in (("claim,label\n", "a.csv"), ("", "a.csv")):

@@ -15,6 +15,7 @@ import typer
 
 import hf_icv
 from hf_icv.cli.app import app
+from hf_icv.export.lora import LoraFidelity
 from hf_icv.fitting.dose import DoseCurve
 from hf_icv.fitting.fitted import Recipe
 from hf_icv.linalg.leace import Eraser
@@ -28,7 +29,7 @@ from hf_icv.reports.report import Estimate, Report, Result, Sample
 from tests.support.hub import ROOT
 
 PAGE = (ROOT / "docs/reference.md").read_text()
-RETURNED = (DoseCurve, Recipe, Signature, Report, Result, Estimate, Sample)
+RETURNED = (LoraFidelity, DoseCurve, Recipe, Signature, Report, Result, Estimate, Sample)
 RETURNED_BY_PROBES = (Assessment, Validation, Figures, Template, Weights, Eraser)
 EXPORTED = {name: getattr(hf_icv, name) for name in hf_icv.__all__}
 PUBLIC = EXPORTED | {kind.__name__: kind for kind in (*RETURNED, *RETURNED_BY_PROBES)}
