@@ -42,7 +42,7 @@ from hf_icv.steering.vector import SteeringVector
 _BASE_SETTINGS = ("config", "generation_config")
 _MISPLACED = ("steering_strength", *SETTING_NAMES)
 # What transformers' loaders pass along about the adapter's own repo.
-_LOADER_KEYWORDS = ("_from_pipeline", "adapter_kwargs", "code_revision", "proxies")
+_LOADER_KEYWORDS = ("_from_auto", "_from_pipeline", "adapter_kwargs", "code_revision", "proxies")
 
 
 class SteeredBase(AdapterVerbs):
@@ -225,10 +225,10 @@ class SteeredBase(AdapterVerbs):
             raise TypeError("Call from_pretrained(id) to load the base model too, or from_pretrained(model, id).")
         for keyword in _LOADER_KEYWORDS:
             kwargs.pop(keyword, None)
-        head, from_auto = kwargs.pop("_head", None), kwargs.pop("_from_auto", False)
+        head = kwargs.pop("_head", None)  # which an Auto class gives
         source = Source(name, **take_hub_options(kwargs))
         stored, vector = read_adapter(source)
-        if config is not None and from_auto and config.was_read_from(source.name):
+        if config is not None and head is not None and config.was_read_from(source.name):
             config = config.carried_onto(stored)
         else:
             config = stored if config is None else config.bound_to(stored.base())

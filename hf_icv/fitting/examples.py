@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hf_icv.fitting.demonstrations import Demonstrations, Unpaired, are_replies, check_prompts
-from hf_icv.models.chat import is_templated
+from hf_icv.models.chat import has_chat_template, is_templated
 from hf_icv.models.core import Tokenizer
 from hf_icv.models.encoding import Encoded, Reply, plain_texts
 from hf_icv.models.layout import Layout
@@ -46,13 +46,9 @@ def encode_examples(
     if isinstance(given, Unpaired):
         plain = [(text, lead_in) for text in (*given.sources, *given.targets)]
     else:
-        befores = (pair.prompt or lead_in for pair in given)
-        plain = [
-            (text, before)
-            for pair, before in zip(given, befores, strict=True)
-            if isinstance(before, str | None)
-            for text in pair[1:]
-        ]
+        # A chat's text is known only once its template is rendered.
+        bare = given if not has_chat_template(tokenizer) else [pair for pair in given if pair.prompt is None]
+        plain = [(text, str(pair.prompt) if pair.prompt else lead_in) for pair in bare for text in pair[1:]]
     with tokenized_ahead(tokenizer, (part for each in plain for part in plain_texts(tokenizer, *each)), special=True):
         return _encode_examples(tokenizer, given, layout, lead_in, closed)
 

@@ -1,6 +1,7 @@
 """Tell which positions a forward pass covers, from its arguments."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -64,7 +65,8 @@ def _reports_positions(model: Model, task: Task, use_cache: bool) -> bool:
 
     def record(args: Any, kwargs: Any) -> None:
         if (inputs := task.tokens_of(args, kwargs)) is not None:
-            ends.append(int(positions_of(inputs, args, kwargs)[0, -1]))
+            with suppress(ValueError):  # a cache of recurrent states may refuse to tell its length
+                ends.append(int(positions_of(inputs, args, kwargs)[0, -1]))
 
     ids = torch.ones(1, 3, dtype=torch.long, device=input_device(model))
     prompt = task.prompt_inputs(ids, torch.ones_like(ids))

@@ -19,6 +19,9 @@ def test_each_pair_is_checked_once_and_tokenized_once(model, monkeypatch, method
     )
     SteeredModelForCausalLM.from_demonstrations(model, tokenizer, iter(pairs), method=method)
 
+    calls = [[given] if isinstance(given, str) else given for given in tokenized]
     texts = [text for _, *both in pairs for text in both]
     assert checked == pairs
-    assert Counter(text for text in texts for call in tokenized if call.endswith(text)) == Counter(texts)
+    assert Counter(text for text in texts for call in calls for each in call if each.endswith(text)) == Counter(texts)
+    if prompt is None:
+        assert sum(any(each.endswith("#") for each in call) for call in calls) == 1
