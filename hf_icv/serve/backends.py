@@ -74,9 +74,10 @@ class Batched:
         try:
             self._check(steered)
         except BaseException:
-            self.close()
+            self._manager.stop(hard_stop=True)
             raise
-        threading.Thread(target=self._watch, daemon=True).start()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher.start()
 
     @property
     def running(self) -> bool:
@@ -94,6 +95,7 @@ class Batched:
 
     def close(self) -> None:
         self._manager.stop(hard_stop=True)
+        self._watcher.join()  # or it may free the cache while Python exits, which aborts the process
 
     def _cancel(self, name: str) -> None:
         self._writers.pop(name, None)

@@ -17,7 +17,9 @@ VARIED = [
 
 
 @pytest.mark.parametrize("model_type", VARIED)
-def test_fitting_steering_and_probing_are_right(model_type):
+def test_fitting_steering_and_probing_are_right(model_type, request):
+    if model_type == "mamba" and transformers.__version__.startswith("5.24."):
+        request.applymarker(pytest.mark.xfail(reason="its cache tells no length there", raises=ValueError, strict=True))
     zoo.check(zoo.build(model_type))
 
 
