@@ -22,4 +22,7 @@ def test_links_lead_somewhere():
             assert path.exists(), (page, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
+                assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], (
+                    page,
+                    anchor,
+                )

@@ -62,6 +62,7 @@ def concept(model, long):
 
 
 def on_the_stand_in():
+    """Prints each fit's waits. A concept probe waits for each text, and the others for nothing that grows."""
     from tests.support import accelerator
 
     warnings.simplefilter("ignore")
