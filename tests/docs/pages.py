@@ -17,12 +17,11 @@ from transformers import AutoModelForSequenceClassification
 from hf_icv.cli.app import main
 from hf_icv.fitting import practice, preference
 from tests.support.hub import ROOT, Hub
-from tests.support.kinds import make_llava, make_t5, saved
 from tests.support.tiny import make_model, make_tokenizer
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-OTHER_KINDS = {"google/flan-t5-base": make_t5, "HuggingFaceTB/SmolVLM-256M-Instruct": make_llava}
+OTHER_KINDS = {"google/flan-t5-base": "make_t5", "HuggingFaceTB/SmolVLM-256M-Instruct": "make_llava"}
 
 
 def follow(*pages):
@@ -60,8 +59,11 @@ def run_pages(pages, scratch):
             for repo_id in ids:
                 hub.host(repo_id, scratch / "hosted")
         for repo_id, make in OTHER_KINDS.items():
-            saved(scratch / repo_id, *make())
-            hub.host(repo_id, scratch / repo_id)
+            if any(repo_id in (ROOT / page).read_text() for page in pages):
+                from tests.support import kinds  # which needs Pillow, and the wheel is checked without it
+
+                kinds.saved(scratch / repo_id, *getattr(kinds, make)())
+                hub.host(repo_id, scratch / repo_id)
         try:
             return hub.run(follow, *pages, home=scratch / "home").stdout
         finally:
