@@ -1,5 +1,7 @@
 """Share work among the processes of an `accelerate launch` or `torchrun` job."""
 
+import atexit
+import gc
 import hashlib
 import os
 from collections.abc import Callable, Sequence
@@ -35,6 +37,7 @@ class Workers:
         if world not in _groups:
             # What is exchanged is on the CPU, and a group of our own stays out of a training loop's traffic.
             _groups[world] = distributed.new_group(backend="gloo")
+            atexit.register(_leave, world)
         return cls(distributed.get_rank(), distributed.get_world_size(), _groups[world])
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
@@ -105,6 +108,15 @@ def is_helper() -> bool:
     It asks no other process, so that saving under `if accelerator.is_main_process` cannot hang.
     """
     return _started() and distributed.group.WORLD in _groups and distributed.get_rank() != 0
+
+
+def _leave(world: Any) -> None:
+    """A group's thread that frees its last tensors while Python shuts down aborts the process, so end it first."""
+    group = _groups.pop(world)
+    if _started() and distributed.group.WORLD is world:
+        distributed.destroy_process_group(group)
+    del group
+    gc.collect()
 
 
 def _started() -> bool:
