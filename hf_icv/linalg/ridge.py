@@ -22,7 +22,7 @@ def fit_ridge(rows: Tensor, targets: Tensor, penalty: float) -> tuple[Tensor, Te
 def discriminant(gap: Tensor, rows: Tensor, shrinkage: float) -> Tensor:
     """The unit vector along (Σ + shrinkage · mean variance · Id)⁻¹ gap, where Σ is the covariance of `rows` [n, d]."""
     rows = rows - rows.mean(dim=0)
-    penalty = max(shrinkage * float(rows.square().sum()) / rows.shape[1], 1e-12)
+    penalty = (shrinkage * rows.square().sum() / rows.shape[1]).clamp_min(1e-12)
     return torch.nn.functional.normalize(_solve(rows, gap[:, None], penalty)[:, 0], dim=0)
 
 
@@ -37,7 +37,7 @@ def constant_reader(rows: Tensor, shrinkage: float = 0.01) -> Tensor:
     return rows.T @ _solve(rows.T, rows.new_ones(len(rows), 1), shrinkage * len(rows))[:, 0] / scale
 
 
-def _solve(rows: Tensor, columns: Tensor, penalty: float) -> Tensor:
+def _solve(rows: Tensor, columns: Tensor, penalty: float | Tensor) -> Tensor:
     """(XᵀX + penalty · Id)⁻¹ columns, through the smaller of XᵀX and XXᵀ."""
     few = len(rows) < rows.shape[1]
     gram = rows @ rows.T if few else rows.T @ rows

@@ -85,7 +85,11 @@ def _capture_chunk(runner: Runner, texts: Sequence[Encoded], layers: Sequence[in
 def map_tokens(
     runner: Runner, texts: Sequence[tuple[int, ...]], layers: Sequence[int], reduce: Callable[[int, Tensor], Tensor]
 ) -> Iterator[Tensor]:
-    """For each text in turn, `reduce(layer, hidden)` of its float32 [tokens, hidden], stacked by layer on the CPU."""
+    """For each text in turn, `reduce(layer, hidden)` of its float32 [tokens, hidden], stacked by layer.
+
+    As in `capture`, the results are on `runner.home`, and those that are not finite raise after the last.
+    """
+    finite = torch.ones(len(layers), dtype=torch.bool, device=runner.home)
 
     def read(batch: Batch) -> list[Tensor]:
         order, found, paths = iter(layers), [], [send(path, runner.device).long() for path in batch.slots]
@@ -105,9 +109,10 @@ def map_tokens(
             for batch, reduced in runner.map(read, chunk):
                 results |= dict(zip(batch.members, reduced, strict=True))
         for index in range(len(chunk)):
-            result = results.pop(index).cpu()
-            check_finite(result.flatten(1)[None], layers, runner.dtype)
+            result = results.pop(index).to(runner.home)
+            finite &= result.flatten(1).isfinite().all(dim=1)
             yield result
+    _refuse_non_finite(finite, layers, runner.dtype)
 
 
 def check_finite(pooled: Tensor, layers: Sequence[int], dtype: torch.dtype) -> None:

@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 from hf_icv.linalg.ridge import discriminant
 from hf_icv.models.chat import check_template_kwargs, has_chat_template, showable, text_tokenizer
 from hf_icv.models.core import Model, Tokenizer, warn_if_steered
+from hf_icv.models.devices import send
 from hf_icv.models.encoding import encode_chat
 from hf_icv.models.identity import describe
 from hf_icv.models.prompts import Prompt, as_turns, question_of
@@ -98,13 +99,13 @@ def fit_concept_probe(
     found = read_tokens(
         runner, texts_to_score, lead, candidates, lambda layer, h: along(h, directions[layer]).amax(dim=0)
     )
-    peaks = torch.stack(list(_progress(found, len(texts_to_score)))).double()  # [texts, layers, folds + 1]
+    peaks = torch.stack(list(_progress(found, len(texts_to_score)))).cpu().double()  # [texts, layers, folds + 1]
 
     readouts, unseen, log_odds, count = {}, {}, {}, len(readings.texts)
     for place, layer in enumerate(candidates):
         scores = peaks[range(count), place, readings.folds]
         slope, intercept = platt(scores, readings.labels)
-        gap, scorer = gaps[layer], directions[layer][:, -1].contiguous()
+        gap, scorer = gaps[layer].cpu(), directions[layer][:, -1].cpu().contiguous()
         readouts[layer] = Readout(normalize(gap, dim=0), scorer, 0.0, float(gap.norm()), slope, intercept)
         unseen[layer], log_odds[layer] = slope * scores + intercept, slope * peaks[count:, place, -1] + intercept
     stored = StoredConcept(
@@ -155,20 +156,24 @@ def _directions(
 
     def summarise(layer: int, hidden: Tensor) -> Tensor:
         """The mean without a first token, which may be outsize. Then the mean and a sample of tokens at length 1."""
-        unit, sample = normalize(hidden, dim=-1), torch.linspace(0, len(hidden) - 1, _SAMPLED).round().long()
+        unit = normalize(hidden, dim=-1)
+        sample = send(torch.linspace(0, len(hidden) - 1, _SAMPLED).round().long(), hidden.device)
         return torch.stack([hidden[len(hidden) > 1 :].mean(dim=0), unit.mean(dim=0), *unit[sample]])
 
+    def where(mask: Tensor) -> Tensor:
+        return send(mask.nonzero()[:, 0], runner.home)  # indexing by a mask would wait for the device
+
     def gap(rows: Tensor, kept: Tensor) -> Tensor:
-        return rows[kept & has_it].mean(dim=0) - rows[kept & ~has_it].mean(dim=0)
+        return rows[where(kept & has_it)].mean(dim=0) - rows[where(kept & ~has_it)].mean(dim=0)
 
     count, has_it = len(readings.texts), readings.labels == 1
     found = _progress(read_tokens(runner, readings.texts, lead, layers, summarise), count)
     shape = (count, 2 + _SAMPLED, len(layers), runner.layout.width)
     parts, directions, gaps = [readings.folds != fold for fold in range(_FOLDS + 1)], {}, {}
-    with by_layer((summary.transpose(0, 1)[None] for summary in found), shape) as stored:
+    with by_layer((summary.transpose(0, 1)[None] for summary in found), shape, runner.home) as stored:
         for layer, x in zip(progress(layers, desc="Fitting layers", unit="layer"), stored, strict=True):
             # Away from whatever varies in texts without the concept, since one high token among them is an alarm.
-            each = (discriminant(gap(x[:, 1], p), x[p & ~has_it, 2:].flatten(0, 1), _SHRINKAGE) for p in parts)
+            each = (discriminant(gap(x[:, 1], p), x[where(p & ~has_it), 2:].flatten(0, 1), _SHRINKAGE) for p in parts)
             directions[layer], gaps[layer] = torch.stack(list(each), dim=1), gap(x[:, 0], parts[-1])
     return directions, gaps
 

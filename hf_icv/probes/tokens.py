@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 from hf_icv.models.capture import map_tokens
 from hf_icv.models.chat import render_chat
 from hf_icv.models.core import Tokenizer
+from hf_icv.models.devices import send
 from hf_icv.models.encoding import check_fits, encode_chat, encode_whole
 from hf_icv.models.layout import Layout
 from hf_icv.models.prompts import Prompt, is_messages
@@ -78,9 +79,13 @@ class Detector:
     lead: int | None
 
     def tokens(self, runner: Runner, texts: Sequence[tuple[int, ...]]) -> list[Tensor]:
-        """The probabilities [tokens] of each text."""
-        found = read_tokens(runner, texts, self.lead, [self.layer], lambda _, hidden: along(hidden, self.scorer))
-        return [(projections[0] + self.intercept).sigmoid() for projections in found]
+        """The probabilities [tokens] of each text, on the CPU."""
+        scorer = send(self.scorer, runner.device)
+        found = list(read_tokens(runner, texts, self.lead, [self.layer], lambda _, hidden: along(hidden, scorer)))
+        if not found:
+            return []
+        probabilities = (torch.cat(found, dim=1)[0] + self.intercept).sigmoid().cpu()
+        return list(probabilities.split([projections.shape[1] for projections in found]))
 
     def peaks(self, runner: Runner, texts: Sequence[tuple[int, ...]]) -> Tensor:
         """[texts]: the highest of each one's tokens."""

@@ -55,14 +55,13 @@ def practised(model, long, imitation=practice.Imitation):
 
 
 def concept(model, long):
-    found = fit_concept_probe(
-        model, make_tokenizer(), *texts_and_labels(20), name="digits", batch_size=4 if long else 16
-    )
-    return found.score(model, make_tokenizer(), ["a7777.", "abc."], layer=1)
+    texts, labels = texts_and_labels(30 if long else 20)
+    found = fit_concept_probe(model, make_tokenizer(), texts, labels, name="digits", batch_size=4 if long else 16)
+    return found.score(model, make_tokenizer(), texts, layer=1)
 
 
 def on_the_stand_in():
-    """Prints each fit's waits. A concept probe waits for each text, and the others for nothing that grows."""
+    """Prints each fit's waits."""
     from tests.support import accelerator
 
     warnings.simplefilter("ignore")
@@ -77,4 +76,4 @@ def on_the_stand_in():
                 ours.append({place: count for place, count in accelerator.waits.items() if place.startswith("hf_icv")})
         print(name, sum(ours[2].values()), ours[2])
         assert_close(found, fit(make_model(), True), 1e-3)
-        assert ours[1] == ours[2] != {}, (name, ours)  # more batches or steps, and no more waits
+        assert ours[1] == ours[2] != {}, (name, ours)  # more texts, batches or steps, and no more waits
