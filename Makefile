@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests run two at a time, which is faster with one thread each.
 TEST_ENV := OMP_NUM_THREADS=1
 
-.PHONY: demo playground test test-lowest lint
+.PHONY: demo playground test test-slow test-lowest lint
 
 demo: .venv/.runtime
 	$(BIN)/python examples/quickstart.py
@@ -12,7 +12,10 @@ playground: .venv/.serve
 	$(BIN)/hf-icv serve $(addprefix model_cards/,pirate exclamations brevity truth medical) $(ARGS)
 
 test: .venv/.dev
-	$(TEST_ENV) $(BIN)/python -m pytest -n 2 $(ARGS)
+	$(TEST_ENV) $(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: .venv/.dev
+	$(TEST_ENV) $(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 test-lowest: .venv-lowest/.dev
 	$(TEST_ENV) .venv-lowest/bin/python -m pytest -n 2 $(ARGS)

@@ -239,6 +239,7 @@ def load_each(folder):
         exec(ModelCard.load(f"me/{name}").text.split("```python")[1].split("```")[0])
 
 
+@pytest.mark.slow
 def test_the_command_line_fits_each_kind_and_a_fresh_process_loads_it_by_id(hub, tmp_path):
     for name, make in MAKERS.items():
         saved(tmp_path / f"{name}-base", *make())

@@ -207,6 +207,7 @@ def test_help_imports_nothing_heavy():
     assert not imported & (heavy | {"transformers.modeling_utils", "torch._dynamo"})
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_a_fit_leaves_nothing():
     write("many.csv", [("source", "target"), *((f"{n} bad " * 20, f"{n} good " * 20) for n in range(5000))])
     command = [Path(sys.executable).with_name("hf-icv"), "fit", "many.csv", "--model=base", "--out=a", "--method=mean"]
@@ -241,6 +242,7 @@ def from_files_to_the_hub():
     succeed("probe score me/truth ../statements.csv")
 
 
+@pytest.mark.slow
 def test_from_a_hub_data_set_to_a_shared_adapter(hub, tmp_path):
     Path("dataset").mkdir()
     Path("pairs.csv").rename("dataset/train.csv")

@@ -107,6 +107,7 @@ def fail_then_die(rank):
     fit_icv(model, tokenizer, PAIRS)
 
 
+@pytest.mark.slow
 def test_a_worker_that_fails_or_dies_ends_the_job(tmp_path):
     (main, error), (worker, _) = in_two_processes(fail_then_die, tmp_path)
     assert (main, worker) == (1, 9), error
@@ -129,6 +130,7 @@ def launch(launcher, command, folder):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_practice_under_accelerate_launch_gives_one_processs_adapter(base_folder, saved_model, tmp_path):
     prompts = [f"Why {number}?" for number in range(20)]
     (tmp_path / "prompts.txt").write_text("\n".join(prompts))
@@ -142,6 +144,7 @@ def test_practice_under_accelerate_launch_gives_one_processs_adapter(base_folder
     assert_close(SteeredModelForCausalLM.from_pretrained(tmp_path / "made").state_dict(), alone.state_dict(), 1e-3)
 
 
+@pytest.mark.slow
 def test_quirky_train_ends_under_torchrun(base_folder, tmp_path):
     write_examples(arithmetic("addition", 200, 0, 2), tmp_path / "data.jsonl")
     command = f"quirky train addition --data data.jsonl --examples 64 --max-examples 8 --model {base_folder}"
@@ -156,6 +159,7 @@ def test_quirky_train_ends_under_torchrun(base_folder, tmp_path):
 @pytest.mark.parametrize(
     ("launcher", "command"), [("torchrun", "fit pairs.csv --method pca"), ("accelerate", "probe fit statements.csv")]
 )
+@pytest.mark.slow
 def test_the_commands_run_under_a_launcher_and_print_once(base_folder, saved_model, tmp_path, launcher, command):
     tables = {
         "pairs.csv": [("source", "target"), *PAIRS],

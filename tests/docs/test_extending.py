@@ -30,6 +30,7 @@ CHANGES = {
 IDS = torch.tensor([[9, 14, 30, 21]])
 
 
+@pytest.mark.slow
 def test_a_rule_a_setting_and_a_kind_of_model_each_take_at_most_two_files(tmp_path):
     shutil.copytree(ROOT / "hf_icv", tmp_path / "hf_icv")
     for name, changes in CHANGES.items():

@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.docs.pages import run_pages
 from tests.support.hub import ROOT
 
@@ -9,6 +11,7 @@ PAGES = {
 }
 
 
+@pytest.mark.slow
 def test_every_snippet_and_command_runs(tmp_path):
     output = run_pages([page for page in PAGES if "model_cards" not in page], tmp_path)
     assert output.count("ran a snippet") == sum(text.count("```python") for text in PAGES.values()) > 0

@@ -58,6 +58,7 @@ def test_a_probe_gates_a_saved_adapter(roomy_folder, tmp_path, monkeypatch, caps
     assert capsys.readouterr().out.count("P(medical) ") == 4
 
 
+@pytest.mark.slow
 def test_sharing_pushes_a_card_with_evidence(hub, roomy_folder, tmp_path):
     hub.host("tiny/roomy", roomy_folder)
     done = hub.run(run_example, "share.py", "me/cheerful", "--model=tiny/roomy", home=tmp_path)

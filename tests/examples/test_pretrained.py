@@ -25,6 +25,7 @@ def load(name):
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
 
 
+@pytest.mark.slow
 def test_strength_moves_the_share_of_positive_continuations_both_ways(tmp_path):
     model, tokenizer = load("HuggingFaceTB/SmolLM2-135M-Instruct")
     pairs = read_pairs(DATA / "cheerful.csv")
@@ -42,6 +43,7 @@ def test_strength_moves_the_share_of_positive_continuations_both_ways(tmp_path):
     assert lowered + 0.15 < unsteered < raised - 0.15
 
 
+@pytest.mark.slow
 def test_a_probe_tells_new_true_statements_from_false_ones():
     model, tokenizer = load("HuggingFaceTB/SmolLM2-360M-Instruct")
     statements, labels = read_statements(DATA / "statements.csv")

@@ -6,6 +6,7 @@ import sys
 import warnings
 from dataclasses import replace
 
+import pytest
 import torch
 
 from hf_icv import ProbeConfig, SteeredModelForCausalLM, fit_concept_probe, fit_icv, fit_probe
@@ -15,6 +16,7 @@ from tests.support.hub import ROOT
 from tests.support.tiny import LABELS, PAIRS, STATEMENTS, assert_close, make_model, make_tokenizer
 
 
+@pytest.mark.slow
 def test_fits_stay_on_the_device(tmp_path):
     code = "from tests.fitting import test_on_a_device as t; t.on_the_stand_in()"
     environment = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}

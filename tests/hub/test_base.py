@@ -123,6 +123,7 @@ def check_revisions_and_pushes(old, new, base_folder):
     push_what_nobody_could_load(base_folder)
 
 
+@pytest.mark.slow
 def test_revisions_are_true_and_a_push_is_checked_and_keeps_an_edit_made_meanwhile(hub, base_folder, tmp_path):
     make_model(seed=1).save_pretrained(tmp_path / "new")
     old, new = hub.repos["tiny/base"].refs["main"], hub.host("tiny/base", tmp_path / "new")
@@ -163,6 +164,7 @@ def load_while_the_hub_fails(control):
         assert torch.equal(logits(), expected)
 
 
+@pytest.mark.slow
 def test_the_cache_stands_in_for_a_hub_that_is_busy_down_or_gated(hub, saved_model, tmp_path):
     peft.get_peft_model(saved_model, PEFT_CONFIGS["lora"]()).save_pretrained(tmp_path / "lora")
     hub.host("tiny/lora", tmp_path / "lora")

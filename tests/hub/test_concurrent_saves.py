@@ -27,6 +27,7 @@ def keep_saving(base_folder, folder, version, started, stop):
 
 
 @pytest.mark.parametrize("kind", ["threads", "processes"])
+@pytest.mark.slow
 def test_no_read_is_mixed_or_fails_under_two_writers(saved_model, base_folder, tmp_path, kind):
     steer(saved_model, 1, strength=1).save_pretrained(tmp_path)
     context, failures = threading if kind == "threads" else multiprocessing.get_context("spawn"), []

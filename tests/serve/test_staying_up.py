@@ -85,6 +85,7 @@ def test_a_thousand_requests_of_all_sorts(shelf, server):
     assert server.log.read_text()[logged:] == ""
 
 
+@pytest.mark.slow
 def test_a_key_guards_every_route_and_sigterm_lets_replies_end(shelf, tmp_path):
     arguments = "--model", *shelf.ids("base"), "--api-key", "sésame", "--no-batching"
     with serving(tmp_path / "log", *arguments) as server, httpx.Client(base_url=server.url, timeout=120) as http:

@@ -24,6 +24,7 @@ ROWS = arithmetic("addition", 200, 0, digits=2)
 TEMPLATES = load_templates("addition", "random")[:2]
 
 
+@pytest.mark.slow
 def test_the_whole_chain_on_a_tiny_model(base_folder, tmp_path, monkeypatch, capsys):
     def run(command):
         capsys.readouterr()
