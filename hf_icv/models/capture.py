@@ -51,7 +51,8 @@ def capture(
             texts = [text for example in workers.share(examples[first : first + chunk]) for text in example]
             parts = workers.gather(partial(own_part, texts))
             whole = parts[0] if len(parts) == 1 else torch.cat(parts).to(runner.home)
-            finite &= whole.isfinite().all(dim=2).all(dim=0)
+            # NaN and infinity both show in the extremes, and `whole.isfinite()` would copy the chunk.
+            finite &= whole.amin(dim=(0, 2)).isfinite() & whole.amax(dim=(0, 2)).isfinite()
             bar.update(len(whole) - len(texts))
             yield whole.view(-1, *shape)
     _refuse_non_finite(finite, layers, runner.dtype)

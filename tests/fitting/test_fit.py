@@ -147,6 +147,16 @@ def test_an_overflow_names_the_block_and_suggests_bfloat16(model, tokenizer):
         fit_icv(model.half(), tokenizer, PAIRS)
 
 
+@pytest.mark.parametrize("value", ["nan", "inf", "-inf"])
+def test_one_feature_that_is_not_finite_names_its_block(model, tokenizer, value):
+    def spoil(module, inputs, output):
+        output[..., 3] = float(value)
+
+    model.model.layers[1].mlp.register_forward_hook(spoil)
+    with pytest.raises(ValueError, match="Block 1 gave non-finite activations"):
+        fit_icv(model, tokenizer, PAIRS)
+
+
 def test_pca_over_the_memory_budget_goes_through_a_file_and_is_the_same(model, tokenizer, monkeypatch):
     expected = fit_icv(model, tokenizer, PAIRS, method="pca")
     monkeypatch.setattr("hf_icv.models.store.MEMORY_BUDGET", 100)
