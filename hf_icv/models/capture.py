@@ -51,8 +51,7 @@ def capture(
             texts = [text for example in workers.share(examples[first : first + chunk]) for text in example]
             parts = workers.gather(partial(own_part, texts))
             whole = parts[0] if len(parts) == 1 else torch.cat(parts).to(runner.home)
-            # NaN and infinity both show in the extremes, and `whole.isfinite()` would copy the chunk.
-            finite &= whole.amin(dim=(0, 2)).isfinite() & whole.amax(dim=(0, 2)).isfinite()
+            finite &= _finite_by_layer(whole)
             bar.update(len(whole) - len(texts))
             yield whole.view(-1, *shape)
     _refuse_non_finite(finite, layers, runner.dtype)
@@ -118,7 +117,12 @@ def map_tokens(
 
 def check_finite(pooled: Tensor, layers: Sequence[int], dtype: torch.dtype) -> None:
     """Name the first block at which `pooled` [texts, layers, hidden] is not finite."""
-    _refuse_non_finite(pooled.isfinite().all(dim=2).all(dim=0), layers, dtype)
+    _refuse_non_finite(_finite_by_layer(pooled), layers, dtype)
+
+
+def _finite_by_layer(pooled: Tensor) -> Tensor:
+    # NaN and infinity both show in the extremes, and `pooled.isfinite()` would copy the whole tensor.
+    return (pooled.amin(dim=2).isfinite() & pooled.amax(dim=2).isfinite()).all(dim=0)
 
 
 def _refuse_non_finite(by_layer: Tensor, layers: Sequence[int], dtype: torch.dtype) -> None:
