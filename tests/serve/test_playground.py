@@ -214,6 +214,7 @@ def test_a_fit_shows_progress_and_can_be_cancelled_and_a_table_is_checked(visit)
     def type_in(row, column, text):
         me.page.locator("#pairs").get_by_test_id(f"cell-{row}-{column}").last.click()
         me.page.keyboard.press("Enter")
+        expect(me.page.locator("#pairs textarea")).to_be_focused()  # a frame later, and keys before that are lost
         me.page.keyboard.type(text)
         me.page.keyboard.press("Tab")
 
