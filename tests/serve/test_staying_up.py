@@ -34,7 +34,7 @@ def begin(server, body, cut=None):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_full_queue_answers_at_once_and_clients_that_leave_free_it(server, client, stream):
+def test_a_full_queue_answers_at_once_and_clients_that_leave_free_it(shelf, server, client, stream):
     with ExitStack() as connections:
         for _ in range(16):
             connections.enter_context(begin(server, LONG | {"stream": stream}))
@@ -42,7 +42,8 @@ def test_a_full_queue_answers_at_once_and_clients_that_leave_free_it(server, cli
         with pytest.raises(openai.RateLimitError, match="queue is full"):
             client.completions.create(**LONG)
     wait_until(lambda: replies_under_way(server) == 0, seconds=10)  # far less than those replies would take
-    assert client.completions.create(model="plain", prompt="Once").usage.completion_tokens == 16
+    reply = client.completions.create(model="plain", prompt="Once", temperature=0)
+    assert (reply.choices[0].text, reply.usage.completion_tokens) == (shelf.reply("Once", {"plain": 1}, 16), 16)
 
 
 def test_a_thousand_requests_of_all_sorts(shelf, server):

@@ -32,7 +32,7 @@ class Shelf:
 
     def __post_init__(self):
         model = make_model(max_position_embeddings=4096, eos_token_id=2)
-        # It writes printable characters alone, and ends only if a logit_bias makes it.
+        # At temperature 0 it writes printable characters alone, and ends only if a logit_bias makes it.
         model.lm_head.weight.data[:7] = 0
         model.save_pretrained(self.folder / "base")
         make_tokenizer(chat=True).save_pretrained(self.folder / "base")
