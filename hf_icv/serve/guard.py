@@ -1,4 +1,4 @@
-"""Middleware that stands between a request and the routes: the key, the size limit, and clients that leave."""
+"""Middleware that stands between a request and the routes: other sites, the key, sizes, and clients that leave."""
 
 import asyncio
 import base64
@@ -11,6 +11,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from hf_icv.serve.access import Access
 from hf_icv.serve.errors import Refusal
 
 MAX_BODY_BYTES = 2**20
@@ -18,6 +19,22 @@ MAX_BODY_BYTES = 2**20
 
 def refuse(refusal: Refusal, headers: dict[str, str] | None = None) -> Response:
     return Response(json.dumps(refusal.body()), refusal.status, headers, "application/json")
+
+
+@dataclass
+class CheckAccess:
+    """Starlette's TrustedHostMiddleware sees no proxy's headers, and its CORSMiddleware lets a plain POST through."""
+
+    app: ASGIApp
+    access: Access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["type"] == "http":
+                self.access.check(scope)
+        except Refusal as refusal:
+            return await refuse(refusal)(scope, receive, send)
+        return await self.app(scope, receive, send)
 
 
 @dataclass
@@ -30,7 +47,8 @@ class RequireKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self.app
         if scope["type"] != "lifespan" and scope["path"] != "/health" and not self._has_key(Headers(scope=scope)):
-            refusal = Refusal("The API key is missing or wrong.", code="invalid_api_key", status=401)
+            message = "The API key is missing or wrong. It is the server's --api-key, or else the one that it printed."
+            refusal = Refusal(message, code="invalid_api_key", status=401)
             app = refuse(refusal, {"WWW-Authenticate": 'Basic realm="The password is the API key", charset="UTF-8"'})
         await app(scope, receive, send)
 

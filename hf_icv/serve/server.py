@@ -1,7 +1,7 @@
 """Put the API and the playground together, and run them until a signal comes."""
 
 import asyncio
-import ipaddress
+import secrets
 import signal
 import socket
 import tempfile
@@ -9,15 +9,27 @@ from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 
+from hf_icv.serve.access import Access
 from hf_icv.serve.api import make_api
 from hf_icv.serve.backends import log
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
-from hf_icv.serve.guard import RequireKey, WholeBody
+from hf_icv.serve.guard import CheckAccess, RequireKey, WholeBody
 from hf_icv.serve.playground.page import make_playground
 
 _FLUSH_SECONDS = 0.5  # for the last events of the last reply
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # browsers refuse to open these
+_KEY_NOTICE = """Other machines can reach this server, so it has made a key for this run:
+
+    HF_ICV_API_KEY=%s
+
+A browser asks for it as the password, with any name. The API takes it as OpenAI's api_key, or as here:
+
+    curl -H "Authorization: Bearer %s" %s/v1/models
+
+To keep one key from run to run, give --api-key or set HF_ICV_API_KEY."""
 
 
 class _Server(uvicorn.Server):
@@ -39,7 +51,9 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def make_app(catalog: Catalog, engine: Engine, scratch: Path, *, api_key: str | None, fitting: bool) -> FastAPI:
+def make_app(
+    catalog: Catalog, engine: Engine, scratch: Path, access: Access, *, api_key: str | None, fitting: bool
+) -> FastAPI:
     playground = make_playground(catalog, engine, scratch, fitting=fitting, needs_key=api_key is not None)
     app = FastAPI(openapi_url=None, lifespan=playground.router.lifespan_context)
 
@@ -52,6 +66,15 @@ def make_app(catalog: Catalog, engine: Engine, scratch: Path, *, api_key: str | 
     app.add_middleware(WholeBody)
     if api_key is not None:
         app.add_middleware(RequireKey, api_key)
+    # The last added is the first asked. A preflight carries no key, and must be refused before Gradio would grant it.
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=access.origins,
+        allow_methods=("GET", "POST"),
+        allow_headers=("*",),
+        allow_private_network=True,
+    )
+    app.add_middleware(CheckAccess, access)
     return app
 
 
@@ -67,32 +90,37 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def is_exposed(address: str) -> bool:
-    return not ipaddress.ip_address(address).is_loopback
-
-
 def serve(
     catalog: Catalog,
     listener: socket.socket,
+    access: Access,
     *,
     api_key: str | None,
     fitting: bool | None,
     max_requests: int,
     batching: bool,
 ) -> None:
-    """By default, visitors may fit adapters only if they are on this machine."""
-    address, port = listener.getsockname()[:2]
-    if is_exposed(address) and api_key is None:
-        log.warning("Listening on %s with no --api-key: anyone who can reach this port can use the model.", address)
-    fitting = not is_exposed(address) if fitting is None else fitting
+    """If other machines can reach it, it always has a key, and by default visitors may not fit adapters."""
+    made_key = secrets.token_hex(24) if access.exposed and api_key is None else None
+    fitting = not access.exposed if fitting is None else fitting
     engine = Engine(catalog, max_requests=max_requests, batching=batching)
     # uvicorn raises the signal again when it has stopped, which would skip the cleaning up.
     signal.signal(signal.SIGTERM, lambda *_: None)
     try:
         with tempfile.TemporaryDirectory(prefix="hf-icv-") as scratch:
-            app = make_app(catalog, engine, Path(scratch).resolve(), api_key=api_key, fitting=fitting)
-            url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+            app = make_app(
+                catalog, engine, Path(scratch).resolve(), access, api_key=api_key or made_key, fitting=fitting
+            )
+            url = _url(listener)
+            if made_key is not None:
+                log.info(_KEY_NOTICE, made_key, made_key, url)
             log.info("The playground is at %s, and the OpenAI API at %s/v1", url, url)
             _Server(app, engine).run([listener])
     finally:
         engine.close()
+
+
+def _url(listener: socket.socket) -> str:
+    address, port = listener.getsockname()[:2]
+    address = _LOOPBACK_FOR.get(address, address)
+    return f"http://{f'[{address}]' if ':' in address else address}:{port}"

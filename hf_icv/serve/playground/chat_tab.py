@@ -100,7 +100,8 @@ class ChatTab:
             return
         yield self._shown(conversation)
         for last in conversation.exchanges[-1:]:
-            url, key = f"{str(request.base_url).rstrip('/')}/v1", self._needs_key
+            site = request.headers.get("origin") or str(request.base_url).rstrip("/")  # a proxy may replace Host
+            url, key = f"{site}/v1", self._needs_key
             found = [
                 await asyncio.to_thread(readings, self._catalog, *side)
                 for side in zip(_TITLES, last.replies, strict=True)

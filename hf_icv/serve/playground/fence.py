@@ -17,8 +17,12 @@ _PAGE = re.compile(
 )
 _UPLOADS = ("/gradio_api/upload", "/gradio_api/upload_progress")
 _FILE = "/gradio_api/file="
-# Gradio's scripts need to be inline and evaluated. What matters is that the browser asks no other host for anything.
-_POLICY = (b"content-security-policy", b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:")
+# Gradio's scripts need to be inline and evaluated. What matters is that the browser asks no other host for anything,
+# and that no other site frames the page to lure a visitor's clicks.
+_POLICY = (
+    b"content-security-policy",
+    b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'",
+)
 
 
 @dataclass
