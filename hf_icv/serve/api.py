@@ -1,6 +1,5 @@
 """The routes of OpenAI's API."""
 
-import asyncio
 import json
 import time
 import uuid
@@ -46,15 +45,18 @@ def make_api(catalog: Catalog, engine: Engine) -> FastAPI:
 
     @api.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        return await answer(ChatRequest.parse(await request.body()))
+        return await answer(ChatRequest, await request.body())
 
     @api.post("/completions")
     async def complete(request: Request) -> Response:
-        return await answer(CompletionRequest.parse(await request.body()))
+        return await answer(CompletionRequest, await request.body())
 
-    async def answer(request: ChatRequest | CompletionRequest) -> Response:
-        engine.check_room()
-        job = await asyncio.to_thread(request.job, catalog)
+    async def answer(kind: type[ChatRequest | CompletionRequest], body: bytes) -> Response:
+        def read(body: bytes) -> tuple[ChatRequest | CompletionRequest, Job]:
+            request = kind.parse(body)
+            return request, request.job(catalog)
+
+        request, job = await engine.prepare(read, body)
         reply, pieces = _Reply(request, job), engine.stream(job)
         await anext(pieces)  # so that a full queue is a status, and not an event
         if request.stream:

@@ -25,6 +25,7 @@ from hf_icv.probes.concept import ConceptProbe
 from hf_icv.probes.probe import Probe
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.job import Job
+from hf_icv.serve.length import is_far_too_long
 from hf_icv.serve.sampling import Sampling
 from hf_icv.steering.decay import LambdaDecay
 from hf_icv.steering.vector import SteeringVector
@@ -138,22 +139,28 @@ class Catalog:
         variables = [self.steered.steering_config[name].chat_template_kwargs for name in strengths]
         try:
             tokenizer = text_tokenizer(self.tokenizer, *variables)
-            ids = prompt if isinstance(prompt, tuple) else task.encode_prompt(tokenizer, prompt, chat=False)
+            if isinstance(prompt, tuple):
+                ids = prompt
+            elif is_far_too_long(tokenizer, prompt, self.max_tokens):
+                ids = None
+            else:
+                ids = task.encode_prompt(tokenizer, prompt, chat=False)
         except ValueError as error:
             raise Refusal(str(error), param) from error
+        if ids is None or len(ids) + (max_new_tokens or 1) > self.max_tokens:
+            count = f"more than {self.max_tokens}" if ids is None else len(ids)
+            raise Refusal(
+                f"The prompt has {count} tokens and the reply needs {max_new_tokens or 'at least 1'}, but the limit "
+                f"for both together is {self.max_tokens}. Shorten one of them.",
+                param,
+                "context_length_exceeded",
+            )
         if not ids:
             raise Refusal("The prompt is empty.", param)
         vocabulary = core.config.get_text_config(decoder=True).vocab_size
         for where, tokens in ((param, ids), ("logit_bias", sampling.logit_bias)):
             if (odd := next((token for token in tokens if not 0 <= token < vocabulary), None)) is not None:
                 raise Refusal(f"The token {odd} is outside the model's vocabulary of {vocabulary}.", where)
-        if len(ids) + (max_new_tokens or 1) > self.max_tokens:
-            raise Refusal(
-                f"The prompt has {len(ids)} tokens and the reply needs {max_new_tokens or 'at least 1'}, but the limit "
-                f"for both together is {self.max_tokens}. Shorten one of them.",
-                param,
-                "context_length_exceeded",
-            )
         sampling = replace(sampling, repetition_penalty=float(core.generation_config.repetition_penalty or 1))
         length = max_new_tokens or self.max_tokens - len(ids)
         return Job(ids, length, strengths, decay, sampling, stops, continues and not task.has_encoder)

@@ -1,9 +1,10 @@
 """`Engine`: take jobs up to a limit, and stream their text."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
-from typing import Literal, NamedTuple
+from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, contextmanager, suppress
+from typing import Literal, NamedTuple, TypeVar
 
 from hf_icv.models.sampling import end_tokens
 from hf_icv.serve.backends import Alone, Batched, log, try_batching
@@ -11,6 +12,9 @@ from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.job import Job, Writer
 from hf_icv.serve.transcript import Transcript
+
+_Prepared = TypeVar("_Prepared")
+_LARGE_BYTES = 2**15  # less is tokenized in a few hundredths of a second
 
 
 class Piece(NamedTuple):
@@ -28,6 +32,7 @@ class Engine:
         self._catalog, self._max_requests, self._ends = catalog, max_requests, end_tokens(catalog.steered)
         self._alone = Alone(catalog.steered)
         self._batched = try_batching(catalog.steered, catalog.max_tokens) if batching else None
+        self._large_requests = ThreadPoolExecutor(1)
         self._restarting = asyncio.Lock()
         self._closing = False
 
@@ -35,18 +40,15 @@ class Engine:
     def batching(self) -> bool:
         return self._batched is not None
 
-    def check_room(self) -> None:
-        if self._closing:
-            raise Refusal("The server is shutting down.", status=503)
-        if self.running >= self._max_requests:
-            message = f"The queue is full: {self._max_requests} replies are running or waiting. Try again shortly."
-            raise Refusal(message, code="queue_full", status=429)
+    async def prepare(self, read: Callable[[bytes], _Prepared], body: bytes) -> _Prepared:
+        """Parse and tokenize a request, which has a place meanwhile. Large ones take turns, and hold up no others."""
+        with self._place():
+            threads = self._large_requests if len(body) > _LARGE_BYTES else None
+            return await asyncio.get_running_loop().run_in_executor(threads, read, body)
 
     async def stream(self, job: Job) -> AsyncGenerator[Piece, None]:
         """An empty piece as soon as the job has a place, and then its text. Closing this frees the place."""
-        self.check_room()
-        self.running += 1
-        try:
+        with self._place():
             yield Piece("", 0)
             transcript, count = Transcript(self._catalog.tokenizer, job.prompt if job.continues else (), job.stops), 0
             async with aclosing(self._tokens(job)) as tokens:
@@ -58,8 +60,6 @@ class Engine:
                         break
             rest = transcript.finish()
             yield Piece(rest, count, "stop" if transcript.stopped or token in self._ends else "length")
-        finally:
-            self.running -= 1
 
     async def drain(self, give_up: Callable[[], bool]) -> None:
         """Take no more jobs, and wait for those under way."""
@@ -68,9 +68,23 @@ class Engine:
             await asyncio.sleep(0.05)
 
     def close(self) -> None:
+        self._large_requests.shutdown(cancel_futures=True)
         self._alone.close()
         if self._batched is not None:
             self._batched.close()
+
+    @contextmanager
+    def _place(self) -> Iterator[None]:
+        if self._closing:
+            raise Refusal("The server is shutting down.", status=503)
+        if self.running >= self._max_requests:
+            message = f"The queue is full: {self._max_requests} replies are running or waiting. Try again shortly."
+            raise Refusal(message, code="queue_full", status=429)
+        self.running += 1
+        try:
+            yield
+        finally:
+            self.running -= 1
 
     async def _tokens(self, job: Job) -> AsyncGenerator[int, None]:
         """A batch fails as a whole, so its jobs are run again alone, where only the one to blame fails."""

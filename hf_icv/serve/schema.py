@@ -2,7 +2,7 @@
 
 import json
 from abc import abstractmethod
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -37,6 +37,9 @@ _IDLE: dict[str, list[Any]] = {
     "response_format": [{"type": "text"}],
 }
 
+_Item = TypeVar("_Item")
+# To list every fault of a megabyte would take seconds, and a gigabyte.
+Many = Annotated[list[_Item], Field(fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Length = Annotated[int, Field(ge=1)]
@@ -53,7 +56,7 @@ class TextPart(_Strict):
 
 class Message(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[TextPart] | str
+    content: Many[TextPart] | str
 
     def turn(self) -> dict[str, str]:
         text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
@@ -122,7 +125,7 @@ class Request(_Strict):
 
 
 class ChatRequest(Request):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Length | None = None
 
     def given(self) -> list[dict[str, str]]:
@@ -135,7 +138,7 @@ class ChatRequest(Request):
 
 
 class CompletionRequest(Request):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Many[int] | Many[str] | Many[Many[int]]
 
     def given(self) -> str | tuple[int, ...]:
         prompt: Any = self.prompt

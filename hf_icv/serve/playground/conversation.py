@@ -5,6 +5,7 @@ import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from hf_icv.adapter.adapters import BASE
@@ -60,7 +61,7 @@ class Conversation:
         try:
             bodies = [{"model": BASE, **_prompt(catalog, system, earlier, new, side), **options} for side in SIDES]
             bodies[UNSTEERED]["steering"], new.request = {}, bodies[STEERED]
-            jobs = [await asyncio.to_thread(_job, catalog, body) for body in bodies]
+            jobs = [await engine.prepare(partial(_job, catalog), json.dumps(body).encode()) for body in bodies]
             self.exchanges = [*earlier, new]
             self._writing = [asyncio.create_task(_write(engine, jobs[side], new, side)) for side in SIDES]
             while sum(map(_is_running, self._writing)):
@@ -93,9 +94,9 @@ def _prompt(catalog: Catalog, system: str, earlier: list[Exchange], new: Exchang
     return {"messages": [*opening, *_turns(earlier, side), {"role": "user", "content": new.question}]}
 
 
-def _job(catalog: Catalog, body: dict[str, Any]) -> Job:
+def _job(catalog: Catalog, body: bytes) -> Job:
     """By way of the API's own request, so that sending it there gives the same reply."""
-    return (ChatRequest if catalog.chats else CompletionRequest).parse(json.dumps(body).encode()).job(catalog)
+    return (ChatRequest if catalog.chats else CompletionRequest).parse(body).job(catalog)
 
 
 async def _write(engine: Engine, job: Job, exchange: Exchange, side: int) -> None:

@@ -17,9 +17,11 @@ from hf_icv.data.pairs import read_pairs
 from hf_icv.evaluation.preview import preview, verdict
 from hf_icv.models.core import unwrap
 from hf_icv.models.hooks import before_forward
+from hf_icv.models.prompts import Prompt
 from hf_icv.progress import following_progress
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.errors import Refusal
+from hf_icv.serve.length import is_far_too_long
 
 FOLDER = "my-adapter"
 MOST_PAIRS = 256
@@ -52,7 +54,7 @@ class Workshop:
         return self._folder / name / f"{FOLDER}.zip"
 
     def from_instruction(self, fit: Fit, instruction: str) -> AsyncGenerator[None, None]:
-        return self._run(fit, lambda: self._fitted("from_instruction", instruction))
+        return self._run(fit, lambda: self._from_instruction(instruction))
 
     def from_table(self, fit: Fit, rows: Sequence[Sequence[Any]], quick: bool) -> AsyncGenerator[None, None]:
         return self._run(fit, lambda: self._from_pairs(_pairs_in_table(rows), quick))
@@ -60,10 +62,23 @@ class Workshop:
     def from_file(self, fit: Fit, path: str | None, quick: bool) -> AsyncGenerator[None, None]:
         return self._run(fit, lambda: self._from_pairs(_pairs_in_file(path), quick))
 
+    def _from_instruction(self, instruction: str) -> SteeredGenerator:
+        self._check_length(instruction.strip(), "The instruction")
+        return self._fitted("from_instruction", instruction)
+
     def _from_pairs(self, pairs: list[tuple[Any, ...]], quick: bool) -> SteeredGenerator:
         if len(pairs) > MOST_PAIRS:
             raise Refusal(f"There are {len(pairs)} pairs, and the limit here is {MOST_PAIRS}. A dozen are enough.")
+        for number, pair in enumerate(pairs, 1):
+            for text in pair:
+                self._check_length(text.strip() if isinstance(text, str) else text, f"Pair {number}")
         return self._fitted("from_demonstrations", pairs, method="mean" if quick else None)
+
+    def _check_length(self, text: Prompt, what: str) -> None:
+        """The fit would refuse it too, but only after tokenizing it whole, perhaps with each practice prompt."""
+        context = self._catalog.steered.steering.layout.context
+        if context is not None and is_far_too_long(self._catalog.tokenizer, text, context):
+            raise Refusal(f"{what} has more than the {context} tokens that the model's context holds. Shorten it.")
 
     def _fitted(self, constructor: str, lesson: Any, **options: Any) -> SteeredGenerator:
         steered = self._catalog.steered

@@ -1,0 +1,35 @@
+"""Find that a prompt is far too long without tokenizing all of it, which takes a second for each megabyte."""
+
+from hf_icv.models.chat import render_chat, renders_text
+from hf_icv.models.core import Tokenizer
+from hf_icv.models.prompts import Prompt, as_turns, question_of
+from hf_icv.models.tokenizing import tokenize
+
+_CUT_TOKENS = 1024  # A cut can break one token of 256 characters into as many as its bytes.
+_CHARACTERS_A_TOKEN = 6  # a little more than in prose, for which the first try then suffices
+_LOOK_AHEAD = 256
+
+
+def is_far_too_long(tokenizer: Tokenizer, prompt: Prompt, limit: int) -> bool:
+    """True only if it has more than `limit` tokens. One that passes may still be too long, and needs counting."""
+    most = limit + _CUT_TOKENS
+    size = most * _CHARACTERS_A_TOKEN
+    if sum(len(question_of([turn])) for turn in as_turns(prompt)) <= size:
+        return False
+    text = _as_tokenized(tokenizer, prompt)
+    while size < len(text):
+        # A token such as <mask> swallows all the spaces before it, so the start must show what ends a run of them.
+        start = text[:size] + text[size:].lstrip()[:_LOOK_AHEAD]
+        if len(tokenize(tokenizer, start, special=False).ids) > most:
+            return True
+        size *= 2
+    return False
+
+
+def _as_tokenized(tokenizer: Tokenizer, prompt: Prompt) -> str:
+    """A template may leave much out, such as the spaces around a message or the thoughts in an earlier reply."""
+    if isinstance(prompt, str):
+        return prompt
+    if renders_text(tokenizer):
+        return render_chat(tokenizer, prompt)
+    return "".join(question_of([turn]).strip() for turn in prompt)
