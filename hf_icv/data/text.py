@@ -1,17 +1,20 @@
 """A file's bytes as text, within the size limits."""
 
-import math
 import re
-import warnings
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_FIELD_CHARACTERS = 1_000_000
 MAX_ROWS = 5_000_000
 
-_NARROW, _WIDE = ["utf_8", "utf_16", "utf_32", "cp1252"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+# Those that files are still saved in. Rarer ones claim Western text with few accents, and UTF-7 and HZ claim ASCII.
+_ENCODINGS = (
+    "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be gb18030 big5hkscs cp932 euc_jis_2004 "
+    "cp949 cp874 cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp1258 cp866 koi8-r koi8-u mac-roman "
+    "iso8859-2 iso8859-5 iso8859-7"
+)
 _CURE = "save it as UTF-8, or name its encoding with --encoding (encoding= in Python)"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
@@ -37,8 +40,7 @@ def check_size(size: int, name: str, rows: int = 0) -> None:
 
 def read_text(path: Path, encoding: str | None) -> str:
     """The file's text, without a byte order mark, and with every line ending as a newline."""
-    text = _decode(path, encoding) if encoding else _detect(path)
-    text = text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    text = _decode(path, encoding).lstrip("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         raise ValueError(f"{path} holds NUL bytes, so it may not be text. If it is, {_CURE}.")
     check_size(0, str(path), text.count("\n"))
@@ -47,30 +49,14 @@ def read_text(path: Path, encoding: str | None) -> str:
     return fenced[1] if fenced and "\n```" not in fenced[1] else text
 
 
-def _decode(path: Path, encoding: str) -> str:
+def _decode(path: Path, encoding: str | None) -> str:
+    data = path.read_bytes()
+    # All of the file counts, since its first accent may come late. Control characters leave chardet with no answer.
+    name = encoding or chardet.detect(data, max_bytes=MAX_FILE_BYTES, include_encodings=_ENCODINGS.split())["encoding"]
     try:
-        return path.read_bytes().decode(encoding)
+        return data.decode(name or "utf-8")
     except LookupError:
         raise ValueError(f"{encoding!r} is not an encoding. Try one such as utf-8, utf-16 or cp1252.") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: this is not valid {encoding}. Please {_CURE}.") from None
-
-
-def _detect(path: Path) -> str:
-    """However odd the text looks, Unicode comes before Windows-1252, which makes something of nearly any bytes."""
-    data = path.read_bytes()
-    encodings = _WIDE if data.count(0) > len(data) / 8 else _NARROW  # those that need no byte order mark differ
-    readings = charset_normalizer.from_bytes(
-        data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False
-    )
-    reading = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
-    if reading is None:
-        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Please {_CURE}.")
-    if reading.encoding == "cp1252" and (odd := re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", str(reading))):
-        warnings.warn(
-            f"{path} is not UTF-8, so it is read as Windows-1252, in which it says {odd[0]!r}. If that is "
-            f"wrong, {_CURE}.",
-            stacklevel=2,
-        )
-    return str(reading)
+        raise ValueError(f"{path}, line {line}: this is not valid {error.encoding}. Please {_CURE}.") from None

@@ -79,7 +79,6 @@ ORDINARY = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 @pytest.mark.parametrize("name", ORDINARY)
 def test_an_ordinary_file_reads_like_a_clean_one(read, name):
     assert read(ORDINARY[name], name) == PAIRS
@@ -180,7 +179,7 @@ def test_preference_data_in_trls_forms(tmp_path, record, expected, suffix):
         ("a.csv", "", "has no rows"),
         ("a.csv", "source,target\nab\0,c\n", "holds NUL bytes"),
         ("a.csv", "source,target\n", "a header and no rows"),
-        ("a.csv", CLEAN.encode() + b"caf\xe9,b\n", "not text in UTF-8, UTF-16 or Windows-1252.*--encoding"),
+        ("a.csv", b"\x89PNG\r\n\x1a\n", "line 1: this is not valid utf-8.*--encoding"),
         ("a.txt", "One, two.\nThree.\n", "--sources and --targets"),
         ("a.jsonl", '{"source": "a", "target": "b"}\n\n{"source": \n', "line 3: this is not valid JSON"),
         ("a.jsonl", '{"source": "a", "target": "b"}\n{"source": "a"}\n', "line 2: the target is empty"),

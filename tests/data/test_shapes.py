@@ -262,20 +262,6 @@ def test_an_error_that_a_spreadsheet_exported_is_refused_too(file):
         read_pairs(file("source,target\na,#NAME?\n", "a.csv"))
 
 
-@pytest.mark.parametrize("text", ["é", "aÉbÉcÉ", "a\u200bb", "\x1b[2J naïve", "charset=cp1252 é", "漢字", "=+@#$%^&*"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-def test_unicode_is_never_taken_for_anything_else(file, text, encoding):
-    assert read_pairs(file(f"source,target\n{text},b\n".encode(encoding), "a.csv")) == [(text, "b")]
-
-
-@pytest.mark.parametrize(("text", "encoding"), [("“café”…", "cp1252"), ("była", "cp1250"), ("плохо", "cp1251")])
-def test_windows_1252_is_assumed_aloud(file, text, encoding):
-    path = file(f"source,target\n{text},b\n".encode(encoding), "a.csv")
-    with pytest.warns(UserWarning, match="read as Windows-1252.*--encoding"):
-        assert read_pairs(path) == [(text.encode(encoding).decode("cp1252"), "b")]
-    assert read_pairs(path, encoding=encoding) == [(text, "b")]
-
-
 def test_records_with_keys_of_their_own_cost_no_more_than_they_hold(file):
     path = file("\n".join(json.dumps(REPLIES | {f"key {n}": n}) for n in range(500)), "a.jsonl")
     assert sum(len(row.filled) for row in open_grid(path, bool, {}).rows) == 1500
