@@ -1,6 +1,6 @@
 """What `hf-icv inspect` shows of a file."""
 
-import warnings
+import json
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
@@ -12,6 +12,7 @@ from hf_icv.fitting.examples import LEAD_IN, encode_text
 from hf_icv.models.capture import Read
 from hf_icv.models.chat import has_chat_template
 from hf_icv.models.core import Model, Tokenizer
+from hf_icv.models.encoding import encode_chat
 from hf_icv.models.layout import find_layout
 from hf_icv.probes.contrasts import check_statements, encode_statements
 from hf_icv.probes.templates import CHAT_QUESTION, PLAIN_QUESTION
@@ -36,28 +37,25 @@ def describe(reader: Reader, name: str, columns: Mapping[str, Any], rows: int) -
 
 
 def _best_reading(reader: Reader, name: str, columns: Mapping[str, Any]) -> tuple[str, Reading]:
-    """Statements if they have labels, and else pairs before statements. Only the one taken gives its warnings."""
+    """Statements if they have labels, and else pairs before statements."""
     readings, errors = [], []
     for kind in columns:
-        with warnings.catch_warnings(record=True, action="always") as warned:
-            try:
-                reading = (reader.as_pairs if kind == "pairs" else reader.as_statements)(name, *columns[kind])
-                readings.append((kind, reading, warned))
-            except ValueError as error:
-                errors.append(str(error))
+        try:
+            readings.append(
+                (kind, (reader.as_pairs if kind == "pairs" else reader.as_statements)(name, *columns[kind]))
+            )
+        except ValueError as error:
+            errors.append(str(error))
     if not readings:
         raise ValueError(errors[0] if len(set(errors)) == 1 else "As pairs: {}\nAs statements: {}".format(*errors))
-    kind, reading, warned = max(readings, key=lambda found: 1 in found[1].labels)
-    for warning in warned or ():
-        warnings.warn(warning.message, stacklevel=1)
-    return kind, reading
+    return max(readings, key=lambda found: 1 in found[1].labels)
 
 
 def _row(kind: str, reading: Reading, at: int) -> dict[str, Any]:
     item, place = reading.items[at], {"place": reading.table.rows[at].place}
     if kind == "pairs":
         return place | dict(zip(("prompt", "source", "target")[-len(item) :], item, strict=True))
-    texts = {"statement": item} if isinstance(item, str) else dict(zip(("question", "answer"), item, strict=True))
+    texts = dict(zip(("question", "answer"), item, strict=True)) if isinstance(item, tuple) else {"statement": item}
     return place | texts | {"label": reading.labels[at]}
 
 
@@ -71,6 +69,9 @@ def first_tokens(
         pieces = (tokenizer.decode([token]) for token in ids)
         return [{"token": piece, "read": at in reads, "steered": at in steers} for at, piece in enumerate(pieces)]
 
+    if isinstance(chat := row.get("statement"), list):
+        ids = encode_chat(tokenizer, chat)
+        return {"chat": listed(ids, range(len(ids)), range(0))}
     if found["kind"] == "statements":
         chats, statement = has_chat_template(tokenizer), row.get("statement") or (row["question"], row["answer"])
         question = CHAT_QUESTION if chats else PLAIN_QUESTION
@@ -107,9 +108,22 @@ def show_file(found: Mapping[str, Any]) -> None:
 
 def _cell(value: Any) -> str:
     if isinstance(value, list):
-        return "\n".join(f"{turn['role']}: {_cell(turn['content'])}" for turn in value)
+        return "\n".join(f"{who}: {_cell(said)}" for turn in value for who, said in _lines(turn))
     text = "" if value is None else str(value)
     return text[:_MOST_CHARACTERS] + "…" * (len(text) > _MOST_CHARACTERS)
+
+
+def _lines(turn: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """All that a message holds, each under a heading."""
+    if "tools" in turn:
+        yield "tools", ", ".join(tool["function"]["name"] for tool in turn["tools"])
+    if "reasoning_content" in turn:
+        yield f"{turn['role']} thinks", turn["reasoning_content"]
+    if turn["content"] or "tool_calls" not in turn:
+        yield turn["role"], turn["content"]
+    for call in turn.get("tool_calls", ()):
+        name, given = call["function"]["name"], call["function"]["arguments"]
+        yield "assistant calls", f"{name}({given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)})"
 
 
 def _runs(texts: Mapping[str, list[dict[str, Any]]]) -> Iterator[tuple[str, str, str]]:

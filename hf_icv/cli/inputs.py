@@ -4,14 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hf_icv.data.exchanges import as_turns
 from hf_icv.data.files import SUFFIXES, FileOptions, open_grid
 from hf_icv.data.grid import Grid
 from hf_icv.data.pairs import pair_header, pairs_in
-from hf_icv.data.statements import Statements, open_statements, read_texts, statements_in, texts_in
+from hf_icv.data.statements import Statements, statements_in, text_header, texts_in
 from hf_icv.data.structured import load_dataset
 from hf_icv.data.table import Reading
 from hf_icv.models.identity import is_hub_id
-from hf_icv.models.prompts import Prompt, as_turns
+from hf_icv.models.prompts import Prompt
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,13 @@ class Reader:
         return pairs_in(grid, source, target, prompt, self._options()["header"])
 
     def as_statements(self, name: str, text: str | None, label: str | None, question: str | None) -> Reading:
-        grid = self._dataset(name) or open_statements(name, text, self._options())
+        grid = self._dataset(name) or open_grid(name, text_header(text), self._options())
         return statements_in(grid, text, label, question, self._options()["header"])
 
-    def texts(self, name: str, role: str, column: str | None = None) -> list[str]:
-        if grid := self._dataset(name):
-            return texts_in(grid, role, column)
-        return read_texts(name, role, column, self._options())
+    def texts(self, name: str, role: str, column: str | None = None) -> list[Any]:
+        """For the role "prompt", they are chats if the file has system prompts, earlier turns or tools."""
+        grid = self._dataset(name) or open_grid(name, text_header(column, role), self._options())
+        return texts_in(grid, role, column, self._options()["header"])
 
     def _dataset(self, name: str) -> Grid | None:
         return load_dataset(name, self.split, self.subset) if _is_dataset(name) else None
@@ -59,10 +60,7 @@ class Reader:
 
 def as_texts(statements: list[Any]) -> list[Prompt]:
     """For a concept probe, to which a question with its answer is a chat."""
-    return [
-        text if isinstance(text, str) else [*as_turns(text[0]), {"role": "assistant", "content": text[1]}]
-        for text in statements
-    ]
+    return [as_turns(each) if isinstance(each, tuple) else each for each in statements]
 
 
 def _is_dataset(name: str) -> bool:

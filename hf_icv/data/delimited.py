@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice, takewhile
@@ -25,12 +24,11 @@ def parse_delimited(name: str, text: str, suffix: str, delimiter: str | None, is
         delimiter, text = delimiter or declared[1], text[declared.end() - 1 :]
     if delimiter is not None and len(delimiter := delimiter.replace("\\t", "\t")) != 1:
         raise ValueError(f"The delimiter must be one character, not {delimiter!r}.")
-    if delimiter in (None, "|") and (table := _parse_markdown(name, text)):
+    if delimiter in (None, "|") and (table := _parse_markdown(name, text, suffix, is_header)):
         return table
     previous_limit = csv.field_size_limit(MAX_FIELD_CHARACTERS)
     try:
-        delimiter = delimiter or _find_delimiter(name, text, suffix, is_header)
-        if delimiter is None:
+        if (delimiter := delimiter or _find_delimiter(name, text, suffix, is_header)) is None:
             return _split(name, text, None)
         return _parse_tabs(name, text) if delimiter == "\t" else make_grid(name, _quoted_rows(name, text, delimiter))
     finally:
@@ -43,11 +41,8 @@ def _find_delimiter(name: str, text: str, suffix: str, is_header: Callable[[Row]
     for delimiter in _DELIMITERS:
         with suppress(ValueError):
             samples[delimiter] = make_grid(name, islice(_quoted_rows(name, text, delimiter, False), _SAMPLE_ROWS)).rows
-    headers = {
-        delimiter: header.width
-        for delimiter, rows in samples.items()
-        if (header := next(filter(is_header, rows[:HEADER_SEARCH_ROWS]), None))
-    }
+    found = {mark: next(filter(is_header, rows[:HEADER_SEARCH_ROWS]), None) for mark, rows in samples.items()}
+    headers = {mark: row.width for mark, row in found.items() if row}
     shares = {mark: sum(row.width > 1 for row in rows) / len(rows) for mark, rows in samples.items() if rows}
     if max(headers.values(), default=0) > 1:
         return max(headers, key=headers.__getitem__)
@@ -55,6 +50,11 @@ def _find_delimiter(name: str, text: str, suffix: str, is_header: Callable[[Row]
         return "\t"
     if suffix in (".txt", ".md"):  # plain lines, unless most end in a label
         labelled = {mark: sum(map(_ends_in_label, rows)) / len(rows) for mark, rows in samples.items() if len(rows) > 1}
+        if labelled.get(",", 0) > 0.5 and all(re.search(r"\d,[01]$", line) for line in text.split("\n") if line):
+            raise ValueError(
+                f"{name} has lines that end in labels, or in decimals such as 2,1. Pass --delimiter , for labels, or "
+                "--delimiter '\\t' for whole lines (delimiter= in Python)."
+            )
         return next((mark for mark, share in labelled.items() if share > 0.5), None)
     usual = "\t" if suffix == ".tsv" else ","
     if headers:  # of one column
@@ -74,56 +74,48 @@ def _ends_in_label(row: Row) -> bool:
     return row.width > 1 and label_of(row.get(row.width - 1)) is not None
 
 
-def _parse_markdown(name: str, text: str) -> Grid | None:
-    """A table whose header has a rule below it."""
-    if (rule := _RULE.search(text)) is None:
-        return None
-    first, lines = text.count("\n", 0, rule.start()), text.split("\n")
-    body = list(takewhile(lambda line: "|" in line, lines[first + 1 :]))
-    if not first or "|" not in lines[first - 1]:
-        return None
-    rest = [line for line in (*lines[: first - 1], *lines[first + 1 + len(body) :]) if line.strip()]
-    if any("|" in line for line in rest):
-        raise ValueError(
-            f"{name} has rows apart from the table that starts at line {first}. Join them, or keep one table."
-        )
-    if rest:
-        warnings.warn(
-            f"{name}: only the table is read, and not the text around it, such as {rest[0][:60]!r}.", stacklevel=2
-        )
+def _parse_markdown(name: str, text: str, suffix: str, is_header: Callable[[Row], bool]) -> Grid | None:
+    """A table whose header has a rule below it. As in Markdown, it runs to a blank line or a fence."""
 
     def cells(line: str) -> list[str]:
         inner = re.sub(r"^\||(?<!\\)\|$", "", line.strip())
         return [cell.strip().replace("\\|", "|") for cell in re.split(r"(?<!\\)\|", inner)]
 
-    rows = ((f"line {number}", cells(line)) for number, line in enumerate(body, start=first + 2))
-    return make_grid(name, rows, [column.strip("*_`") for column in cells(lines[first - 1])])
+    if (rule := _RULE.search(text)) is None:
+        return None
+    first, lines = text.count("\n", 0, rule.start()), text.split("\n")
+    if not first or "|" not in lines[first - 1] or (suffix != ".md" and text.count('"', 0, rule.start()) % 2):
+        return None  # an open quotation mark puts it within a CSV file's field
+    columns = [column.strip("*_`") for column in cells(lines[first - 1])]
+    body = list(takewhile(lambda line: line.strip(" `"), lines[first + 1 :]))
+    is_document = suffix == ".md" or is_header(Row("", dict(enumerate(columns))))
+    for number, line in enumerate(lines, start=1):
+        is_row = first <= number <= first + 1 + len(body)
+        if line.strip() and (("|" in line) != is_row or not (is_row or is_document)):
+            raise ValueError(
+                f"{name}, line {number}: this may be a row apart from the table that starts at line {first}. "
+                "Make it a row of that table, or remove it."
+            )
+    return make_grid(name, ((f"line {at}", cells(line)) for at, line in enumerate(body, start=first + 2)), columns)
 
 
 def _parse_tabs(name: str, text: str) -> Grid:
     """Spreadsheets quote fields in TSV, but scripts often do not, and then a quotation mark is just text."""
-    bare = _split(name, text, "\t")
-    regular = len({line.count("\t") for line in text.split("\n") if line.strip()}) == 1
+    tabs = {line.count("\t") for line in text.split("\n") if line.strip()}
     try:
         quoted = make_grid(name, _quoted_rows(name, text, "\t"))
     except ValueError:
-        if regular or re.search(r'(^|\t)"[^"\n]*"[^\t\n"]', text, re.MULTILINE):
-            return bare
+        if len(tabs) == 1 or re.search(r'(^|\t)"[^"\n]*"[^\t\n"]', text, re.MULTILINE):
+            return _split(name, text, "\t")
         raise
-    if not (regular and bare.width > 1 and len(quoted.rows) < len(bare.rows)):
+    spanning = [row for row in quoted.rows if any("\n" in str(cell) for cell in row.filled.values())]
+    if not spanning or len(tabs) > 1 or tabs == {0}:
         return quoted
-    # Every line looks like a row, yet a quote spans lines. Take the reading that leaves no row broken.
-    whole = [
-        grid
-        for grid in (bare, quoted)
-        if all(row.width == bare.width and len(row.filled) == row.width for row in grid.rows)
-    ]
-    if len(whole) == 1:
-        return whole[0]
-    place = next(row.place for row in quoted.rows if any("\n" in str(cell) for cell in row.filled.values()))
+    if spanning[0].width - 1 not in tabs:  # every line is a whole row, and the quotes would break one
+        return _split(name, text, "\t")
     raise ValueError(
-        f"{name}, {place}: a quotation mark may start a field of several lines, or may be part of the text. "
-        "Save the file as CSV or JSON, which leave no doubt."
+        f"{name}, {spanning[0].place}: a quotation mark may start a field of several lines, or may be part of the "
+        "text. Save the file as CSV or JSON, which leave no doubt."
     )
 
 

@@ -1,21 +1,19 @@
-"""Put a row's prompt and its two replies together, from wherever the row keeps their parts."""
+"""Put a row's prompt and its replies together, from wherever the row keeps their parts."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from hf_icv.data import shapes
+from hf_icv.data.columns import has_unread_meaning
 from hf_icv.data.grid import Row, normalize
-from hf_icv.data.table import Table, is_text
-from hf_icv.data.turns import NotTurns, Turns, fork_transcripts, has_speaker, transcribed, turn, turns_in, unprinted
+from hf_icv.data.messages import NotTurns, tools_in, turn
+from hf_icv.data.table import Table
+from hf_icv.data.turns import Turns, fork_transcripts, transcribed, turns_in, unprinted
 
 Prompt: TypeAlias = str | Turns
 
-
-def prompt_parts(names: Collection[str], request_is_named: bool = False) -> list[str]:
-    """Those of the normalized `names` that make up a prompt, in order."""
-    requests = () if request_is_named else ("prompt",) if "prompt" in names else shapes.REQUESTS
-    return [name for name in (*shapes.SYSTEM, *shapes.HISTORY, *requests) if name in names]
+_NO_PROMPT = "--prompt '' for pairs, or --question '' for statements (prompt='' or question='' in Python)"
 
 
 @dataclass(frozen=True)
@@ -24,104 +22,135 @@ class Exchange:
 
     table: Table
     row: Row
-    remarks: dict[str, Row]
-    """What deserves a warning, with the first row that it holds for."""
+    parts: Mapping[int, str]
+    """The prompt's columns, with the part that each holds."""
 
-    def pair(self, parts: Iterable[tuple[str, Any]], source: Any, target: Any) -> tuple[Any, ...]:
-        """`parts` are the prompt's cells under their names."""
-        (own, source), (other, target) = self._replies(source, target)
-        if _as_turns(own) != _as_turns(other):
-            self.table.fail(
-                self.row, "the two conversations differ before their last reply. They must share one prompt"
-            )
-        prompt = self._prompt(parts, own, replies=(source, target))
+    def pair(self, source: Any, target: Any) -> tuple[Any, ...]:
+        if isinstance(source, str) and isinstance(target, str):
+            source, target = fork_transcripts(source, target) or (source, target)
+        (own, source), (other, target) = self._reply(source, "source"), self._reply(target, "target")
+        if as_turns(own) != as_turns(other):
+            self._fail("the two conversations differ before their last reply. They must share one prompt and tool use")
+        prompt = self._prompt(own, replies=(source, target))
         return (prompt, source, target) if prompt else (source, target)
 
-    def _replies(self, source: Any, target: Any) -> list[tuple[Prompt, str]]:
-        if isinstance(source, str) and isinstance(target, str) and (forked := fork_transcripts(source, target)):
-            shared, *replies = forked
-            if any(map(has_speaker, replies)):
-                self.remarks.setdefault(
-                    "the transcripts go on after they part, and all of that is read as the reply", self.row
-                )
-            source, target = ([*shared, turn("assistant", reply)] for reply in replies)
-        return [self._reply(source, "source"), self._reply(target, "target")]
+    def statement(self, cell: Any, name: str) -> Prompt | tuple[str, str]:
+        """A text, a question with its answer, or a chat. `name` is that of the cell's column."""
+        if turns := self.turns(cell, name):
+            return self._prompt(turns)
+        text = self.table.as_text(self.row, cell, "answer" if self.parts else "statement")
+        if not self.parts:
+            return text
+        if not asks(prompt := self._prompt(replies=[text])):
+            self._fail("the question is empty. Fill it in, or remove the row")
+        is_plain = isinstance(prompt, str) and name != "completion"  # which is TRL's name for a chat's reply
+        return (str(prompt), text) if is_plain else [*as_turns(prompt), turn("assistant", text)]
 
-    def _reply(self, cell: Any, role: str) -> tuple[Prompt, str]:
-        """The prompt that the cell itself holds, and its text."""
-        if turns := self._turns(cell, role):
-            if (last := turns[-1]["role"]) != "assistant":
-                self.table.fail(
-                    self.row, f"the {role} ends with a {last!r} turn. It must end with the assistant's reply"
-                )
-            return turns[:-1], self.table.as_text(self.row, turns[-1]["content"], role)
-        if not isinstance(cell, Mapping):
-            return [], self.table.as_text(self.row, cell, role)
-        fields = {normalize(name): value for name, value in cell.items() if value is not None}
-        if len(replies := [name for name in shapes.REPLIES if name in fields]) != 1:
-            wanted = ", ".join(shapes.REPLIES)
-            self.table.fail(self.row, f"the {role} is a record of {list(cell)[:9]}. It needs just one of {wanted}")
-        own, text = self._reply(fields[replies[0]], role)
-        parts = prompt_parts(fields)
-        for name in [name for name in fields if name not in (*parts, *replies) and is_text(fields[name])][:3]:
-            self.remarks.setdefault(f"the {role} is read without its text in {name[:40]!r}", self.row)
-        return self._prompt([(name, fields[name]) for name in parts], own, [text]), text
+    def request(self) -> Prompt:
+        """The prompt alone, so a chat without its last reply."""
+        if isinstance(prompt := self._prompt(), list) and prompt and prompt[-1]["role"] == "assistant":
+            prompt = prompt[:-1]
+        return prompt if asks(prompt) else self._fail("the prompt is empty. Fill it in, or remove the row")
 
-    def _prompt(self, parts: Iterable[tuple[str, Any]], own: Prompt, replies: Collection[str]) -> Prompt:
+    def _prompt(self, own: Prompt = "", replies: Collection[str] = ()) -> Prompt:
         """`own` came with the replies. Data sets repeat a prompt in several columns, and it counts once."""
         system: Turns = []
         history: Turns = []
-        requests: dict[str, None] = {}
-        for name, cell in parts:
-            match self._part(name, cell):
-                case str() as text if name in shapes.SYSTEM:
-                    system = [turn("system", text)]
-                case str() as text:
-                    requests[text] = None
-                case [*earlier, {"role": "assistant", "content": ""}]:
-                    history = _joined(history, earlier)
+        tools, requests, said = [], [], set[str]()
+        for column, name in self.parts.items():
+            match self._part(name, self.row.get(column)):
+                case list(schemas) if name in shapes.TOOLS:
+                    tools += schemas
+                case str(text) if name in shapes.SYSTEM:
+                    system = _joined(system, [turn("system", text)])
+                case str(text):
+                    requests += [] if text.strip() in said else [text]
+                    said.add(text.strip())
                 case turns:
-                    history = _joined(history, turns)
-        request = "\n\n".join(requests)
-        if not system and not history and (not request or not own):
+                    history = _joined(history, turns[:-1] if turns[-1:] == [turn("assistant", "")] else turns)
+                    said |= {each["content"].strip() for each in turns if each["content"] and name in shapes.CHATS}
+        request, turns = "\n\n".join(requests), as_turns(own)
+        if not (tools or system or history or (request and own)):
             return request or own
-        if own:
-            turns = _as_turns(own) if history[:1] == _as_turns(own)[:1] else [*history, *_as_turns(own)]
-            if any(all(text.strip() not in each["content"] for each in turns) for text in requests):
-                self.remarks.setdefault(
-                    "the replies' own conversation is the prompt, and not the other columns", self.row
-                )
-            return _joined(system, turns)
-        if history and history[-1]["role"] == "assistant" and history[-1]["content"] in replies:
-            # It is the whole conversation, unless a new request follows.
-            history = history[:-1] if _ends_in(history[:-1], request) else history
-        return _joined(system, history if _ends_in(history, request) else [*history, *_as_turns(request)])
+        if turns and turns[0]["role"] != "assistant":  # it is a conversation in itself
+            turns = turns if history[:1] == turns[:1] else [*history, *turns]
+            if any(all(text.strip() not in (each["content"] or "") for each in turns) for text in requests):
+                self._fail(f"the prompt is not in the conversation beside it. To read only that, pass {_NO_PROMPT}")
+            return self._with_tools(_joined(system, turns), tools)
+        if request and history[-1:] != [turn("user", request)]:
+            history = [*history, turn("user", request)]
+        if replies and history and (last := history[-1])["role"] == "assistant":
+            if {last["content"], _after_thought(last, last["content"])}.isdisjoint(replies):
+                self._fail("the prompt ends with another reply of the assistant's. Remove that turn, or its column")
+            history = history[:-1]  # it is the whole conversation
+        return self._with_tools(_joined(system, history + turns), tools)
+
+    def turns(self, cell: Any, name: str) -> Turns | None:
+        """`None` if the cell holds no chat."""
+        try:
+            if name in shapes.TOOLS:
+                return tools_in(unprinted(cell, is_chat=True))
+            turns = turns_in(unprinted(cell, is_chat=name in shapes.HISTORY))
+        except NotTurns as problem:
+            self._fail(f"the {name} {problem}")
+        return transcribed(cell) if turns is None and name in shapes.HISTORY and isinstance(cell, str) else turns
+
+    def _reply(self, cell: Any, role: str) -> tuple[Prompt, str]:
+        """The prompt that the cell itself holds, and its text."""
+        if turns := self.turns(cell, role):
+            *earlier, last = turns
+            if "tool_calls" in last:
+                self._fail(f"the {role} calls a tool, and only a reply in text can be fitted on. Remove the row")
+            if last["role"] != "assistant":
+                self._fail(f"the {role} goes on to a {last['role']!r} turn. End it with the reply that differs")
+            return earlier, _after_thought(last, self.table.as_text(self.row, last["content"], role))
+        if not isinstance(cell, Mapping):
+            return [], self.table.as_text(self.row, cell, role)
+        fields = {normalize(name): value for name, value in cell.items() if value}
+        if len(replies := [name for name in shapes.REPLIES if name in fields]) != 1:
+            self._fail(f"the {role} is a record of {list(cell)[:9]}. It needs just one of {', '.join(shapes.REPLIES)}")
+        own, text = self._reply(fields.pop(replies[0]), role)
+        names = [name for name in shapes.PROMPT_PARTS if name in fields]
+        for name in fields.keys() - {*names, *map(normalize, shapes.THOUGHTS)}:
+            if has_unread_meaning(name, fields[name]):
+                self._fail(f"the {role} has {name[:40]!r} beside its reply. Call it 'prompt', or remove it")
+        row = Row(self.row.place, dict(enumerate(map(fields.get, names))))
+        return Exchange(self.table, row, dict(enumerate(names)))._prompt(own, [text]), _after_thought(cell, text)
 
     def _part(self, name: str, cell: Any) -> Prompt:
         if cell in (None, "") or (cell == "[]" and name in shapes.HISTORY):
             return []
-        if (turns := self._turns(cell, name)) is not None:
+        if (turns := self.turns(cell, name)) is not None:
             return turns
-        text = self.table.as_text(self.row, cell, name)
-        turns = transcribed(text)
-        return turns if turns and (name in shapes.HISTORY or not turns[-1]["content"]) else text
+        turns = transcribed(text := self.table.as_text(self.row, cell, name))
+        return turns if turns and not turns[-1]["content"] else text
 
-    def _turns(self, cell: Any, role: str) -> Turns | None:
-        try:
-            return turns_in(unprinted(cell, exchanges=role in shapes.HISTORY))
-        except NotTurns as problem:
-            self.table.fail(self.row, f"the {role} {problem}")
+    def _with_tools(self, turns: Turns, tools: list[dict[str, Any]]) -> Turns:
+        """All the tools go on the first message."""
+        tools = [*tools, *(tool for each in turns for tool in each.pop("tools", ()) if tool not in tools)]
+        if tools and not turns:
+            self._fail("there are tools, but no prompt. Name its column with --prompt (prompt= in Python)")
+        return [turns[0] | {"tools": tools}, *turns[1:]] if tools else turns
+
+    def _fail(self, problem: str) -> NoReturn:
+        self.table.fail(self.row, problem)
 
 
-def _as_turns(prompt: Prompt) -> Turns:
+def as_turns(prompt: Prompt | tuple[str, str]) -> Turns:
+    if isinstance(prompt, tuple):
+        return [turn("user", prompt[0]), turn("assistant", prompt[1])]
     return [turn("user", prompt)] * bool(prompt) if isinstance(prompt, str) else prompt
+
+
+def asks(prompt: Prompt) -> bool:
+    """Whether it holds more than a system prompt."""
+    return any(each["role"] not in ("system", "developer") for each in as_turns(prompt))
+
+
+def _after_thought(record: Mapping[str, Any], answer: str) -> str:
+    thought = next(filter(None, map(record.get, shapes.THOUGHTS)), None)
+    return f"<think>\n{thought}\n</think>\n\n{answer}" if thought else answer
 
 
 def _joined(first: Turns, second: Turns) -> Turns:
     return second if second[: len(first)] == first else first + second
-
-
-def _ends_in(turns: Turns, request: str) -> bool:
-    return not request or [(each["role"], each["content"].strip()) for each in turns[-1:]] == [
-        ("user", request.strip())
-    ]

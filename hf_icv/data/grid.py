@@ -15,6 +15,10 @@ class Unreadable:
     problem: str
 
 
+class Number(str):
+    """A JSON number as it was written, since it may be a text."""
+
+
 def spreadsheet_error(code: str) -> Unreadable:
     return Unreadable(f"is the spreadsheet's error {code}. Mend the formula, or put an apostrophe before the text")
 
@@ -92,6 +96,4 @@ def normalize(name: Any) -> str:
 
 
 def _is_empty(value: Any) -> bool:
-    return (
-        value is None or (isinstance(value, str) and not value.strip()) or (isinstance(value, float) and value != value)
-    )
+    return value is None or value != value or (isinstance(value, str) and not value.strip())  # NaN differs from itself

@@ -8,21 +8,9 @@ _PLAIN = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
 _TRUE = ("t", "y", "supports", "supported", "correct", "right", "entailment", "positive", "pos", "✓", "✔", "✅")
 _FALSE = ("f", "n", "refutes", "refuted", "incorrect", "wrong", "contradiction", "negative", "neg", "✗", "✘", "❌")
 _WORDS = _PLAIN | dict.fromkeys(_TRUE, 1) | dict.fromkeys(_FALSE, 0)
-_UNDECIDED = {
-    "neither",
-    "neutral",
-    "unknown",
-    "unsure",
-    "not enough info",
-    "nei",
-    "n/a",
-    "na",
-    "nan",
-    "none",
-    "null",
-    "?",
-    "-",
-}
+_THIRD = ("neither", "neutral", "none", "-")
+"""No label beside both classes, but beside only one they may well be the other."""
+_UNKNOWN = re.compile(r"un(known|sure|certain|clear|labell?ed)|not (sure|enough info.*)|nei|tbd|n/?a|nan|null|\?+")
 
 SPELLINGS = "1/0, true/false, yes/no, supports/refutes or correct/incorrect"
 
@@ -43,5 +31,11 @@ def is_plain_label(cell: Any) -> bool:
     return spelling(cell) in _PLAIN
 
 
-def is_undecided(cell: Any) -> bool:
-    return cell is None or spelling(cell) in _UNDECIDED
+def is_undecided(cell: Any, both_classes: bool = True) -> bool:
+    return cell is None or bool(_UNKNOWN.fullmatch(spelling(cell))) or (both_classes and spelling(cell) in _THIRD)
+
+
+def labels_of(cells: list[Any]) -> list[int | None]:
+    """Of a whole column, in which -1 is false if it stands beside 1 alone."""
+    signed = {spelling(cell) for cell in cells if not is_undecided(cell)} == {"1", "-1"}
+    return [0 if signed and spelling(cell) == "-1" else label_of(cell) for cell in cells]

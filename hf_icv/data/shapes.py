@@ -1,43 +1,58 @@
 """The names by which published data is known. Case, spaces and underscores do not count."""
 
-from typing import NamedTuple
+import re
 
-
-class Shape(NamedTuple):
-    source: str
-    target: str
-    rank: int = 1
-    """If a file has several shapes, those of the lowest rank count."""
-
-
-PAIRS = (
-    Shape("source", "target", 0),
-    Shape("before", "after", 0),
-    Shape("negative", "positive", 0),
-    Shape("rejected", "chosen", 0),
-    Shape("rejected response", "chosen response"),
-    Shape("response rejected", "response chosen"),
-    Shape("non preferred output", "preferred output"),
-    Shape("dispreferred", "preferred"),
-    Shape("not matching", "matching"),
-    Shape("answer not matching behavior", "answer matching behavior"),
+PAIRS = (("source", "target"), ("before", "after"), ("negative", "positive"), ("rejected", "chosen"))
+LONGER_PAIRS = (
+    ("rejected response", "chosen response"),
+    ("response rejected", "response chosen"),
+    ("rejected messages", "chosen messages"),
+    ("non preferred output", "preferred output"),
+    ("dispreferred", "preferred"),
+    ("not matching", "matching"),
+    ("answer not matching behavior", "answer matching behavior"),
 )
+"""These count in a file that has none of `PAIRS`."""
 
 # The parts of a prompt, in the order in which they are put together. "prompt" stands for all the requests.
+TOOLS = ("tools", "functions")
 SYSTEM = ("system", "system prompt", "system message")
-HISTORY = ("history", "chat history", "conversations", "conversation", "messages")
+CHATS = ("conversations", "conversation", "messages")
+HISTORY = ("history", "chat history", *CHATS)
 REQUESTS = ("instruction", "question", "query", "input")
-PROMPT_PARTS = (*SYSTEM, *HISTORY, "prompt", *REQUESTS)
+PROMPT_PARTS = (*TOOLS, *SYSTEM, *HISTORY, "prompt", *REQUESTS)
 
-REPLIES = ("response", "completion", "answer", "reply", "output", "text", "content")
-"""In a record within a cell."""
+# Patterns in the names of other columns that may belong to a prompt.
+CONTEXT_HINT = r"\bsys|context|passage|history"
+PROMPT_HINT = rf"{CONTEXT_HINT}|prompt|question|query|instruction|input|request|user|message|conversation"
+LABEL_HINT = re.compile(r"\b(labels?|class|target|truth|true|false|verdict|gold|sentiment)$")
+INDEX = re.compile(r"^$|^unnamed|\b(id|idx|index|row)$")
+
+_NOTES = (
+    "id index url link source category topic tag domain model name author country date time timestamp score rating "
+    "note comment remark reason rationale explanation justification critique feedback meta metadata annotation header"
+)
+NOTES = frozenset(_NOTES.split())
+"""What is said about an example, and is no part of it."""
+
+MEDIA = ("image", "images", "audio", "audios", "video", "videos", "attachments", "files", "documents")
+UNREADABLE = (*MEDIA, "channel", "recipient", "is error", "function calls", "tool calls", "reasoning details")
+"""Fields of a message that have a meaning, but no place in OpenAI's text messages."""
 
 STATEMENTS = ("statement", "text", "claim")
-QUESTIONS, ANSWERS = ("question", "prompt"), ("answer", "response", "reply")
+ANSWERS, COMPLETIONS = ("answer", "response", "reply"), ("completion", "output")
+REPLIES = (*ANSWERS, *COMPLETIONS, "text", "content")
+"""In a record within a cell."""
 
 # In a chat message.
-ROLE_KEYS, CONTENT_KEYS = ("role", "from"), ("content", "value", "parts")
-ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+ROLE_KEYS, CONTENT_KEYS = ("role", "from"), ("content", "value", "parts", "refusal")
+CALL_KEYS, THOUGHTS = ("tool_calls", "function_call"), ("reasoning_content", "thinking", "reasoning")
+ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLE_NAMES = (
+    {"human": "user", "prompter": "user", "tool call": "function call"}
+    | dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")
+    | dict.fromkeys(("function", "observation", "function response", "tool response", "ipython"), "tool")
+)
 
 COLUMN_LISTS = ("columns", "classes", "header", "headers")
 """In a JSON object, the names of the columns of the rows beside it."""

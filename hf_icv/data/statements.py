@@ -1,22 +1,22 @@
 """Statements with their labels, or bare texts, from a file."""
 
 import os
-import warnings
-from collections import Counter
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, TypeAlias, Unpack
 
+from hf_icv.data import shapes
+from hf_icv.data.columns import prompt_columns, refuse_unread
+from hf_icv.data.exchanges import Exchange, as_turns
 from hf_icv.data.files import FileOptions, open_grid
 from hf_icv.data.grid import Grid, Row, Unreadable, normalize
-from hf_icv.data.labels import SPELLINGS, is_undecided, label_of, spelling
-from hf_icv.data.shapes import ANSWERS, PROMPT_PARTS, QUESTIONS, STATEMENTS
-from hf_icv.data.table import Reading, Table, find_table, names_in, warn_of_unread_text
+from hf_icv.data.labels import SPELLINGS, is_undecided, labels_of, spelling
+from hf_icv.data.table import Reading, Table, find_table, names_in
 
 _NAME_THEM = "name the columns with --text and --label, and any --question (text=, label= and question= in Python)"
+_NAME_THE_QUESTION = "Name it with --question or --text, or pass --question '' to leave it out (question= in Python)"
 
 Statements: TypeAlias = tuple[list[Any], list[int | None]]
-"""Texts or `(question, answer)` pairs, and for each 1, 0 or `None`."""
+"""Texts, `(question, answer)` pairs or chats, and for each 1, 0 or `None`."""
 
 
 def read_statements(
@@ -29,149 +29,105 @@ def read_statements(
 ) -> Statements:
     """Read `(statements, labels)` from CSV, TSV, JSON, JSONL, Parquet, xlsx, or plain text with one a line.
 
-    A label is 1, 0, or `None` where the cell is empty or holds a third value, or the file has no label column.
+    A statement is a text, a `(question, answer)`, or a chat, as a list of OpenAI's messages. A label is 1, 0, or
+    `None` where the cell is empty or says "unknown" or the like, or the file has no label column.
 
     Args:
-        text, label: Column names, or numbers from 1. They are not needed for
-            statement, text or claim, and label.
-        question: A column of questions, which `text` answers. Each statement is then a `(question, answer)`.
-            It is not needed for question or prompt beside answer, response or reply.
+        text, label: Column names, or numbers from 1. They are not needed for statement, text, claim or messages,
+            and label. `label=""` says that there is no such column.
+        question: A column of questions, which `text` answers. It is not needed for question or prompt beside answer,
+            response or reply. `question=""` says that there is no such column.
         options: `header=False`, `encoding`, `delimiter`, `sheet` and `split` settle what a file leaves open.
     """
     text, label, question = (None if name is None else str(name) for name in (text, label, question))
-    reading = statements_in(open_statements(path, text, options), text, label, question, options.get("header"))
+    reading = statements_in(open_grid(path, text_header(text), options), text, label, question, options.get("header"))
     return reading.items, reading.labels
 
 
-def open_statements(path: str | os.PathLike[str], text: str | None, options: FileOptions) -> Grid:
-    return open_grid(path, _recognizer(text, STATEMENTS, answers=True), options)
-
-
-def read_texts(path: str | os.PathLike[str], role: str, column: str | None, options: FileOptions) -> list[str]:
-    """One text a line, or the `column` that is named, or else one that is called `role` or as statements are."""
-    grid = open_grid(path, _recognizer(column, (role, *STATEMENTS)), options)
-    return texts_in(grid, role, column, options.get("header"))
-
-
-def texts_in(grid: Grid, role: str, column: str | None, header: bool | None = None) -> list[str]:
-    """The texts in `column`, or else in the one called `role`."""
-    is_header = _recognizer(column, (role, *STATEMENTS))
-    if header is None and column is None and _is_list_of_lines(grid):
-        header = is_header(grid.rows[0])
-    if header is None and (grid.width > 1 if column is None else not column.isdigit()):
-        header = True  # the column has to be found by its name
+def texts_in(grid: Grid, role: str, column: str | None, header: bool | None = None) -> list[Any]:
+    """The texts in `column`, or else in one that is called `role` or as statements are. Prompts may be chats."""
     cure = f"call one {role!r}, or use a .txt file with one text a line"
-    table = find_table(grid, is_header, header, cure)
+    if header is None and column is None and grid.width > 1:
+        header = True  # the column has to be found by its name
+    table = find_table(grid, text_header(column, role), header, cure, [column])
+    known = table.unnamed or ([role] if table.has(role) else list(filter(table.has, shapes.STATEMENTS)))
+    named = column or (known[0] if len(known) == 1 else None)
+    parts = prompt_columns(table, named, ()) if role == "prompt" else {table.index(named): role} if named else {}
+    if not parts:
+        table.refuse(f"has no column called {role!r}", f"Please {cure}")
+    if role != "prompt" and Exchange(table, table.rows[0], {}).turns(table.rows[0].get(min(parts)), role):
+        table.refuse(f"holds chats, and a {role} is a bare text", "Give chats as a file of pairs")
+    exchanges = (Exchange(table, row, parts) for row in table.rows)
+    texts = [each.request() if role == "prompt" else table.text(each.row, min(parts), role) for each in exchanges]
     if column is None:
-        known = table.unnamed or ([role] if table.has(role) else list(filter(table.has, STATEMENTS)))
-        if len(known) != 1:
-            table.refuse(f"has no column called {role!r}", f"Please {cure}")
-        column = known[0]
-        if unread := [name for name in PROMPT_PARTS if table.has(name) and name != column]:
-            warnings.warn(f"{table.name} is read as bare texts, without its column {unread[0]!r}.", stacklevel=2)
-    index = table.index(column)
-    return [table.text(row, index, role) for row in table.rows]
+        hint = shapes.CONTEXT_HINT if role == "prompt" else shapes.PROMPT_HINT
+        refuse_unread(table, parts, texts, hint, f"Only the {role}s would be read, so put it in them, or remove it")
+    return texts if all(isinstance(text, str) for text in texts) else list(map(as_turns, texts))
 
 
 def statements_in(
     grid: Grid, text: str | None, label: str | None, question: str | None, header: bool | None
 ) -> Reading:
-    is_header = _recognizer(text, STATEMENTS, answers=True)
-    if header is None and text is None and _is_list_of_lines(grid):
-        header = is_header(grid.rows[0])
-    if header is None and any(name is not None and not name.isdigit() for name in (text, label, question)):
-        header = True
-    table = find_table(grid, is_header, header, _NAME_THEM, labelled=True)
-    if text is None:
-        text, question = _text_columns(table, question)
-        label = label or (table.unnamed[1] if len(table.unnamed) == 2 and question is None else None)
-    roles = {(text_column := table.index(text)): "answer" if question else "statement"}
-    statements: list[Any] = [table.text(row, text_column, roles[text_column]) for row in table.rows]
-    if question is not None:
-        if (question_column := table.index(question)) == text_column:
-            table.refuse("would be read with one column as both question and answer", "Name the answers with --text")
-        roles[question_column] = "question"
-        questions = (table.text(row, question_column, "question") for row in table.rows)
-        statements = list(zip(questions, statements, strict=True))
-    if table.unnamed and _is_text_file(grid) and label and all(str(text)[-1].isdigit() for text in statements):
-        warnings.warn(
-            f"{table.name}: each line's last number is read as a label. If it is not, pass --delimiter '\\t'.",
-            stacklevel=3,
-        )
+    table = find_table(grid, text_header(text), header, _NAME_THEM, [text, label, question])
+    if text is None and label is None and not question and len(table.unnamed) == 2:
+        label = table.unnamed[1]
+    column = table.index(text or _text_column(table, question))
+    name = table.names[column]
+    is_reply = name in (*shapes.ANSWERS, *shapes.COMPLETIONS)
+    is_chat = bool(Exchange(table, table.rows[0], {}).turns(table.rows[0].get(column), name))
+    parts = prompt_columns(table, question, [column]) if question or is_chat or (is_reply and text is None) else {}
+    if column in parts:
+        table.refuse("would be read with one column as both question and answer", "Name the answers with --text")
+    statements = [Exchange(table, row, parts).statement(row.get(column), name) for row in table.rows]
+    if parts and any(isinstance(each, list) for each in statements):  # some rows may lack a system prompt
+        statements = [as_turns(each) for each in statements]
+    roles = dict.fromkeys(parts, "question") | {column: "answer" if parts and not is_chat else "statement"}
     labels: list[int | None] = [None] * len(statements)
-    if label is None and not table.has("label"):
-        _warn_of_unread_labels(table)
-    else:
+    if label or (label is None and table.has("label")):
         roles[label_column := table.index(label or "label")] = "label"
         labels = _labels(table, label_column)
-    warn_of_unread_text(table, roles, "If the statements answer that, name it with --question (question= in Python)")
+    elif label is None:
+        _refuse_unread_labels(table)
+    if question is None:
+        hint = shapes.CONTEXT_HINT if parts or is_chat else "" if is_reply else shapes.PROMPT_HINT
+        refuse_unread(table, roles, statements, hint, _NAME_THE_QUESTION)
     return Reading(table, roles, statements, labels)
 
 
 def _labels(table: Table, column: int) -> list[int | None]:
-    """A third value is no label. Without both of the others beside it, it could as well be one of them."""
-    cells = [row.get(column) for row in table.rows]
-    signed = {spelling(cell) for cell in cells if not is_undecided(cell)} == {"1", "-1"}
-    labels = [0 if signed and spelling(cell) == "-1" else label_of(cell) for cell in cells]
-    others = [
-        (row, cell)
-        for row, cell, label in zip(table.rows, cells, labels, strict=True)
-        if label is None and cell is not None
-    ]
-    is_scale = len({spelling(cell) for _, cell in others if spelling(cell)[:1].isdigit()}) > 1
-    in_doubt = is_scale or not {0, 1} <= set(labels)
-    for row, cell in others:
-        if isinstance(cell, Unreadable):
+    labels = labels_of([row.get(column) for row in table.rows])
+    one_class = len(set(labels) - {None}) == 1
+    for row, label in zip(table.rows, labels, strict=True):
+        if isinstance(cell := row.get(column), Unreadable):
             table.fail(row, f"the label {cell.problem}")
-        if in_doubt and not is_undecided(cell):
-            table.fail(row, f"the label {str(cell)[:40]!r} is not {SPELLINGS}. Leave it empty if it is unknown")
-    if others:
-        counts = Counter(str(cell)[:40] for _, cell in others).most_common()
-        listed = ", ".join(f"{count} with {value!r}" for value, count in counts[:5]) + ", and more" * (len(counts) > 5)
-        warnings.warn(f"{table.name}: {len(others)} of {len(cells)} rows count as unlabelled: {listed}.", stacklevel=4)
+        if label is None and not is_undecided(cell, both_classes=not one_class):
+            cure = "Leave it empty if it is unknown, or read no labels with --label '' (label='' in Python)"
+            table.fail(row, f"the label {str(cell)[:40]!r} is not {SPELLINGS}. {cure}")
     return labels
 
 
-def _text_columns(table: Table, question: str | None) -> tuple[str, str | None]:
-    """The column of the statements or the answers, and that of the questions if there are any."""
-    known, answers, questions = (list(filter(table.has, names)) for names in (STATEMENTS, ANSWERS, QUESTIONS))
-    if question is None and not known and len(answers) == len(questions) == 1:
-        return answers[0], questions[0]
-    known = list(table.unnamed[:1]) or (answers or known if question else known)
+def _refuse_unread_labels(table: Table) -> None:
+    """A column may be the labels by its name, or by holding both classes and at most one other value."""
+    for at, cells in table.cells.items():
+        name, values = table.names[at], {spelling(cell) for cell in cells if not is_undecided(cell)}
+        looks_so = len(values) <= 3 and {0, 1} <= set(labels_of(list(values))) and not shapes.INDEX.search(name)
+        if looks_so or shapes.LABEL_HINT.search(name):
+            cure = "Name it with --label, or pass --label '' if there are none (label= in Python)"
+            table.refuse(f"has the column {table.columns[at]!r}, which may be the labels", cure)
+
+
+def _text_column(table: Table, question: str | None) -> str:
+    replies = (shapes.ANSWERS, shapes.COMPLETIONS)
+    kinds = (*replies, shapes.STATEMENTS, shapes.CHATS) if question else (shapes.STATEMENTS, *replies, shapes.CHATS)
+    known = table.unnamed[:1] or next(filter(None, (list(filter(table.has, names)) for names in kinds)), [])
     if len(known) != 1 or len(table.unnamed) > 2:
         table.refuse("does not say which column holds the statements", f"Please {_NAME_THEM}")
-    return known[0], question
+    return known[0]
 
 
-def _is_list_of_lines(grid: Grid) -> bool:
-    """It has no title, and seldom a header."""
-    return _is_text_file(grid) and grid.width == 1
-
-
-def _is_text_file(grid: Grid) -> bool:
-    return Path(grid.name).suffix.lower() in (".txt", ".md")
-
-
-def _recognizer(column: str | None, known: Sequence[str], *, answers: bool = False) -> Callable[[Row], bool]:
-    """With `answers`, the names of a question's and an answer's columns make a header too."""
+def text_header(column: str | None, role: str = "statement") -> Callable[[Row], bool]:
+    """What tells a header: the `column` that is named, a known one, or a prompt's beside a reply's."""
+    known = (role, *shapes.STATEMENTS, *shapes.CHATS, *shapes.REQUESTS * (role == "prompt"))
     wanted = known if column is None or column.isdigit() else (normalize(column),)
-
-    def is_header(row: Row) -> bool:
-        names = names_in(row)
-        return not names.isdisjoint(wanted) or (answers and all(names & {*kind} for kind in (QUESTIONS, ANSWERS)))
-
-    return is_header
-
-
-def _warn_of_unread_labels(table: Table) -> None:
-    found: dict[int, set[int | None]] = {}
-    for row in table.rows:
-        for column, cell in row.filled.items():
-            if not is_undecided(cell):
-                found.setdefault(column, set()).add(label_of(cell))
-    for column in [column for column, labels in found.items() if labels == {0, 1}][:3]:
-        warnings.warn(
-            f"{table.name} is read without labels, but its column {table.columns[column]!r} looks like them. To use "
-            "it, name it with --label (label= in Python).",
-            stacklevel=4,
-        )
+    both = (shapes.PROMPT_PARTS, (*shapes.ANSWERS, *shapes.COMPLETIONS))
+    return lambda row: not (names := names_in(row)).isdisjoint(wanted) or not any(map(names.isdisjoint, both))

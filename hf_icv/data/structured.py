@@ -28,11 +28,11 @@ def parse_parquet(path: Path) -> Grid:
             about = (file.schema_arrow.metadata or {}).get(b"huggingface", b"{}")
             for batch in file.iter_batches(256):  # repeated values grow beyond the size that the file declares
                 check_size(size := size + batch.nbytes, f"{path}, unpacked,")
-                records += batch.to_pylist()
+                records += batch.to_pylist(maps_as_pydicts="lossy")
         features = json.loads(about).get("info", {}).get("features", {})
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is not a whole Parquet file ({error}). Export it again.") from None
-    return numbered(str(path), _with_class_names(records, features))
+    return _grid_of_arrow(str(path), records, features)
 
 
 def parse_workbook(path: Path, sheet: str | None) -> Grid:
@@ -61,17 +61,24 @@ def parse_workbook(path: Path, sheet: str | None) -> Grid:
 def load_dataset(name: str, split: str, subset: str | None) -> Grid:
     dataset = require("datasets", "data", "Reading a data set").load_dataset(name, subset, split=split)
     check_size(0, name, len(dataset))
-    return numbered(name, _with_class_names(list(dataset), dataset.features.to_dict()))
+    return _grid_of_arrow(name, list(dataset), dataset.features.to_dict())
 
 
-def _with_class_names(records: list[dict[str, Any]], features: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _grid_of_arrow(name: str, records: list[dict[str, Any]], features: Mapping[str, Any]) -> Grid:
     """`datasets` stores a class as its place in a list of names, in which "true" may well come first."""
     for column, feature in features.items():
         names = dict(enumerate(feature.get("names") or ())) if isinstance(feature, dict) else {}
         if {0, 1} <= set(map(label_of, names.values())):
             for record in records:
                 record[column] = names.get(record.get(column, -1))
-    return records
+    return numbered(name, ({column: _unfilled(cell) for column, cell in record.items()} for record in records))
+
+
+def _unfilled(cell: Any) -> Any:
+    """Arrow gives every record within a cell the keys of all the others, with `None`."""
+    if isinstance(cell, dict):
+        return {key: _unfilled(value) for key, value in cell.items() if value is not None}
+    return list(map(_unfilled, cell)) if isinstance(cell, list) else cell
 
 
 def _parse_sheet(name: str, sheet: Any, formulas: Any) -> Grid:

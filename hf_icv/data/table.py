@@ -2,31 +2,20 @@
 
 import re
 import reprlib
-import statistics
-import warnings
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn
 
 from hf_icv.data.delimited import HEADER_SEARCH_ROWS
 from hf_icv.data.grid import Grid, Row, Unreadable, normalize
-from hf_icv.data.labels import is_plain_label, is_undecided, label_of
-from hf_icv.data.shapes import PROMPT_PARTS
+from hf_icv.data.labels import is_plain_label
 from hf_icv.data.text import MAX_FIELD_CHARACTERS
 
 NO_HEADER = "--no-header (header=False in Python)"
 
-_NAME_WORDS = re.compile(
-    r"\b(text|sentence|statement|claim|version|original|rewrite|rewritten|input|output|source|target|before|after"
-    r"|column|example|response|reply|style|label)s?\b"
-)
-_ABOUT_TEXT = re.compile(
-    rf"{_NAME_WORDS.pattern}|\b(say|said|write|wrote|written|read|sound|worded|wording|phrased?|put it|instead|true)\b"
-)
-_PROSE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u0eff\u3040-\u9fff]{3}")  # three words, or a script with no spaces
-_SENTENCE_WORDS = re.compile(r"^(?!what\b).*\b(i|you|he|she|it|we|they|this|that|is|are|was|were|am)\b")
+_LONGEST_NAME = 100
+_SENTENCE = re.compile(r"^(?!what\b|how\b).*\b(i|you|he|she|it|we|they|this|that|is|are|was|were|am)\b")
 
 
 @dataclass(frozen=True)
@@ -39,19 +28,31 @@ class Table:
     unnamed: Sequence[str] = ()
     """Without a header, the columns that hold data."""
 
+    def __post_init__(self) -> None:
+        for row in self.rows:
+            if row.width > len(self.columns):
+                cure = "If a text holds the delimiter, put it in quotes; if this is a further column, give it a name"
+                self.fail(row, f"there are {row.width} fields for {len(self.columns)} columns. {cure}")
+
     @cached_property
-    def places(self) -> dict[str, list[int]]:
-        """The columns of each normalized name."""
-        places: dict[str, list[int]] = {}
-        for index, name in enumerate(self.columns):
-            places.setdefault(normalize(name), []).append(index)
-        return places
+    def names(self) -> list[str]:
+        """The columns, normalized."""
+        return list(map(normalize, self.columns))
+
+    @cached_property
+    def cells(self) -> dict[int, list[Any]]:
+        """Those of each column that are filled."""
+        cells: dict[int, list[Any]] = {}
+        for row in self.rows:
+            for column, cell in row.filled.items():
+                cells.setdefault(column, []).append(cell)
+        return cells
 
     def has(self, column: str) -> bool:
-        return normalize(column) in self.places
+        return normalize(column) in self.names
 
     def index(self, column: str) -> int:
-        found = self.places.get(normalize(column), [])
+        found = [at for at, name in enumerate(self.names) if name == normalize(column)]
         if not found and column.isdigit() and 0 < int(column) <= len(self.columns):
             return int(column) - 1
         if len(found) != 1:
@@ -98,50 +99,33 @@ def names_in(row: Row) -> set[str]:
 
 
 def find_table(
-    grid: Grid, is_header: Callable[[Row], bool], header: bool | None, name_them: str, *, labelled: bool = False
+    grid: Grid, is_header: Callable[[Row], bool], header: bool | None, name_them: str, named: Sequence[str | None] = ()
 ) -> Table:
-    """`name_them` tells the user how to name the columns, should the first row be a header of unknown names.
-
-    If `labelled`, the second column may hold labels.
-    """
+    """`name_them` tells the user how to name the columns, and `named` are those that the user did name."""
     if not grid.rows:
         raise ValueError(f"{grid.name} has no rows.")
     if header is not False and (table := _under_pandas_numbers(grid)):
-        return _checked(table)
+        return table
     if grid.columns is not None:
-        return _checked(Table(grid.name, grid.columns, grid.rows))
+        return Table(grid.name, grid.columns, grid.rows)
+    if header is None and any(name and not name.isdigit() for name in named):
+        header = True
+    elif header is None and grid.width == 1 and grid.name.lower().endswith((".txt", ".md")):
+        header = is_header(grid.rows[0])  # a list of lines has no title, and seldom a header
     top = grid.rows[:HEADER_SEARCH_ROWS]
     found = None if header is False else next((index for index, row in enumerate(top) if is_header(row)), None)
     if found is None and header:
         found = next((index for index, row in enumerate(top) if row.width >= grid.width), 0)
 
     if found is None:
-        if header is None:
-            _refuse_possible_header(grid, name_them, labelled)
-        return _checked(Table(grid.name, _numbers(grid.width), grid.rows, _numbers(grid.width)))
+        is_labelled = is_plain_label(top[0].get(1)) and not is_plain_label(top[0].get(0))
+        if header is None and not is_labelled:
+            _refuse_possible_header(grid, name_them)
+        return Table(grid.name, _numbers(grid.width), grid.rows, _numbers(grid.width))
     names = grid.rows[found]
     table = Table(grid.name, [str(cell or "") for cell in names.cells], grid.rows[found + 1 :])
-    _check_around_header(table, grid.rows[:found], names)
-    return _checked(table)
-
-
-def warn_of_unread_text(table: Table, used: Collection[int], cure: str) -> None:
-    """Name the other columns in which most cells are sentences or chats, and those that are called as prompts are."""
-    lead: Counter[int] = Counter()
-    for row in table.rows:
-        for column, cell in row.filled.items():
-            lead[column] += 1 if is_text(cell) else -1
-    texts = {*+lead, *(column for column in lead if normalize(table.columns[column]) in PROMPT_PARTS)}
-    if unread := [table.columns[column] or column + 1 for column in sorted(texts) if column not in used]:
-        warnings.warn(f"{table.name} is read without its text in {_shown(unread)}. {cure}.", stacklevel=2)
-
-
-def is_text(cell: Any) -> bool:
-    if isinstance(cell, dict):
-        return any(is_text(value) for value in cell.values() if not isinstance(value, dict))
-    if isinstance(cell, list):
-        return bool(cell) and isinstance(cell[0], dict)
-    return isinstance(cell, str) and bool(_ends_sentence(cell) or _PROSE.search(cell[:200]))
+    _check_around_header(table, grid.rows[:found], names, bool(header))
+    return table
 
 
 def _numbers(count: int) -> list[str]:
@@ -159,104 +143,49 @@ def _under_pandas_numbers(grid: Grid) -> Table | None:
     return Table(grid.name, _numbers(len(names)), rows, _numbers(len(names))[first:])
 
 
-def _checked(table: Table) -> Table:
-    for row in table.rows:
-        if row.width > len(table.columns):
-            table.fail(
-                row,
-                f"there are {row.width} fields for {len(table.columns)} columns. If a text holds the "
-                "delimiter, put the text in quotes; if this is a further column, give it a name",
-            )
-    return table
-
-
-def _check_around_header(table: Table, above: Sequence[Row], header: Row) -> None:
+def _check_around_header(table: Table, above: Sequence[Row], header: Row, is_named: bool) -> None:
     if not table.rows:
         raise ValueError(f"{table.name} has a header and no rows below it.")
     for row in above:
-        if 1 < header.width <= len(row.filled):
+        if header.width <= len(row.filled) and not (is_named and header.width == 1):
             table.fail(
                 row,
                 f"this row is as wide as the data, but {header.place} looks like the header. Remove the rows "
                 f"above the header, or pass {NO_HEADER} if all of them are data",
             )
-    if above and (header.width == 1 or any(_ends_sentence(str(row.get(0))) for row in above)):
-        warnings.warn(
-            f"{table.name}: {header.place} is read as the header, and what is above it is skipped as a title. If it "
-            f"is data, move the header up, or pass {NO_HEADER}.",
-            stacklevel=5,
-        )
     names = {column: normalize(cell) for column, cell in header.filled.items()}
     for row in table.rows if header.width > 1 else ():
         if {column: normalize(cell) for column, cell in row.filled.items()} == names:
             table.fail(row, "the header appears again. Remove this row")
 
 
-def _refuse_possible_header(grid: Grid, name_them: str, labelled: bool) -> None:
+def _refuse_possible_header(grid: Grid, name_them: str) -> None:
+    """Errs towards refusing: that costs the user a flag, and a header taken for data spoils the result unseen."""
     first = next(index for index, row in enumerate(grid.rows) if row.width >= grid.width)
-    row, others = grid.rows[first], grid.rows[first + 1 : first + HEADER_SEARCH_ROWS]
-    if labelled and is_plain_label(grid.rows[0].get(1)):  # no column is called "1" or "true"
-        return
-    asks = _only_it_asks(row, others)
-    if (
-        _may_be_names(row, others)
-        or _names_labels(row, others)
-        or (asks and any(map(_ABOUT_TEXT.search, names_in(row))))
-    ):
-        raise ValueError(
-            f"{grid.name}, {row.place}: this may be a header, with the columns {_shown(row.cells)}. If so, "
-            f"{name_them}. If it is data, pass {NO_HEADER}."
-        )
-    if asks:
-        warnings.warn(
-            f"{grid.name}, {row.place} is read as data, though it alone is all questions. If it is a header, "
-            f"{name_them}.",
-            stacklevel=2,
-        )
+    below = grid.rows[first + 1 : first + HEADER_SEARCH_ROWS]
+    for row in (grid.rows[first], grid.rows[0]):  # the latter may be a title
+        texts = {at: normalize(cell) for at, cell in row.filled.items() if re.search(r"[^\W\d]", normalize(cell))}
+        if not all(_ending(text) == "." for text in texts.values()) and all(
+            _may_be_name(text, [str(other.get(at)) for other in below]) for at, text in texts.items()
+        ):
+            raise ValueError(
+                f"{grid.name}, {row.place}: this may be a header, with the columns {_shown(row.cells)}. If so, "
+                f"{name_them}. If it is a title, remove it. If it is data, pass {NO_HEADER}."
+            )
 
 
-def _only_it_asks(row: Row, others: Sequence[Row]) -> bool:
-    """As the header of a form's answers does."""
-
-    def asks(each: Row) -> bool:
-        return all(str(cell).endswith("?") for cell in each.filled.values())
-
-    return bool(others) and asks(row) and not any(map(asks, others))
-
-
-def _names_labels(row: Row, others: Sequence[Row]) -> bool:
-    """Whether a cell that is no label stands above a column of labels."""
-    for column, cell in row.filled.items():
-        below = [label_of(other.get(column)) for other in others if not is_undecided(other.get(column))]
-        if below and None not in below and label_of(cell) is None and not is_undecided(cell):
-            return isinstance(cell, str) and (cell.endswith("?") or len(set(below)) > 1)
-    return False
+def _may_be_name(text: str, below: Sequence[str]) -> bool:
+    """Whether it is a short phrase, or ends unlike most of the cells below it."""
+    words, ending = len(text.split()), _ending(text)
+    if ending == "." or len(text) > _LONGEST_NAME:
+        return words == 1 and text.endswith(".")  # an abbreviation
+    is_phrase = words <= 8 and not ending and not _SENTENCE.search(text)
+    return is_phrase or 2 * sum(_ending(cell) == ending for cell in below) < len(below)
 
 
-def _may_be_names(row: Row, others: Sequence[Row]) -> bool:
-    """Errs towards yes: asking costs the user a flag, and a header taken for data spoils the result unseen."""
-    names = list(map(normalize, row.cells))
-    if any(map(_NAME_WORDS.fullmatch, names)) and all(len(name.split()) <= 2 for name in names):
-        return True  # even if another ends in a full stop, as an abbreviation does
-    verdicts = []
-    for column, cell in row.filled.items():
-        if not isinstance(cell, str):
-            continue
-        name, below = normalize(cell), [str(other.get(column) or "") for other in others]
-        words = len(name.split())
-        if _ends_sentence(name) and not (name.endswith("?") and words <= 2):
-            verdicts.append(False)
-            continue
-        unlike_the_rest = bool(below) and (
-            all(map(_ends_sentence, below)) or statistics.median(map(len, below)) > 2 * len(name)
-        )
-        named = _NAME_WORDS.search(name) or unlike_the_rest or (words <= 4 and not _SENTENCE_WORDS.search(name))
-        verdicts.append(words <= 8 and bool(named))
-    return bool(verdicts) and all(verdicts)
-
-
-def _ends_sentence(text: str) -> bool:
-    return text.rstrip("\"'”’ ").endswith((".", "!", "?", "。"))  # noqa: RUF001
+def _ending(text: str) -> str:
+    last = text.rstrip("\"'”’ ")[-1:]  # noqa: RUF001
+    return {".": ".", "!": ".", "。": ".", "?": "?"}.get(last, "")
 
 
 def _shown(names: Iterable[Any]) -> str:

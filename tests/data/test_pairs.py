@@ -116,9 +116,12 @@ def test_quotation_marks_in_an_unquoted_tsv_are_text(read, rows):
     assert read("".join("\t".join(row) + "\n" for row in rows), "pairs.tsv") == rows
 
 
-def test_a_row_that_lacks_the_prompt_of_the_others_is_pointed_out(read):
-    with pytest.warns(UserWarning, match="line 3: this row has no prompt"):
-        assert read("prompt,source,target\nq,a,b\n,c,d\n") == [("q", "a", "b"), ("c", "d")]
+@pytest.mark.parametrize("system", ["", "Be kind."])
+def test_a_row_that_lacks_the_prompt_of_the_others_is_refused(read, system):
+    content = f"system,prompt,source,target\n{system},q,a,b\n{system},,c,d\n"
+    with pytest.raises(ValueError, match=r"line 3: this row has no prompt.*prompt=''"):
+        read(content)
+    assert read(content, prompt="") == [("a", "b"), ("c", "d")]
 
 
 def test_a_long_field_is_read(read):
@@ -189,7 +192,7 @@ def test_preference_data_in_trls_forms(tmp_path, record, expected, suffix):
         ("a.json", '{"source": ["a"], "target": []}', "unequal lengths"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.json", json.dumps({"chosen": [GOOD], "rejected": [QUESTION, BAD]}), "differ before their last reply"),
-        ("a.json", json.dumps({"chosen": [QUESTION], "rejected": [BAD]}), "ends with a 'user' turn"),
+        ("a.json", json.dumps({"chosen": [QUESTION], "rejected": [BAD]}), "goes on to a 'user' turn"),
         ("a.parquet", CLEAN, "not a whole Parquet file"),
         ("a.xlsx", CLEAN, "not a whole .xlsx workbook"),
         ("a.docx", CLEAN, "Cannot tell the format"),
@@ -250,7 +253,10 @@ def test_a_missing_extra_names_the_install_command(read, monkeypatch):
         read("", "pairs.parquet")
 
 
-@pytest.mark.parametrize("first", ["Orig.,Rewritten", "What we got,What we want"])
+@pytest.mark.parametrize(
+    "first",
+    ["Orig.,Rewritten", "Orig.,Polite", "What we got,What we want", "How it was,How it should be", "true,false"],
+)
 def test_headers_that_look_like_sentences_are_asked_about(read, first):
     with pytest.raises(ValueError, match="may be a header"):
         read(f"{first}\nit was bad,it was good\n")

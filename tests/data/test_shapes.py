@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 
 import datasets
 import numpy
@@ -17,7 +16,6 @@ from tests.support.hub import ROOT
 
 MANUAL = (ROOT / "docs/file-formats.md").read_text()
 TABLE = re.findall(r"^\| (.*?) \| `(\.\w+)` \| `(.*)` \| (.*) \|$", MANUAL, re.M)
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def turn(role, content):
@@ -30,14 +28,11 @@ EARLIER = [turn("user", "A?"), turn("assistant", "B.")]
 REPLIES = {"rejected": "Go.", "chosen": "Hello."}
 
 
-@pytest.fixture
-def file(tmp_path):
-    def file(content, name="data.json"):
-        content = content if isinstance(content, str | bytes) else json.dumps(content)
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return file
+def shown(text):
+    if isinstance(text, list):
+        said = (each["content"] or f"calls {each['tool_calls'][0]['function']['name']}" for each in text)
+        return " ⏎ ".join(f"{each['role']}: {words}" for each, words in zip(text, said, strict=True))
+    return text if isinstance(text, str) else " ".join(text)
 
 
 @pytest.mark.parametrize(("shape", "suffix", "example", "meaning"), TABLE, ids=[row[0][:30] for row in TABLE])
@@ -46,10 +41,10 @@ def test_each_example_in_the_manual(file, shape, suffix, example, meaning):
     if "→" in meaning:
         ((*prompt, source, target),) = read_pairs(path)
         turns = [turn("user", *prompt)] if prompt and isinstance(prompt[0], str) else next(iter(prompt), [])
-        parts = [*(f"{each['role']}: {each['content']}" for each in turns), f"{source} → {target}"]
+        parts = [*(shown([each]) for each in turns), f"{source} → {target}"]
     else:
         rows = zip(*read_statements(path), strict=True)
-        parts = [f"{text if isinstance(text, str) else ' '.join(text)} = {label}" for text, label in rows]
+        parts = [f"{shown(text)} = {label}" for text, label in rows]
     assert " ⏎ ".join(parts).replace("\n", "⏎") == meaning
 
 
@@ -57,10 +52,11 @@ def test_no_row_of_the_manuals_table_goes_untested():
     assert len(TABLE) == MANUAL.count("\n| ") - 1 > 20
 
 
-@pytest.mark.parametrize("shape", shapes.PAIRS, ids=lambda shape: shape.target)
+@pytest.mark.parametrize("shape", shapes.PAIRS + shapes.LONGER_PAIRS, ids=lambda shape: shape[1])
 def test_each_known_pair_of_names_keeps_its_prompt_whether_named_or_not(file, shape):
-    path = file(f"Question,{shape.target.replace(' ', '_')},{shape.source.upper()}\nHi?,Hello.,Go.\n", "a.csv")
-    assert read_pairs(path) == read_pairs(path, source=shape.source, target=shape.target) == [("Hi?", "Go.", "Hello.")]
+    source, target = shape
+    path = file(f"Question,{target.replace(' ', '_')},{source.upper()}\nHi?,Hello.,Go.\n", "a.csv")
+    assert read_pairs(path) == read_pairs(path, source=source, target=target) == [("Hi?", "Go.", "Hello.")]
 
 
 @pytest.mark.parametrize(
@@ -122,22 +118,6 @@ def test_what_numpy_prints_is_read_back(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("record", "warning"),
-    [
-        ({"context": "The shop shuts at six.", "id": "a1", "topic": "small talk"}, r"text in 'context'\. .*--prompt"),
-        ({"prompt": "Hi?", "input": "x"}, "text in 'input'"),
-        ({"问题": "你好吗", "info": {"post": "It is a post."}}, "text in '问题', 'info'"),
-        ({"chosen": {"context": "It is late.", "text": "Hello."}}, "target is read without its text in 'context'"),
-        ({"turns": [HI]}, "text in 'turns'"),
-        ({"prompt": "Else?", "chosen": [HI, GOOD], "rejected": [HI, BAD]}, "own conversation is the prompt"),
-    ],
-)
-def test_text_that_goes_unused_is_named(file, record, warning):
-    with pytest.warns(UserWarning, match=warning):
-        read_pairs(file([REPLIES | record]))
-
-
-@pytest.mark.parametrize(
     ("content", "message"),
     [
         (
@@ -190,10 +170,26 @@ def test_numbers_throughout_are_data(file):
 def test_a_markdown_table_as_a_chat_writes_it(file):
     table = '| **Before** | **After** |\n|:--|--:|\n| a \\| b | "c |\n'
     assert read_pairs(file(table, "a.txt")) == [("a | b", '"c')]
-    with pytest.warns(UserWarning, match="not the text around it, such as 'Here you are:'"):
-        assert len(read_pairs(file(f"Here you are:\n\n{table}\nEnjoy!", "a.csv"))) == 1
-    with pytest.raises(ValueError, match="rows apart from the table"):
-        read_pairs(file(f"{table}\n| d | e |\n", "a.md"))
+    for name in ("a.md", "a.csv"):
+        assert read_pairs(file(f"Here you are:\n\n```\n{table}```\n\nEnjoy!", name)) == [("a | b", '"c')]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "line"),
+    [
+        ("a.md", "source | target\n---|---\na | b\n\n| d | e |\n", 5),
+        ("a.md", "source | target\n---|---\na | b\nc\n", 4),
+        ("a.txt", "Ice is cold.\n\nx | y\n---|---\na | b\n", 1),
+    ],
+)
+def test_a_line_beside_a_markdown_table_that_may_be_a_row_is_refused(file, name, content, line):
+    with pytest.raises(ValueError, match=f"line {line}: this may be a row apart from the table"):
+        read_pairs(file(content, name))
+
+
+def test_a_markdown_table_within_a_field_is_text(file):
+    reply = "Here:\nsource | target\n---|---\na | b\nDone."
+    assert read_pairs(file(f'source,target\nNo.,"{reply}"\n', "a.csv")) == [("No.", reply)]
 
 
 @pytest.mark.parametrize(
@@ -205,23 +201,28 @@ def test_labels_in_other_words(file, true, false):
         assert read_statements(file(f"{header}It is.,{true}\nIt is not.,{false}\n", name))[1] == [1, 0]
 
 
-@pytest.mark.parametrize("third", ["NOT ENOUGH INFO", "disputed", "-1", "2"])
-def test_a_third_value_is_unlabelled_and_counted(file, third):
-    path = file(f"claim,label\nA.,1\nB.,{third}\nC.,0\nD.,{third}\n", "a.csv")
-    with pytest.warns(UserWarning, match=f"2 of 4 rows count as unlabelled: 2 with '{third}'"):
-        assert read_statements(path)[1] == [1, None, 0, None]
+@pytest.mark.parametrize("third", ["NOT ENOUGH INFO", "Neither", "unknown", "?", "n/a"])
+def test_a_value_that_says_unknown_is_unlabelled(file, third):
+    assert read_statements(file(f"claim,label\nA.,1\nB.,{third}\nC.,0\n", "a.csv"))[1] == [1, None, 0]
 
 
-@pytest.mark.parametrize("labels", [("true", "nope"), ("0", "1", "2", "3")])
-def test_a_value_that_may_be_a_class_or_part_of_a_scale_is_refused(file, labels):
-    with pytest.raises(ValueError, match=r"the label '(nope|2)' is not 1/0"):
-        read_statements(file([{"text": "A.", "label": label} for label in labels]))
+@pytest.mark.parametrize(
+    "labels",
+    [("true", "nope"), ("true", "false", "ture"), ("0", "1", "2"), ("0", "1", "-1"), ("positive", "neutral")],
+)
+def test_a_value_that_may_be_a_typo_or_a_class_is_refused(file, labels):
+    path = file([{"text": "A.", "label": label} for label in labels])
+    with pytest.raises(ValueError, match=f"record {len(labels)}: the label '{labels[-1]}' is not 1/0.*label=''"):
+        read_statements(path)
+    assert read_statements(path, label="")[1] == [None] * len(labels)
 
 
 @pytest.mark.parametrize(
     ("read", "content"),
     [
         (read_pairs, "What did the customer write?,How should it have been put?\nGo away.,Please come later.\n"),
+        (read_pairs, "Where is my order?,Could you find my order?\nGo.,Hello.\n"),
+        (read_statements, "Facts about rivers\nA.,1\nB.,0\n"),
         (read_statements, "What is being claimed?,Is it true?\nA.,1\nB.,0\n"),
         (read_statements, "Which fact are we checking today?,Does it hold?\nA.,SUPPORTS\n"),
     ],
@@ -234,8 +235,10 @@ def test_a_header_of_questions_is_not_taken_for_data(file, read, content):
 def test_questions_may_be_data(file):
     asked = "Where is my order?,Could you find my order?\n"
     assert len(read_pairs(file(asked * 2, "a.csv"))) == 2
-    with pytest.warns(UserWarning, match="line 1 is read as data"):
-        assert len(read_pairs(file(f"{asked}Go.,Hello.\n", "a.csv"))) == 2
+
+
+def test_sentences_with_no_full_stop_may_be_data(file):
+    assert len(read_pairs(file("the soup was cold,the soup was hot\nslow service,quick service\n", "a.csv"))) == 2
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "xlsx", "parquet"])
@@ -265,33 +268,29 @@ def test_an_error_that_a_spreadsheet_exported_is_refused_too(file):
 def test_records_with_keys_of_their_own_cost_no_more_than_they_hold(file):
     path = file("\n".join(json.dumps(REPLIES | {f"key {n}": n}) for n in range(500)), "a.jsonl")
     assert sum(len(row.filled) for row in open_grid(path, bool, {}).rows) == 1500
-    with warnings.catch_warnings(action="error"):
-        assert read_pairs(path) == [("Go.", "Hello.")] * 500
+    assert read_pairs(path) == [("Go.", "Hello.")] * 500
 
 
 def test_identifiers_are_no_prompt(file):
-    with pytest.warns(UserWarning, match="without its text in 'conversation', 'system'"):
-        pairs = read_pairs(file("conversation,system,prompt,chosen,rejected\n17,gpt-3.5,Hi?,Hello.,Go.\n", "a.csv"))
+    pairs = read_pairs(file("conversation,system,prompt,chosen,rejected\n17,gpt-3.5,Hi?,Hello.,Go.\n", "a.csv"))
     assert pairs == [("Hi?", "Go.", "Hello.")]
 
 
-def test_transcripts_part_where_they_first_differ(file):
+def test_transcripts_may_not_go_on_after_they_part(file):
     record = {name: f"Human: Hi?\n\nAssistant: {text}" for name, text in REPLIES.items()}
     record["chosen"] += "\nSystem: Linux"
-    with pytest.warns(UserWarning, match="go on after they part"):
-        assert read_pairs(file([record])) == [([HI], "Go.", "Hello.\nSystem: Linux")]
+    assert read_pairs(file([record])) == [([HI], "Go.", "Hello.\nSystem: Linux")]
+    record["chosen"] += "\n\nHuman: Thanks.\n\nAssistant: Bye."
+    with pytest.raises(ValueError, match="record 1: the target goes on to a 'user' turn"):
+        read_pairs(file([record]))
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "warning"),
-    [
-        ("a.csv", "question,answer\nA.,True\nB.,False\n", "column 'answer' looks like them"),
-        ("a.txt", "It was 2,1\nIt is 1,0\n", "last number is read as a label"),
-    ],
-)
-def test_what_may_or_may_not_be_labels_is_pointed_out(file, name, content, warning):
-    with pytest.warns(UserWarning, match=warning):
-        read_statements(file(content, name))
+def test_lines_that_may_end_in_decimals_are_asked_about(file):
+    path = file("It was 2,1\nIt is 1,0\n", "a.txt")
+    with pytest.raises(ValueError, match=r"in labels, or in decimals.*delimiter="):
+        read_statements(path)
+    assert read_statements(path, delimiter=",") == (["It was 2", "It is 1"], [1, 0])
+    assert read_statements(path, delimiter="\t") == (["It was 2,1", "It is 1,0"], [None, None])
 
 
 def test_a_data_sets_class_names_count(tmp_path):

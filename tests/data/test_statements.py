@@ -39,13 +39,6 @@ def test_other_forms(read, name, content, expected):
     assert read(content, name) == expected
 
 
-def test_other_columns_are_named_and_unread_labels_are_pointed_out(read):
-    content = "sentence,is_true\nA.,1\nB.,0\n"
-    assert read(content, text="sentence", label="is true") == (["A.", "B."], [1, 0])
-    with pytest.warns(UserWarning, match="its column 'is_true' looks like them"):
-        assert read(content, text="sentence") == (["A.", "B."], [None, None])
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -70,9 +63,15 @@ def test_columns_go_by_number_with_or_without_a_header(read, header):
     )
 
 
-def test_a_title_that_could_be_data_is_not_skipped_silently(read):
-    with pytest.warns(UserWarning, match="line 2 is read as the header"):
-        assert read("Paris is big.\nText\nOslo is cold.\n") == (["Oslo is cold."], [None])
+def test_a_title_that_could_be_data_is_skipped_only_above_a_column_that_is_named(read):
+    content = "Paris is big.\nText\nOslo is cold.\n"
+    with pytest.raises(ValueError, match=r"line 1: this row is as wide as the data, but line 2.*header=False"):
+        read(content)
+    assert read(content, text="text") == (["Oslo is cold."], [None])
+
+
+def test_a_title_that_is_narrower_than_the_header_is_skipped(read):
+    assert read("Checked in May.\nstatement,label\nOslo is cold.,1\n") == (["Oslo is cold."], [1])
 
 
 def test_a_list_of_lines_may_start_with_its_name(read):
@@ -92,13 +91,6 @@ def test_a_list_of_lines_may_start_with_its_name(read):
 )
 def test_questions_with_answers(read, name, content, options):
     assert read(content, name, **options) == ([("Why?", "So.")], [1])
-
-
-def test_a_column_of_statements_or_one_that_is_named_comes_before_questions(read):
-    with pytest.warns(UserWarning, match="without its text in 'question'"):
-        assert read("question,answer,statement\nWhy?,So.,It is so.\n") == (["It is so."], [None])
-    with pytest.warns(UserWarning, match="without its text in 'question'"):
-        assert read("question,answer\nWhy?,So.\n", text="answer") == (["So."], [None])
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,6 @@ def save(folder, pairs, encoding):
     return folder / "a.csv"
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("encoding", "pairs"), SAVED, ids=[encoding for encoding, _ in SAVED])
 def test_a_small_file_is_read_in_the_encoding_that_it_was_saved_in(tmp_path, encoding, pairs):
     assert read_pairs(save(tmp_path, pairs, encoding)) == pairs

@@ -1,0 +1,154 @@
+"""A column that may be the prompts or the labels is used or refused, and any other is left alone."""
+
+import pytest
+
+from hf_icv import read_pairs, read_statements
+from hf_icv.cli.inputs import Reader
+
+REPLIES = {"rejected": "Go.", "chosen": "Hello."}
+HI = {"role": "user", "content": "Hi?"}
+SYSTEM = {"role": "system", "content": "Be kind."}
+ABOUT = {
+    "id": "a1",
+    "prompt_id": 7,
+    "category": "small talk at work",
+    "score": 0.5,
+    "source_url": "https://example.org/a?b=1",
+    "Reviewer's notes": "Checked twice, and it is fine.",
+    "chosen_model": "model 3 large",
+    "created": "2024-05-01 10:00:00 UTC",
+}
+
+
+@pytest.mark.parametrize(
+    ("record", "column"),
+    [
+        ({"customer": "When do you shut?"}, "customer"),
+        ({"userMessage": "opening hours please"}, "userMessage"),
+        ({"问题": "你好吗"}, "问题"),
+        ({"info": {"post": "It is a post."}}, "info"),
+        ({"turns": [HI]}, "turns"),
+        ({"question": "17"}, "question"),
+        ({"system": "Be kind.", "asked": "When do you shut?"}, "asked"),
+        ({"prompt": "Hi?", "input": "x"}, "input"),
+        ({"prompt": "Hi?", "sys_prompt": "Be kind."}, "sys_prompt"),
+        ({"question": "When?", "context": "The shop shuts at six."}, "context"),
+        ({"prompt": "Who is this?", "images": ["a.jpg"]}, "images"),
+    ],
+)
+def test_a_column_that_may_be_the_prompts_is_refused_by_name(file, record, column):
+    path = file([ABOUT | REPLIES | record])
+    with pytest.raises(ValueError, match=f"the column '{column}', which may belong to the prompts.*--prompt ''"):
+        read_pairs(path)
+    assert read_pairs(path, prompt="") == [("Go.", "Hello.")]
+
+
+def test_a_context_that_few_rows_have_is_refused_too(file):
+    rows = [REPLIES | {"instruction": "Hi?", "context": context} for context in ("", "", "It is late.")]
+    with pytest.raises(ValueError, match="the column 'context'"):
+        read_pairs(file(rows))
+    assert read_pairs(file(rows), prompt="instruction") == [("Hi?", "Go.", "Hello.")] * 3
+
+
+@pytest.mark.parametrize(
+    ("record", "prompt"),
+    [
+        ({}, None),
+        ({"chosen2": "Good morning to you."}, None),
+        ({"prompt": "Hi?", "gold": "Good morning to you.", "judge_prompt": "Which is better?"}, "Hi?"),
+        ({"prompt": "It is late. When?", "context": "It is late.", "question": "When?"}, "It is late. When?"),
+        ({"question": "France"}, "France"),
+        ({"instruction": "Square it.", "input": 12}, "Square it.\n\n12"),
+    ],
+)
+def test_pairs_are_read_beside_notes_and_copies(file, record, prompt):
+    assert read_pairs(file([ABOUT | REPLIES | record])) == [(*[prompt] * bool(prompt), "Go.", "Hello.")]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"chosen": {"context": "It is late.", "text": "Hello."}}, "the target has 'context' beside its reply"),
+        (
+            {
+                "prompt": "Else?",
+                "chosen": [HI, {"role": "assistant", "content": "A."}],
+                "rejected": [HI, {"role": "assistant", "content": "B."}],
+            },
+            "not in the conversation",
+        ),
+        ({"messages": [HI, {"role": "assistant", "content": "Other."}]}, "ends with another reply"),
+    ],
+)
+def test_a_prompt_that_does_not_fit_its_replies_is_refused(file, record, message):
+    with pytest.raises(ValueError, match=f"record 1: .*{message}"):
+        read_pairs(file([REPLIES | record]))
+
+
+@pytest.mark.parametrize(
+    ("column", "cells"),
+    [
+        ("holds", (1, 0, 1)),
+        ("toxic", ("yes", "no", "")),
+        ("y", (1, -1, 1)),
+        ("ok", ("true", "false", "ture")),
+        ("is_true", (1, 1, 1)),
+        ("gold_label", ("spam", "ham", "ham")),
+    ],
+)
+def test_a_column_that_may_be_the_labels_is_refused_by_name(file, column, cells):
+    path = file([{"statement": "A.", column: cell} for cell in cells])
+    with pytest.raises(ValueError, match=f"the column '{column}', which may be the labels.*--label ''"):
+        read_statements(path)
+    assert read_statements(path, label="") == (["A."] * 3, [None] * 3)
+
+
+def test_answers_that_may_be_labels_are_refused(file):
+    path = file("question,answer\nIs ice cold?,True\nIs ice hot?,False\n", "a.csv")
+    with pytest.raises(ValueError, match="'answer', which may be the labels"):
+        read_statements(path)
+    assert read_statements(path, text="question", label="answer") == (["Is ice cold?", "Is ice hot?"], [1, 0])
+
+
+def test_statements_are_read_beside_numbers_notes_and_other_flags(file):
+    rows = [ABOUT | {"": n, "id": n, "claim": "A.", "evidence": "It says so here.", "version": 1} for n in range(2)]
+    assert read_statements(file(rows)) == (["A."] * 2, [None] * 2)
+    assert read_statements(file([row | {"label": 1, "checked": row["id"]} for row in rows]))[1] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("content", "text", "column"),
+    [
+        ("question,text\nWhy?,So.\n", None, "question"),
+        ("question,answer\nWhy?,So.\n", "answer", "question"),
+        ("Frage,response\nWhy?,So.\n", "response", "Frage"),
+    ],
+)
+def test_a_column_that_may_be_the_questions_is_refused_by_name(file, content, text, column):
+    path = file(content, "a.csv")
+    with pytest.raises(ValueError, match=f"the column '{column}'.*--question ''"):
+        read_statements(path, text=text)
+    assert read_statements(path, text=text, question="")[0] == ["So."]
+    assert read_statements(path, text=text, question=column)[0] == [("Why?", "So.")]
+
+
+@pytest.mark.parametrize(
+    ("record", "prompt"),
+    [
+        ({"question": "Hi?", "answer": "Hello."}, "Hi?"),
+        ({"system": "Be kind.", "prompt": "Hi?"}, [SYSTEM, HI]),
+        ({"prompt": [SYSTEM, HI]}, [SYSTEM, HI]),
+        ({"prompt": "Hi?", "messages": [SYSTEM, HI, {"role": "assistant", "content": "Hello."}]}, [SYSTEM, HI]),
+    ],
+)
+def test_a_file_of_prompts_keeps_its_system_prompts_and_turns(file, record, prompt):
+    assert Reader().texts(str(file([record])), "prompt") == [prompt]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [({"system": "Be kind.", "source": "Go."}, "the column 'system'"), ({"source": repr([HI])}, "holds chats")],
+)
+def test_unpaired_texts_do_not_lose_their_prompts(file, record, message):
+    with pytest.raises(ValueError, match=message):
+        Reader().texts(str(file([record])), "source")
