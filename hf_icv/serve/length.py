@@ -8,6 +8,7 @@ from hf_icv.models.tokenizing import tokenize
 _CUT_TOKENS = 1024  # A cut can break one token of 256 characters into as many as its bytes.
 _CHARACTERS_A_TOKEN = 6  # a little more than in prose, for which the first try then suffices
 _LOOK_AHEAD = 256
+_LEAST_GROWTH, _MOST_GROWTH = 2, 16  # the least keeps the tries few, whatever the text
 
 
 def is_far_too_long(tokenizer: Tokenizer, prompt: Prompt, limit: int) -> bool:
@@ -20,9 +21,10 @@ def is_far_too_long(tokenizer: Tokenizer, prompt: Prompt, limit: int) -> bool:
     while size < len(text):
         # A token such as <mask> swallows all the spaces before it, so the start must show what ends a run of them.
         start = text[:size] + text[size:].lstrip()[:_LOOK_AHEAD]
-        if len(tokenize(tokenizer, start, special=False).ids) > most:
+        if (count := len(tokenize(tokenizer, start, special=False).ids)) > most:
             return True
-        size *= 2
+        # Go a little past where this rate reaches the limit, but not to the very end on the word of a sparse start.
+        size = round(size * min(max(1.1 * most / (count or 1), _LEAST_GROWTH), _MOST_GROWTH))
     return False
 
 

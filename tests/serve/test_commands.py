@@ -1,6 +1,7 @@
 import io
 import json
 import logging
+import re
 import socket
 
 import pytest
@@ -52,6 +53,11 @@ def test_generate_takes_a_system_prompt(run, shelf):
         ("plain ./plain", "Two are called 'plain'"),
         ("__base__=plain", "cannot name an adapter"),
         ("plain --max-tokens 5000", "context holds 4096"),
+        ("plain --allow-host https://demo.example", "with no scheme"),
+        ("plain --allow-host *", "not a host's name"),
+        ("plain --allow-origin *", "not the address of one site"),
+        ("plain --allow-origin null", "not the address of one site"),
+        ("plain --allow-origin app.example", "with its scheme"),
     ],
 )
 def test_serve_refuses_what_it_cannot_start_with(run, arguments, cause):
@@ -71,15 +77,16 @@ def test_a_port_in_use_is_named(run):
 
 
 @pytest.mark.parametrize(
-    ("address", "flags", "warns", "fitting"),
+    ("address", "flags", "key", "fitting"),
     [
-        ("127.0.0.1", "", False, True),
-        ("::1", "--no-fitting", False, False),
-        ("0.0.0.0", "", True, False),
-        ("0.0.0.0", "--api-key k --fitting", False, True),
+        ("127.0.0.1", "--allow-host localhost --allow-origin https://app.example", None, True),
+        ("::1", "--no-fitting", None, False),
+        ("0.0.0.0", "", "printed", False),
+        ("127.0.0.1", "--allow-host demo.example --allow-host localhost", "printed", False),
+        ("0.0.0.0", "--api-key sesame --fitting", "sesame", True),
     ],
 )
-def test_beyond_loopback_it_warns_and_does_not_fit(run, monkeypatch, address, flags, warns, fitting):
+def test_where_others_can_reach_it_it_has_a_key_and_does_not_fit(run, monkeypatch, address, flags, key, fitting):
     class Unbound(socket.socket):
         def getsockname(self):
             return address, 8000
@@ -89,5 +96,8 @@ def test_beyond_loopback_it_warns_and_does_not_fit(run, monkeypatch, address, fl
     monkeypatch.setattr(server, "make_app", lambda *_, **options: made.update(options))
     monkeypatch.setattr(server._Server, "run", lambda *_: None)
     monkeypatch.setattr(server.signal, "signal", lambda *_: None)
-    assert ("with no --api-key" in run(f"serve plain --no-batching {flags}").err) == warns
-    assert made["fitting"] == fitting
+    said = run(f"serve plain --no-batching {flags}").err
+    printed = re.findall(r"HF_ICV_API_KEY=(\w{32,})", said)
+    assert len(printed) == (key == "printed")
+    assert made == {"api_key": printed[0] if printed else key, "fitting": fitting}
+    assert not re.search(r"Warning|sesame|0\.0\.0\.0", said)

@@ -4,7 +4,10 @@ import json
 import re
 import shutil
 import subprocess
+import threading
 import zipfile
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
@@ -148,6 +151,30 @@ def test_visitors_are_apart_text_stays_text_and_mistakes_lose_nothing(visit, she
     other.press("Apply to the last reply")
     other.sees("steered", shelf.reply(as_chat("Hi"), {"fading": 1}, NEW))
     assert other.page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_a_page_of_another_site_can_only_link_to_it(browser, server, tmp_path):
+    (tmp_path / "index.html").write_text(f'<a href="{server.url}/health">Go</a>')
+    body = json.dumps({"model": "plain", "prompt": "Once"})
+    attempts = {
+        "/v1/completions": f"url => void fetch(url, {{method: 'POST', mode: 'no-cors', body: '{body}'}})",
+        "/config": "url => void fetch(url, {mode: 'no-cors'})",
+        "/": "src => document.body.append(Object.assign(document.createElement('iframe'), {src}))",
+    }
+    files = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), files) as site, browser.new_page() as page:
+        threading.Thread(target=site.serve_forever, args=[0.01], daemon=True).start()
+        page.goto(f"http://localhost:{site.server_port}")
+        site.shutdown()
+        network, statuses = page.context.new_cdp_session(page), []  # which tells of responses that a page may not see
+        network.send("Network.enable")
+        network.on("Network.responseReceivedExtraInfo", lambda response: statuses.append(response["statusCode"]))
+        for route, attempt in attempts.items():
+            page.evaluate(attempt, server.url + route)
+        wait_until(lambda: page.title() is not None and statuses.count(403) + statuses.count(200) == len(attempts))
+        assert 200 not in statuses
+        page.get_by_text("Go").click()
+        expect(page.locator("body")).to_contain_text('"ok"')
 
 
 def test_both_replies_stream_and_stop_frees_their_places(visit, server):
