@@ -27,6 +27,20 @@ _CACHED_REPLIES = 4  # of the greatest length. Beyond that, transformers makes s
 _LEAST_CACHE = 8192
 _PASS_TOKENS = 512
 _PLAIN: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0}  # a `Writer` sees to both
+# Settings of a generation config that change which token `generate` picks, and that a batch would ignore.
+_TOKEN_RULES = (
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "exponential_decay_length_penalty",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "guidance_scale",
+    "min_length",
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "sequence_bias",
+    "suppress_tokens",
+)
 
 
 class Alone:
@@ -64,6 +78,8 @@ class Batched:
             raise ValueError("it is not a causal language model")
         if unwrap(steered).config._attn_implementation == "eager":
             raise ValueError("its attention would have to be replaced by one that gates, probes and fits cannot use")
+        if rules := [name for name in _TOKEN_RULES if getattr(unwrap(steered).generation_config, name, None)]:
+            raise ValueError(f"its generation config sets {', '.join(rules)}, which a batch would ignore")
         blocks = math.ceil(max(_CACHED_REPLIES * max_tokens, _LEAST_CACHE) / _PAGE)
         config = ContinuousBatchingConfig(_PAGE, blocks, max_batch_tokens=_PASS_TOKENS, auto_switch_to_flash=False)
         generation = GenerationConfig(eos_token_id=end_tokens(steered) or -1, do_sample=False)
@@ -134,7 +150,7 @@ class Batched:
                 raise ValueError(output.error if output else "a trial batch did not end")
             continue_prompts(steered, [prompt], **_PLAIN, **options(record))
         batched, alone = (torch.cat([*first, *second]) for first, second in (seen[:2], seen[2:]))
-        allowed = alone.isfinite()  # the model's generation config may rule tokens out
+        allowed = alone.isfinite()  # a model may rule tokens out
         if not Runner(steered.base_model, blocks=steered.steering.layout.path).agree(batched[allowed], alone[allowed]):
             raise ValueError("a trial batch gave other logits than generate")
 

@@ -53,6 +53,11 @@ class Catalog:
         if not isinstance(steered, SteeredGenerator):
             raise ValueError(f"The base is a {type(unwrap(model)).__name__}, which writes no text. Use it from Python.")
         steered.delete_adapter("default")
+        if unwrap(model).generation_config.watermarking_config is not None:
+            raise ValueError(
+                "The model's generation config has a watermarking_config, which transformers applies only after each "
+                "token has been picked here. Serve a copy of the model without it, or call generate from Python."
+            )
         if max_tokens is not None and max_tokens > (layout.context or math.inf):
             raise ValueError(f"--max-tokens is {max_tokens}, but the model's context holds {layout.context}.")
         return cls(steered, text_tokenizer(tokenizer), max_tokens or min(layout.context or 2**31, _DEFAULT_TOKENS))

@@ -1,7 +1,7 @@
 """`Engine`: take jobs up to a limit, and stream their text."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager, suppress
 from typing import Literal, NamedTuple, TypeVar
@@ -87,18 +87,18 @@ class Engine:
             self.running -= 1
 
     async def _tokens(self, job: Job) -> AsyncGenerator[int, None]:
-        """A batch fails as a whole, so its jobs are run again alone, where only the one to blame fails."""
-        given = 0
+        """A batch fails as a whole, so its jobs are finished alone, where only the one to blame fails."""
+        given: list[int] = []
         if (batched := await self._working_batch()) is not None:
             try:
                 async with aclosing(_run(batched, job)) as tokens:
                     async for token in tokens:
-                        given += 1
+                        given.append(token)
                         yield token
             except Exception as error:
                 log.warning("A reply failed in its batch, and is run again alone: %s", error)
         try:
-            async with aclosing(_run(self._alone, job, skip=given)) as tokens:
+            async with aclosing(_run(self._alone, job, given)) as tokens:
                 async for token in tokens:
                     yield token
         except (OverflowError, ValueError) as error:
@@ -112,20 +112,19 @@ class Engine:
         return self._batched
 
 
-async def _run(backend: Alone | Batched, job: Job, skip: int = 0) -> AsyncGenerator[int, None]:
-    """Tokens until it is closed."""
+async def _run(backend: Alone | Batched, job: Job, begun: Sequence[int] = ()) -> AsyncGenerator[int, None]:
+    """The tokens after `begun`, until it is closed."""
     loop, reports = asyncio.get_running_loop(), asyncio.Queue[int | Exception]()
 
     def report(what: int | Exception) -> None:
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(reports.put_nowait, what)
 
-    writer = Writer(job, report)
+    writer = Writer(job, report, begun)
     started = loop.run_in_executor(None, backend.start, writer)
     try:
         while not isinstance(what := await reports.get(), Exception):
-            if (skip := skip - 1) < 0:
-                yield what
+            yield what
         raise what
     finally:
         writer.ended = True

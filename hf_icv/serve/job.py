@@ -27,8 +27,9 @@ class Job:
 class Writer:
     """A logits processor that picks the job's next token, reports it, and leaves greedy decoding no other."""
 
-    def __init__(self, job: Job, report: Callable[[int | Exception], None]) -> None:
-        self.job, self.report = job, report
+    def __init__(self, job: Job, report: Callable[[int | Exception], None], begun: Sequence[int] = ()) -> None:
+        """`begun` is what the client already has. It is written again, and not chosen, since rounding may differ."""
+        self.job, self.report, self._begun = job, report, begun
         self.written: list[int] = []
         self.ended = False
 
@@ -45,6 +46,8 @@ class Writer:
         token = 0
         if not self.ended and not scores.max().isfinite():
             self.fail(OverflowError("The model's activations overflowed. Lower the strength."))
+        elif len(self.written) < len(self._begun):
+            self.written.append(token := self._begun[len(self.written)])
         elif not self.ended:
             self.written.append(token := self.job.sampling.choose(scores, ids, self.written))
             self.report(token)

@@ -1,6 +1,7 @@
 """What the engine does when a model cannot be batched, or a reply or its batch fails."""
 
 import asyncio
+import threading
 from contextlib import closing
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast, WatermarkingConfig
 
 from hf_icv import SteeringConfig, SteeringVector
 from hf_icv.serve.catalog import Catalog
@@ -89,6 +90,67 @@ def test_replies_outlive_a_batch_that_crashes(model, caplog):
     model.register_forward_pre_hook(crash, with_kwargs=True)
     assert serve(catalog, requests) == (True, expected)
     assert "run again alone" in caplog.text
+
+
+def test_a_reply_that_leaves_its_batch_goes_on_from_what_was_sent(model):
+    catalog, passes = catalog_of(model), []
+    expected, sent = generated(catalog, "Once", {}), 3
+
+    def round_otherwise(module, args, kwargs, output):
+        """The batch fails after a few tokens, and alone those would have come out differently."""
+        passes.append(batched := "cu_seq_lens_q" in kwargs)
+        if batched and len(passes) > sent:
+            raise RuntimeError("out of luck")
+        if not batched and passes.count(False) <= sent:
+            output.logits.neg_()
+
+    async def reply():
+        job = catalog.job("Once", {}, Sampling(temperature=0), max_new_tokens=NEW)
+        return "".join([piece.text async for piece in engine.stream(job)])
+
+    with closing(Engine(catalog, max_requests=1)) as engine:
+        model.register_forward_hook(round_otherwise, with_kwargs=True)
+        assert asyncio.run(reply()) == expected
+    assert passes.count(True) == sent + 1
+
+
+def test_a_generation_config_that_rules_a_token_out_is_obeyed(model):
+    catalog = catalog_of(model)
+    free = generated(catalog, "Once", {})
+    model.generation_config.suppress_tokens = catalog.tokenizer(free[0]).input_ids
+    assert serve(catalog, [("Once", {})])[1] == [generated(catalog, "Once", {})] != [free]
+
+
+def test_a_watermark_that_replies_would_lack_is_refused(model):
+    model.generation_config.watermarking_config = WatermarkingConfig()
+    with pytest.raises(ValueError, match="watermarking_config"):
+        catalog_of(model)
+
+
+def test_requests_hold_places_while_they_are_prepared_and_large_ones_hold_up_no_others(model):
+    go_on, begun = threading.Event(), []
+
+    def read_slowly(body):
+        begun.append(body)
+        go_on.wait(60)
+
+    async def crowd():
+        large = [asyncio.create_task(engine.prepare(read_slowly, bytes(2**16))) for _ in range(39)]
+        await asyncio.sleep(0)
+        assert await engine.prepare(len, b"small") == 5
+        last = asyncio.create_task(engine.prepare(read_slowly, bytes(2**16)))
+        await asyncio.sleep(0)
+        with pytest.raises(Refusal, match="queue is full"):
+            await engine.prepare(len, b"small")
+        last.cancel()  # its client leaves
+        await asyncio.wait([last])
+        assert (engine.running, len(begun) <= 1) == (39, True)
+        go_on.set()
+        await asyncio.gather(*large)
+
+    with closing(Engine(catalog_of(model), max_requests=40, batching=False)) as engine:
+        asyncio.run(crowd())
+    assert (engine.running, len(begun)) == (0, 39)
 
 
 def bytewise():
