@@ -101,7 +101,9 @@ class Dials:
         sliders, own = dict(self.sliders), values[self.own_name]
         if own is not None and values[self.own]:
             if own not in self._catalog.steered.steering_config:
-                raise Refusal("Your adapter has made room for newer ones. Make it again, or set its slider to 0.")
+                raise Refusal(
+                    "Your adapter has made room for newer ones. Set its slider to 0. You can still download it."
+                )
             sliders[own] = self.own
         return {name: _number(values, slider) for name, slider in sliders.items() if values[slider]}
 

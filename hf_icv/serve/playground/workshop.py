@@ -116,12 +116,12 @@ class Workshop:
         folder = self._folder / name
         made.save_pretrained(folder / FOLDER)
         shutil.make_archive(str(folder / FOLDER), "zip", folder, FOLDER)
+        shutil.rmtree(folder / FOLDER)
         self._catalog.steered.add_adapter(name, config, made.steering_vector["default"])
         self._made.append(name)
         fit.name = name
-        if len(self._made) > KEPT_ADAPTERS:
-            self._catalog.steered.delete_adapter(oldest := self._made.popleft())
-            shutil.rmtree(self._folder / oldest)
+        if len(self._made) > KEPT_ADAPTERS:  # Its archive stays, so that its maker can still download it.
+            self._catalog.steered.delete_adapter(self._made.popleft())
 
     @contextmanager
     def _watched(self, fit: Fit) -> Iterator[None]:
