@@ -43,7 +43,7 @@ def _truth(catalog: Catalog, probe: Probe, reply: str) -> str:
     which = "each sentence" if read == sentences else f"each of the first {len(read)} sentences"
     about = f"How surely the model takes {which} to be true."
     if found.unfamiliar.any():
-        about += " Do not trust the figure for an unfamiliar one: the probe was not tested on its kind."
+        about += " An unfamiliar one stays near 50%, since the probe was not tested on its kind."
     return f"{paragraph(about)}<ul>{''.join(rows)}</ul>"
 
 
