@@ -9,7 +9,7 @@ from hf_icv.data.grid import normalize
 from hf_icv.data.table import Table
 
 _IDENTIFIER = re.compile(r"[\w:/#-]+(\.[\w:/#-]+)*", re.ASCII)
-_PROSE = re.compile(r"\S\s+\S+\s+[^\W\d]|\w[.!?\u3002]$|[\u0e00-\u0eff\u3040-\u9fff]{3}")
+_PROSE = re.compile(r"[^\W\d]\S*\s+[^\W\d]\S*\s+\S|\w[.!?\u3002]$|[\u0e00-\u0eff\u3040-\u9fff]{3}")
 """Three words, a sentence's end, or a script with no spaces."""
 
 
@@ -28,22 +28,28 @@ def prompt_columns(table: Table, named: str | None, taken: Collection[int]) -> d
 def refuse_unread(table: Table, used: Collection[int], read: Sequence[Any], hint: str, cure: str) -> None:
     """Refuse a column that may belong to the prompts: its name matches `hint`, and its text is not in what was `read`.
 
-    The empty hint matches any column that is mostly text, but for notes and others of a used one's kind.
+    The empty hint also matches any column of mostly prose, except notes and those named like a used one.
     """
-    kinds = [_words(table.columns[at]) for at in used]
+    kinds = {table.names[at].rstrip("0123456789 ") for at in used} - {""}
     for at, cells in table.cells.items():
-        name, words = table.names[at], _words(table.columns[at])
-        if at in used or not shapes.NOTES.isdisjoint(words[-1:]) or (not hint and words and words in kinds):
+        name = table.names[at]
+        if at in used or (not hint and name.rstrip("0123456789 ") in kinds):
             continue
-        enough = 0 if re.search(hint or shapes.PROMPT_HINT, name) else len(read) if hint else len(read) / 2
-        may_belong = name in (*shapes.REQUESTS, *shapes.MEDIA) or sum(map(_is_prose, cells)) > enough
+        if re.search(shapes.NOTE_HINT, name):
+            may_belong = not hint and 2 * sum(str(cell).endswith("?") for cell in cells) > len(read)
+        elif re.search(hint or shapes.PROMPT_HINT, name):
+            may_belong = not all(map(_IDENTIFIER.fullmatch, map(str, cells)))
+        else:
+            may_belong = not hint and 2 * sum(map(_is_prose, cells)) > len(read)
+        may_belong |= name in (*shapes.REQUESTS, *shapes.MEDIA)
         if may_belong and not all(map(_occurs, (row.get(at) or "" for row in table.rows), read)):
             table.refuse(f"has the column {table.columns[at] or at + 1!r}, which may belong to the prompts", cure)
 
 
 def has_unread_meaning(name: str, value: Any) -> bool:
     """Whether a record's field says more than an identifier, a score or a note does."""
-    return normalize(name) in shapes.UNREADABLE or (_is_prose(value) and shapes.NOTES.isdisjoint(_words(name)))
+    name = normalize(name)
+    return name in shapes.UNREADABLE or (_is_prose(value) and not re.search(shapes.NOTE_HINT, name))
 
 
 def _holds_identifiers(table: Table, column: int, name: str) -> bool:
@@ -52,10 +58,6 @@ def _holds_identifiers(table: Table, column: int, name: str) -> bool:
     if name in shapes.REQUESTS and (not re.search(r"\d", "".join(cells)) or table.has("instruction")):
         return False  # a request may be one word, and an instruction's input may be a number
     return bool(cells) and all(map(_IDENTIFIER.fullmatch, cells))
-
-
-def _words(name: str) -> list[str]:
-    return [word.removesuffix("s") for word in re.findall(r"[^\W\d]+", normalize(name))]
 
 
 def _is_prose(cell: Any) -> bool:

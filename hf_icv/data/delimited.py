@@ -60,8 +60,7 @@ def _find_delimiter(name: str, text: str, suffix: str, is_header: Callable[[Row]
     if headers:  # of one column
         return usual
     best = [delimiter for delimiter, share in shares.items() if share == max(shares.values()) > 0.5]
-    if len(best) > 1:
-        best = [mark for mark in best if len({row.width for row in samples[mark]}) == 1] or best[:1]
+    best = [mark for mark in best if len({row.width for row in samples[mark]}) == 1] or best[:1]
     if len(best) > 1:
         raise ValueError(
             f"{name} splits into columns at {best[0]!r} and at {best[1]!r} alike. Add a header, or name the "

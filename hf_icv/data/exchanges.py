@@ -92,7 +92,7 @@ class Exchange:
                 return tools_in(unprinted(cell, is_chat=True))
             turns = turns_in(unprinted(cell, is_chat=name in shapes.HISTORY))
         except NotTurns as problem:
-            self._fail(f"the {name} {problem}")
+            self._fail(f"the {name}{' cell' if name.endswith('s') else ''} {problem}")
         return transcribed(cell) if turns is None and name in shapes.HISTORY and isinstance(cell, str) else turns
 
     def _reply(self, cell: Any, role: str) -> tuple[Prompt, str]:
@@ -113,7 +113,7 @@ class Exchange:
         names = [name for name in shapes.PROMPT_PARTS if name in fields]
         for name in fields.keys() - {*names, *map(normalize, shapes.THOUGHTS)}:
             if has_unread_meaning(name, fields[name]):
-                self._fail(f"the {role} has {name[:40]!r} beside its reply. Call it 'prompt', or remove it")
+                self._fail(f"the {role} has {name[:40]!r} beside its reply. Remove it, unless it is the 'prompt'")
         row = Row(self.row.place, dict(enumerate(map(fields.get, names))))
         return Exchange(self.table, row, dict(enumerate(names)))._prompt(own, [text]), _after_thought(cell, text)
 

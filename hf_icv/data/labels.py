@@ -26,11 +26,6 @@ def label_of(cell: Any) -> int | None:
     return _WORDS.get(spelling(cell))
 
 
-def is_plain_label(cell: Any) -> bool:
-    """One that would never be a column's name, as "correct" may."""
-    return spelling(cell) in _PLAIN
-
-
 def is_undecided(cell: Any, both_classes: bool = True) -> bool:
     return cell is None or bool(_UNKNOWN.fullmatch(spelling(cell))) or (both_classes and spelling(cell) in _THIRD)
 

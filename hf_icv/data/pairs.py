@@ -12,7 +12,7 @@ from hf_icv.data.grid import Grid, Row, normalize
 from hf_icv.data.table import Reading, Table, find_table, names_in
 
 _NAME_THEM = "name the columns with --source and --target, and any --prompt (source=, target= and prompt= in Python)"
-_NAME_THE_PROMPT = "Name the prompts' column with --prompt, or pass --prompt '' if there is none (prompt= in Python)"
+_NAME_THE_PROMPT = "Name the one to read with --prompt, or pass --prompt '' if none holds prompts (prompt= in Python)"
 
 
 def read_pairs(

@@ -1,7 +1,5 @@
 """The names by which published data is known. Case, spaces and underscores do not count."""
 
-import re
-
 PAIRS = (("source", "target"), ("before", "after"), ("negative", "positive"), ("rejected", "chosen"))
 LONGER_PAIRS = (
     ("rejected response", "chosen response"),
@@ -17,26 +15,28 @@ LONGER_PAIRS = (
 # The parts of a prompt, in the order in which they are put together. "prompt" stands for all the requests.
 TOOLS = ("tools", "functions")
 SYSTEM = ("system", "system prompt", "system message")
-CHATS = ("conversations", "conversation", "messages")
+CHATS = ("conversations", "conversation", "messages", "chat")
 HISTORY = ("history", "chat history", *CHATS)
 REQUESTS = ("instruction", "question", "query", "input")
 PROMPT_PARTS = (*TOOLS, *SYSTEM, *HISTORY, "prompt", *REQUESTS)
 
 # Patterns in the names of other columns that may belong to a prompt.
-CONTEXT_HINT = r"\bsys|context|passage|history"
-PROMPT_HINT = rf"{CONTEXT_HINT}|prompt|question|query|instruction|input|request|user|message|conversation"
-LABEL_HINT = re.compile(r"\b(labels?|class|target|truth|true|false|verdict|gold|sentiment)$")
-INDEX = re.compile(r"^$|^unnamed|\b(id|idx|index|row)$")
+_SETTING = r"\bsys|context|passage|history|dialog|turns|previous|persona\b|tools|tool call"
+CONTEXT_HINT = rf"{_SETTING}|reasoning|thinking|thought|template kwargs"
+PROMPT_HINT = rf"{_SETTING}|prompt|question|query|instruction|input|request|user|message|conversation"
+# And in those of columns that may be the labels, or that are not, whatever they hold.
+LABEL_HINT = r"\blabels?\b|^is |^is(true|correct)$|\b(class|target|truth|true|false|verdict|gold|sentiment|kto tag)$"
+NO_LABEL_HINT = r"^$|^unnamed|\b(id|idx|index|row|split|fold|lang|language|version)$"
 
-_NOTES = (
-    "id index url link source category topic tag domain model name author country date time timestamp score rating "
-    "note comment remark reason rationale explanation justification critique feedback meta metadata annotation header"
+NOTE_HINT = (
+    r"\b(id|index|url|link|source|category|topic|tag|domain|model|name|author|country|date|time|timestamp|score|rating"
+    r"|note|comment|remark|reason|rationale|explanation|justification|critique|feedback|meta|metadata|annotation"
+    r"|header|type|reviewer|annotator|created|updated|at|by)s?[\W\d]*$"
 )
-NOTES = frozenset(_NOTES.split())
 """What is said about an example, and is no part of it."""
 
 MEDIA = ("image", "images", "audio", "audios", "video", "videos", "attachments", "files", "documents")
-UNREADABLE = (*MEDIA, "channel", "recipient", "is error", "function calls", "tool calls", "reasoning details")
+UNREADABLE = (*MEDIA, "channel", "recipient", "is error", "function calls", "tool calls", "reasoning details", "label")
 """Fields of a message that have a meaning, but no place in OpenAI's text messages."""
 
 STATEMENTS = ("statement", "text", "claim")

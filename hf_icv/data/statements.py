@@ -1,7 +1,8 @@
 """Statements with their labels, or bare texts, from a file."""
 
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from typing import Any, TypeAlias, Unpack
 
 from hf_icv.data import shapes
@@ -87,9 +88,10 @@ def statements_in(
         roles[label_column := table.index(label or "label")] = "label"
         labels = _labels(table, label_column)
     elif label is None:
-        _refuse_unread_labels(table)
+        _refuse_unread_labels(table, roles)
     if question is None:
-        hint = shapes.CONTEXT_HINT if parts or is_chat else "" if is_reply else shapes.PROMPT_HINT
+        lacks_half = statements[0][-1]["role"] != "assistant" if is_chat else is_reply and not parts
+        hint = "" if lacks_half else shapes.CONTEXT_HINT if parts or is_chat else shapes.PROMPT_HINT
         refuse_unread(table, roles, statements, hint, _NAME_THE_QUESTION)
     return Reading(table, roles, statements, labels)
 
@@ -106,12 +108,13 @@ def _labels(table: Table, column: int) -> list[int | None]:
     return labels
 
 
-def _refuse_unread_labels(table: Table) -> None:
-    """A column may be the labels by its name, or by holding both classes and at most one other value."""
+def _refuse_unread_labels(table: Table, used: Collection[int]) -> None:
+    """A column may be the labels by its name, by holding both classes, or by splitting the rows between two words."""
     for at, cells in table.cells.items():
         name, values = table.names[at], {spelling(cell) for cell in cells if not is_undecided(cell)}
-        looks_so = len(values) <= 3 and {0, 1} <= set(labels_of(list(values))) and not shapes.INDEX.search(name)
-        if looks_so or shapes.LABEL_HINT.search(name):
+        splits = len(values) == 2 and len(cells) > 3 and at not in used and not re.search(shapes.NOTE_HINT, name)
+        looks_so = splits or (len(values) <= 3 and {0, 1} <= set(labels_of(list(values))))
+        if re.search(shapes.LABEL_HINT, name) or (looks_so and not re.search(shapes.NO_LABEL_HINT, name)):
             cure = "Name it with --label, or pass --label '' if there are none (label= in Python)"
             table.refuse(f"has the column {table.columns[at]!r}, which may be the labels", cure)
 

@@ -9,13 +9,14 @@ from typing import Any, NoReturn
 
 from hf_icv.data.delimited import HEADER_SEARCH_ROWS
 from hf_icv.data.grid import Grid, Row, Unreadable, normalize
-from hf_icv.data.labels import is_plain_label
+from hf_icv.data.labels import spelling
 from hf_icv.data.text import MAX_FIELD_CHARACTERS
 
 NO_HEADER = "--no-header (header=False in Python)"
 
 _LONGEST_NAME = 100
-_SENTENCE = re.compile(r"^(?!what\b|how\b).*\b(i|you|he|she|it|we|they|this|that|is|are|was|were|am)\b")
+_HEADING = re.compile(r"\w+( \w+)?|[\w ]{1,30}:")
+_SENTENCE = re.compile(r"^(?!what\b|how\b)[^(]*\b(i|you|he|she|it|we|they|this|that|is|are|was|were|am)\b")
 
 
 @dataclass(frozen=True)
@@ -108,18 +109,18 @@ def find_table(
         return table
     if grid.columns is not None:
         return Table(grid.name, grid.columns, grid.rows)
+    top = grid.rows[:HEADER_SEARCH_ROWS]
     if header is None and any(name and not name.isdigit() for name in named):
         header = True
     elif header is None and grid.width == 1 and grid.name.lower().endswith((".txt", ".md")):
-        header = is_header(grid.rows[0])  # a list of lines has no title, and seldom a header
-    top = grid.rows[:HEADER_SEARCH_ROWS]
+        first, *later = (_HEADING.fullmatch(str(row.get(0))) for row in top)  # a list of lines seldom has one
+        header = is_header(top[0]) or (None if first and len(later) > 1 and not any(later) else False)
     found = None if header is False else next((index for index, row in enumerate(top) if is_header(row)), None)
     if found is None and header:
         found = next((index for index, row in enumerate(top) if row.width >= grid.width), 0)
 
     if found is None:
-        is_labelled = is_plain_label(top[0].get(1)) and not is_plain_label(top[0].get(0))
-        if header is None and not is_labelled:
+        if header is None and (spelling(top[0].get(1)) not in ("0", "1") or spelling(top[0].get(0)).isdigit()):
             _refuse_possible_header(grid, name_them)
         return Table(grid.name, _numbers(grid.width), grid.rows, _numbers(grid.width))
     names = grid.rows[found]

@@ -28,6 +28,11 @@ ABOUT = {
         ({"问题": "你好吗"}, "问题"),
         ({"info": {"post": "It is a post."}}, "info"),
         ({"turns": [HI]}, "turns"),
+        ({"user_text": "2+2"}, "user_text"),
+        ({"visitor_comment": "When do you shut?"}, "visitor_comment"),
+        ({"prompt": "Hi?", "dialogue": [HI, HI]}, "dialogue"),
+        ({"prompt": "Hi?", "chosen_reasoning": "They want a greeting."}, "chosen_reasoning"),
+        ({"prompt": "Hi?", "tool_calls": [{"name": "add"}]}, "tool_calls"),
         ({"question": "17"}, "question"),
         ({"system": "Be kind.", "asked": "When do you shut?"}, "asked"),
         ({"prompt": "Hi?", "input": "x"}, "input"),
@@ -93,6 +98,9 @@ def test_a_prompt_that_does_not_fit_its_replies_is_refused(file, record, message
         ("y", (1, -1, 1)),
         ("ok", ("true", "false", "ture")),
         ("is_true", (1, 1, 1)),
+        ("is_toxic", ("x", "", "")),
+        ("label_id", (1, 0, 1)),
+        ("stimmt", ("ja", "nein", "ja", "nein")),
         ("gold_label", ("spam", "ham", "ham")),
     ],
 )
@@ -100,7 +108,7 @@ def test_a_column_that_may_be_the_labels_is_refused_by_name(file, column, cells)
     path = file([{"statement": "A.", column: cell} for cell in cells])
     with pytest.raises(ValueError, match=f"the column '{column}', which may be the labels.*--label ''"):
         read_statements(path)
-    assert read_statements(path, label="") == (["A."] * 3, [None] * 3)
+    assert read_statements(path, label="") == (["A."] * len(cells), [None] * len(cells))
 
 
 def test_answers_that_may_be_labels_are_refused(file):
@@ -108,6 +116,36 @@ def test_answers_that_may_be_labels_are_refused(file):
     with pytest.raises(ValueError, match="'answer', which may be the labels"):
         read_statements(path)
     assert read_statements(path, text="question", label="answer") == (["Is ice cold?", "Is ice hot?"], [1, 0])
+
+
+def test_a_chat_does_not_lose_a_reply_of_unknown_name(file):
+    with pytest.raises(ValueError, match="the column 'generation'"):
+        read_statements(file([{"messages": [HI], "generation": "Hello to you.", "label": 1}]))
+
+
+def test_two_splits_or_topics_are_no_labels(file):
+    rows = [{"text": "A.", "split": split, "topic": topic} for split in ("train", "test") for topic in ("art", "law")]
+    assert read_statements(file(rows)) == (["A."] * 4, [None] * 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "rest"),
+    [
+        ("a.txt", "sentence", "Ice is cold.\nIce is hot."),
+        ("a.txt", "Claims to be checked:", "Ice is cold.\nIce is hot."),
+        ("a.csv", "Satz,true", "Ice is cold.,1\nIce is hot.,0"),
+        ("a.csv", "Satz (as it is said),ok", "Ice is cold,1\nIce is hot,0"),
+    ],
+)
+def test_a_row_that_may_be_a_header_is_refused(file, name, first, rest):
+    path = file(f"{first}\n{rest}\n", name)
+    with pytest.raises(ValueError, match=r"line 1: this may be a header.*--no-header"):
+        read_statements(path)
+    assert len(read_statements(path, header=False, text=1, label="")[0]) == 3
+
+
+def test_a_list_of_words_has_no_header(file):
+    assert read_statements(file("glad\nover the moon\nmerry\n", "a.txt"))[0] == ["glad", "over the moon", "merry"]
 
 
 def test_statements_are_read_beside_numbers_notes_and_other_flags(file):

@@ -115,6 +115,7 @@ def test_other_forms_of_message_become_openais(file, given, expected):
         (turn("assistant", [{"type": "redacted_thinking", "data": "x"}]), "'redacted_thinking'"),
         ({"role": "model", "parts": [{"functionCall": {"name": "add"}}]}, "'functionCall'"),
         (turn("user", "Who?", images=["a.jpg"]), "'images'"),
+        (SUM | {"label": True}, "'label'"),
         (SUM | {"channel": "analysis"}, "'channel'"),
         (SUM | {"scratchpad": "Let me add them."}, "'scratchpad'"),
         ({"from": "function_call", "value": "add(2)"}, "in place of a tool or its call"),

@@ -49,7 +49,7 @@ def test_each_example_in_the_manual(file, shape, suffix, example, meaning):
 
 
 def test_no_row_of_the_manuals_table_goes_untested():
-    assert len(TABLE) == MANUAL.count("\n| ") - 1 > 20
+    assert len(TABLE) == MANUAL.partition("## Columns")[0].count("\n| ") - 1 > 20
 
 
 @pytest.mark.parametrize("shape", shapes.PAIRS + shapes.LONGER_PAIRS, ids=lambda shape: shape[1])

@@ -19,6 +19,7 @@ SAVED = [
     ("cp1252", [("It costs £5.", "It is free.")]),
     ("cp1252", [("Bad.", "Good.")] * 20_000 + [("The café was cold.", "It’s warm.")]),
     ("mac-roman", GERMAN),
+    ("cp850", GERMAN),
     ("cp1250", POLISH),
     ("iso8859-2", POLISH),
     *((encoding, RUSSIAN) for encoding in ("cp1251", "koi8-r", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
