@@ -21,7 +21,7 @@ from tests.support.tiny import PAIRS
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium")
-NEW = 12
+NEW, LENGTH = 12, "Longest reply, in tokens"
 expect.set_options(timeout=120_000)
 
 
@@ -34,7 +34,6 @@ class Visitor:
         self.page.on("pageerror", self.troubles.append)
         self.page.goto(url)
         self.press("Sampling")
-        self.set("Longest reply, in tokens", NEW)
 
     def press(self, name, role="button"):
         self.page.get_by_role(role, name=name).click()
@@ -46,8 +45,14 @@ class Visitor:
         self.dial(name).fill(str(value))
         self.dial(name).blur()
 
-    def send(self, message):
-        self.page.get_by_label("Your message").fill(message)
+    def send(self, message, length=NEW):
+        def has_length():
+            """A dial that has only just appeared may lose what is typed in it."""
+            self.set(LENGTH, length)
+            self.page.get_by_label("Your message").fill(message)
+            return self.dial(LENGTH).input_value() == str(length)
+
+        wait_until(has_length)
         self.press("Send")
 
     def said(self, side, who="bot"):
@@ -179,8 +184,7 @@ def test_a_page_of_another_site_can_only_link_to_it(browser, server, tmp_path):
 
 def test_both_replies_stream_and_stop_frees_their_places(visit, server):
     me = visit()
-    me.set("Longest reply, in tokens", 1024)
-    me.send("Hi")
+    me.send("Hi", length=1024)
     for side in ("unsteered", "steered"):
         expect(me.said(side)).to_have_text(re.compile(r"\S"))
     me.press("Stop")
