@@ -25,7 +25,7 @@ _SETTING = r"\bsys|context|passage|history|dialog|turns|previous|persona\b|tools
 CONTEXT_HINT = rf"{_SETTING}|reasoning|thinking|thought|template kwargs"
 PROMPT_HINT = rf"{_SETTING}|prompt|question|query|instruction|input|request|user|message|conversation"
 # And in those of columns that may be the labels, or that are not, whatever they hold.
-LABEL_HINT = r"\blabels?\b|^is |^is(true|correct)$|\b(class|target|truth|true|false|verdict|gold|sentiment|kto tag)$"
+LABEL_HINT = r"\blabels?\b|^is |^is(true|correct)$|\b(class|truth|true|false|verdict|gold|sentiment|kto tag)$"
 NO_LABEL_HINT = r"^$|^unnamed|\b(id|idx|index|row|split|fold|lang|language|version)$"
 
 NOTE_HINT = (

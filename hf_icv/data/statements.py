@@ -90,7 +90,7 @@ def statements_in(
     elif label is None:
         _refuse_unread_labels(table, roles)
     if question is None:
-        lacks_half = statements[0][-1]["role"] != "assistant" if is_chat else is_reply and not parts
+        lacks_half = as_turns(statements[0])[-1]["role"] != "assistant" if is_chat else is_reply and not parts
         hint = "" if lacks_half else shapes.CONTEXT_HINT if parts or is_chat else shapes.PROMPT_HINT
         refuse_unread(table, roles, statements, hint, _NAME_THE_QUESTION)
     return Reading(table, roles, statements, labels)
