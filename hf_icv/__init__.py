@@ -24,6 +24,7 @@ from hf_icv.probes.config import ProbeConfig
 from hf_icv.probes.fit import fit_probe
 from hf_icv.probes.probe import Probe
 from hf_icv.probes.vincs import VincsFitter
+from hf_icv.quality import FitWarning
 from hf_icv.steering.decay import CosineDecay, ExponentialDecay, LambdaDecay, LinearDecay, StepDecay
 from hf_icv.steering.vector import SteeringVector
 
@@ -31,6 +32,7 @@ __all__ = [
     "ConceptProbe",
     "CosineDecay",
     "ExponentialDecay",
+    "FitWarning",
     "LambdaDecay",
     "LinearDecay",
     "Probe",

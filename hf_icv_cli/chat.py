@@ -28,6 +28,7 @@ def chat(
     max_new_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 256,
     temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token each time.")] = 0.7,
     model: o.OtherModel = None,
+    allow_other_model: o.AllowOtherModel = False,
     device: o.Device = "auto",
     dtype: o.Dtype = "auto",
     chat_template_kwargs: o.TemplateKwargs = None,
@@ -40,13 +41,15 @@ def chat(
     chosen_decay, variables = o.parse_decay(decay), o.parse_template_kwargs(chat_template_kwargs)
 
     from hf_icv.cli.output import note
+    from hf_icv.models.chat import refuse_unknown_variables
     from hf_icv.serve.catalog import Catalog
     from hf_icv.serve.engine import Engine
     from hf_icv.serve.sampling import Sampling
 
-    catalog = Catalog.load(ids, model, device, dtype)
+    catalog = Catalog.load(ids, model, device, dtype, allow_other_model=allow_other_model)
     if catalog.probes or not catalog.chats:
         raise ValueError("hf-icv chat takes adapters of a model with a chat template. Try hf-icv generate or serve.")
+    refuse_unknown_variables(catalog.tokenizer, variables)
     for config in catalog.steered.steering_config.values():
         config.decay = config.decay if decay is None else chosen_decay
         config.chat_template_kwargs = {**(config.chat_template_kwargs or {}), **(variables or {})}

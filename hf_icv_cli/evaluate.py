@@ -45,6 +45,7 @@ def evaluate(
     split: o.Split = "train",
     subset: o.Subset = None,
     model: o.OtherModel = None,
+    allow_other_model: o.AllowOtherModel = False,
     device: o.Device = "auto",
     dtype: o.Dtype = "auto",
     revision: o.Revision = None,
@@ -72,16 +73,20 @@ def evaluate(
     from hf_icv.cli.output import note, show, show_json, show_table
     from hf_icv.evaluation.evaluate import STRENGTHS
     from hf_icv.evaluation.evaluate import evaluate as evaluate_adapter
+    from hf_icv.hub.save import check_writable
 
+    if update_card:
+        check_writable(Path(adapter))
     reader = Reader(no_header, encoding, delimiter, sheet, split, subset)
     held_out, shots = (reader.pairs(name, source, target, prompt) if name else None for name in (pairs, demonstrations))
-    texts = None if prompts is None else Reader(encoding=encoding).texts(prompts, "prompt")
-    answers = Reader(encoding=encoding).texts(prompts, "expected", expected) if prompts and expected else None
+    reader = Reader(no_header and not (pairs or demonstrations), encoding)  # the other flags describe the pairs
+    texts = None if prompts is None else reader.texts(prompts, "prompt")
+    answers = reader.texts(prompts, "expected", expected) if prompts and expected else None
     variables = o.parse_template_kwargs(chat_template_kwargs)
     if judge is None and pairs is None:
         note("With neither --judge nor --pairs, this measures the side effects and not the attribute.")
 
-    steered, tokenizer = load_adapter(adapter, revision, model, device, dtype)
+    steered, tokenizer = load_adapter(adapter, revision, model, device, dtype, allow_other_model=allow_other_model)
     report = evaluate_adapter(
         steered,
         tokenizer,

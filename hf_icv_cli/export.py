@@ -19,6 +19,7 @@ def export(
         str | None, Option(metavar="FILE", help="For lora: prompts like those that it will meet.")
     ] = None,
     model: o.OtherModel = None,
+    allow_other_model: o.AllowOtherModel = False,
     device: o.Device = "auto",
     dtype: o.Dtype = "auto",
     revision: o.Revision = None,
@@ -28,7 +29,9 @@ def export(
 
     Example: hf-icv export cheerful --format gguf --out cheerful.gguf
     """
+    from hf_icv.adapter.model import get_steered_model
     from hf_icv.adapter.storage import read_adapter_or_probe
+    from hf_icv.adapter.wrapper import SteeredBase
     from hf_icv.cli.inputs import Reader
     from hf_icv.cli.output import show, show_json
     from hf_icv.export.adapter import export_adapter
@@ -38,12 +41,14 @@ def export(
 
     check_new_file(out)
     given: dict[str, Any] = {"prompts": None if prompts is None else Reader().texts(prompts, "prompt")}
+    exported: SteeredBase | str = adapter
     if format == "lora" or model is not None:
         source = Source(adapter, revision=revision)
-        given["model"], given["tokenizer"] = load_base(
-            read_adapter_or_probe(source)[0].base(), source, model, device, dtype
-        )
-    fidelity = export_adapter(adapter, out, format=format, revision=revision, **given)
+        config, vector = read_adapter_or_probe(source)
+        config.allow_other_model = allow_other_model
+        base, given["tokenizer"] = load_base(config.base(), source, model, device, dtype)
+        exported = get_steered_model(base, config, vector)
+    fidelity = export_adapter(exported, out, format=format, revision=revision, **given)
     if as_json:
         show_json({"out": str(out), "format": format} | (asdict(fidelity) if fidelity else {}))
     else:

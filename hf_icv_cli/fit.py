@@ -82,10 +82,12 @@ def fit(
     from hf_icv.cli.output import show, show_json, show_table
     from hf_icv.evaluation.preview import preview, verdict
     from hf_icv.hub.loading import load_model
-    from hf_icv.hub.save import check_destination
+    from hf_icv.hub.save import check_destination, check_writable
 
     options: dict[str, Any] = {
-        "prompts": None if prompts is None else Reader(encoding=encoding).texts(prompts, "prompt"),
+        "prompts": None
+        if prompts is None
+        else Reader(no_header and bool(instruction), encoding).texts(prompts, "prompt"),
         "rule": rule,
         "layers": o.parse_layers(layers),
         "tokens": tokens,
@@ -108,6 +110,7 @@ def fit(
         }
     first_pair = _show_first_pair(examples) if examples else None
     check_destination(out, "steering")
+    check_writable(out)
 
     base, tokenizer, commit = load_model(model, revision, device, dtype)
     if teacher is not None:

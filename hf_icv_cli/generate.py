@@ -22,6 +22,7 @@ def generate(
     max_new_tokens: Annotated[int, Option(min=1, help="The longest continuation.")] = 64,
     temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token each time.")] = 0.7,
     model: o.OtherModel = None,
+    allow_other_model: o.AllowOtherModel = False,
     device: o.Device = "auto",
     dtype: o.Dtype = "auto",
     revision: o.Revision = None,
@@ -41,13 +42,13 @@ def generate(
     from hf_icv.adapter.loading import load_adapter
     from hf_icv.cli.output import show_json, show_table
     from hf_icv.fitting.examples import encode_prompts
-    from hf_icv.models.chat import has_chat_template, with_template_kwargs
+    from hf_icv.models.chat import has_chat_template, text_tokenizer
     from hf_icv.models.layout import find_layout
     from hf_icv.models.prompts import Prompt, as_turns
     from hf_icv.models.sampling import continue_prompts, decoding, own_text
 
-    steered, tokenizer = load_adapter(adapter, revision, model, device, dtype)
-    tokenizer = with_template_kwargs(tokenizer, variables)
+    steered, tokenizer = load_adapter(adapter, revision, model, device, dtype, allow_other_model=allow_other_model)
+    tokenizer = text_tokenizer(tokenizer, asked=variables)
     config = steered.steering_config["default"]
     if decay is not None:
         config.decay = chosen_decay
@@ -57,7 +58,7 @@ def generate(
         )
     asked: Prompt = [{"role": "system", "content": system}, *as_turns(prompt)] if system else prompt
     layout = find_layout(steered, config.blocks)
-    prompts = encode_prompts(tokenizer, [asked], layout, chat=chat is not False, new_tokens=max_new_tokens)
+    prompts = encode_prompts(tokenizer, [asked], layout, chat=chat is not False, new_tokens=max_new_tokens, thinks=True)
 
     texts = {}
     for value in dict.fromkeys([0.0, *(strength or [1.0])]):

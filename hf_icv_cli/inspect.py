@@ -71,6 +71,6 @@ def inspect(
     found = file_view.describe(reader, names[0], {name: columns[name] for name in kinds or columns}, rows)
     if model is not None:
         base, tokenizer, _ = load_model(model, revision, device, dtype)
-        tokenizer = text_tokenizer(tokenizer, o.parse_template_kwargs(chat_template_kwargs))
+        tokenizer = text_tokenizer(tokenizer, asked=o.parse_template_kwargs(chat_template_kwargs))
         found["tokens"] = file_view.first_tokens(found, base, tokenizer, read, tokens)
     (show_json if as_json else file_view.show_file)(found)

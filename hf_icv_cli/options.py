@@ -23,6 +23,9 @@ StatementFile = Annotated[str, typer.Argument(help="Statements: a file, or a Hub
 OtherModel = Annotated[
     str | None, _model_option("--model", metavar="ID", help="Use this base model instead of the stored one.")
 ]
+AllowOtherModel = Annotated[
+    bool, _model_option("--allow-other-model", help="Run on a --model that is unrelated to the one that was fitted on.")
+]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder to save in.")]
 Device = Annotated[str, _model_option(help="auto, cpu, cuda, cuda:1, mps and so on.")]
 Dtype = Annotated[
@@ -60,8 +63,10 @@ PromptColumn = Annotated[
     str | None, _file_option(metavar="COLUMN", help='The prompts that both reply to, or "" for none.')
 ]
 TextColumn = Annotated[str | None, _file_option(metavar="COLUMN", help="The statements.")]
-QuestionColumn = Annotated[str | None, _file_option(metavar="COLUMN", help="The questions that they answer.")]
-LabelColumn = Annotated[str | None, _file_option(metavar="COLUMN", help="Their labels.")]
+QuestionColumn = Annotated[
+    str | None, _file_option(metavar="COLUMN", help='The questions that they answer, or "" for none.')
+]
+LabelColumn = Annotated[str | None, _file_option(metavar="COLUMN", help='Their labels, or "" for none.')]
 
 
 def parse_layers(text: str | None) -> list[int] | None:
@@ -82,12 +87,14 @@ def parse_layers(text: str | None) -> list[int] | None:
 def check_plot(path: Path | None) -> None:
     if path is None:
         return
-    if not path.parent.is_dir() or path.suffix.lower() not in (".png", ".svg", ".pdf"):
+    if path.is_dir() or not path.parent.is_dir() or path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise typer.BadParameter("Name a .png, .svg or .pdf file in a folder that exists.", param_hint="--plot")
 
     from hf_icv.extras import require
+    from hf_icv.hub.save import check_writable
 
     require("matplotlib", "plot", "Plotting")
+    check_writable(path.parent)
 
 
 def parse_template_kwargs(text: str | None) -> dict[str, Any] | None:

@@ -33,6 +33,13 @@ def fit(
     concept: Annotated[
         str | None, Option(metavar="NAME", help="Detect this property, which the texts labelled 1 have, and not truth.")
     ] = None,
+    false_alarms: Annotated[
+        float | None,
+        Option(
+            metavar="SHARE",
+            help="For --concept: the share of other texts that may reach its threshold. 0.05 by default.",
+        ),
+    ] = None,
     method: Annotated[MethodOrAuto, Option(help="The kind of truth probe.")] = "auto",
     variance: Annotated[float | None, Option(help="α of vincs.")] = None,
     invariance: Annotated[float | None, Option(help="β of vincs.")] = None,
@@ -67,11 +74,13 @@ def fit(
     weights = variance, invariance, covariance, supervision
     if concept is not None and (method != "auto" or template or answers or chat or set(weights) != {None}):
         raise BadParameter("--concept takes no method, weights, templates or --chat, which are for truth probes.")
+    if concept is None and false_alarms is not None:
+        raise BadParameter("--false-alarms sets a concept probe's threshold, so it needs --concept.")
 
     from hf_icv.cli.inputs import Reader, as_texts
     from hf_icv.cli.output import note, show, show_json
     from hf_icv.hub.loading import load_model
-    from hf_icv.hub.save import check_destination
+    from hf_icv.hub.save import check_destination, check_writable
     from hf_icv.probes.concept import ConceptProbe
     from hf_icv.probes.concept_fit import check_name, fit_concept_probe
     from hf_icv.probes.config import ProbeConfig
@@ -100,6 +109,7 @@ def fit(
     if concept is not None and None in labels:
         raise ValueError("A concept probe needs a label for every text: 1 if it has the concept, and 0 if not.")
     check_destination(out, "probe" if concept is None else "concept")
+    check_writable(out)
 
     base, tokenizer, commit = load_model(model, revision, device, dtype)
     options: dict[str, Any] = {"batch_size": batch_size, "blocks": blocks}
@@ -108,13 +118,17 @@ def fit(
         probe = fit_probe(base, tokenizer, statements, labels, config=config, **options)
     else:
         options |= {"layers": config.layers, "seed": seed, "chat_template_kwargs": config.chat_template_kwargs}
+        options |= {} if false_alarms is None else {"false_alarms": false_alarms}
         probe = fit_concept_probe(base, tokenizer, as_texts(statements), labels, name=concept, **options)
     probe.save_pretrained(out, base_revision=commit)
+    threshold = {"threshold": probe.threshold} if isinstance(probe, ConceptProbe) else {}
     if as_json:
         validation = probe.validation.model_dump(mode="json") | {"beats_chance": probe.validation.beats_chance}
-        show_json({"out": str(out), "layer": probe.layer, "validation": validation})
+        show_json({"out": str(out), "layer": probe.layer, **threshold, "validation": validation})
     else:
         show(f"{probe.validation}\n\nChose block {probe.layer}, and saved the probe in {out}.")
+        if isinstance(probe, ConceptProbe):
+            show(f"Its threshold is {probe.threshold:.3g}, which finds {probe.stored.found:.0%} in cross-validation.")
 
 
 def sweep(

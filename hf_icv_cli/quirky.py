@@ -105,6 +105,7 @@ def train(
     """
     from hf_icv.cli.output import show, show_json, show_table
     from hf_icv.hub.loading import load_with_lora
+    from hf_icv.hub.save import check_writable
     from hf_icv.models.runner import Runner
     from hf_icv.models.workers import is_helper
     from hf_icv.research.quirky import train as training  # peft and the trainer are slow to import
@@ -114,6 +115,7 @@ def train(
 
     ways = [template for style in templates or STYLES for template in load_templates(task, style)]
     splits = load_splits(task, data)
+    check_writable(out)
     base, tokenizer = load_with_lora(model, revision, device, dtype)
     settings = training.Settings(examples, batch_size, learning_rate, seed)
     with redirect_stdout(sys.stderr):  # the trainer prints its progress
@@ -209,6 +211,7 @@ def _compare(
     seed: int,
 ) -> dict[str, Comparison]:
     from hf_icv.hub.loading import load_with_lora
+    from hf_icv.hub.save import check_writable
     from hf_icv.models.runner import Runner
     from hf_icv.research.quirky.cache import Cache
     from hf_icv.research.quirky.data import load_splits
@@ -217,6 +220,7 @@ def _compare(
 
     ways = {style: load_templates(task, style) for style in styles}
     splits = load_splits(task, data)
+    check_writable(folder)
     model, tokenizer = load_with_lora(*loading, merged=True)
     cache = Cache(Runner(model, batch_size=batch_size), folder)
     return {style: transfer(cache, tokenizer, splits, ways[style], candidates, most=most, seed=seed) for style in ways}

@@ -1,5 +1,6 @@
 """`hf-icv probe score`"""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +18,10 @@ def score(
     tokens: Annotated[
         bool, Option("--tokens", help="Colour each text by a concept probe's score for each token.")
     ] = False,
+    turns: Annotated[
+        list[str] | None,
+        Option(metavar="ROLE", help="Which turns of a chat count: last, or a role. Repeat it for several roles."),
+    ] = None,
     text: o.TextColumn = None,
     label: o.LabelColumn = None,
     question: o.QuestionColumn = None,
@@ -27,6 +32,7 @@ def score(
     split: o.Split = "train",
     subset: o.Subset = None,
     model: o.OtherModel = None,
+    allow_other_model: o.AllowOtherModel = False,
     device: o.Device = "auto",
     dtype: o.Dtype = "auto",
     revision: o.Revision = None,
@@ -45,27 +51,34 @@ def score(
     from hf_icv.probes.concept import ConceptProbe
     from hf_icv.probes.loading import load_probe
     from hf_icv.probes.probe import CANNOT_TELL
+    from hf_icv.probes.turns import check_turns
+    from hf_icv.quality import warn_of_quality
 
     if out is not None:
         check_new_file(out)
     texts, labels = Reader(no_header, encoding, delimiter, sheet, split, subset).statements(file, text, label, question)
     source = Source(probe, revision=revision)
     loaded = load_probe(source)
-    if tokens and not isinstance(loaded, ConceptProbe):
-        raise BadParameter("--tokens is for concept probes. A truth probe scores whole statements.")
+    loaded.allow_other_model, counted = allow_other_model, check_turns("last" if turns == ["last"] else turns or None)
+    if (tokens or turns) and not isinstance(loaded, ConceptProbe):
+        raise BadParameter("--tokens and --turns are for concept probes. A truth probe scores whole statements.")
     if not loaded.validation.beats_chance:
-        _warn("This probe did not beat chance when it was fitted. Do not trust its scores.")
+        warn_of_quality("This probe did not beat chance when it was fitted. Do not trust its scores.")
     base, tokenizer = load_base(loaded.stored, source, model, device, dtype)
 
     table: dict[str, Any] = {"text" if isinstance(loaded, ConceptProbe) else "statement": texts}
-    if not isinstance(texts[0], str):
+    if all(isinstance(each, tuple) for each in texts):
         table = dict(zip(("question", "answer"), zip(*texts, strict=True), strict=True))
     options: dict[str, Any] = {"layer": layer, "batch_size": batch_size}
     last: dict[str, Any] = {}
     if isinstance(loaded, ConceptProbe):
-        table["probability"] = loaded.score(base, tokenizer, as_texts(texts), **options).tolist()
+        table["probability"] = loaded.score(base, tokenizer, as_texts(texts), turns=counted, **options).tolist()
+        if layer is None:  # the threshold is the chosen block's
+            last["flagged"] = [probability >= loaded.threshold for probability in table["probability"]]
         if tokens:
-            last["tokens"] = [loaded.score_tokens(base, tokenizer, each, layer=layer) for each in as_texts(texts)]
+            last["tokens"] = [
+                loaded.score_tokens(base, tokenizer, each, turns=counted, layer=layer) for each in as_texts(texts)
+            ]
     elif loaded.stored.familiarity_limit is None:
         note(CANNOT_TELL)
         table["p_true"] = loaded.score(base, tokenizer, texts, **options).tolist()
@@ -73,7 +86,7 @@ def score(
         found = loaded.assess(base, tokenizer, texts, **options)
         table["p_true"], last["unfamiliar"] = found.probability.tolist(), found.unfamiliar.tolist()
         if count := sum(last["unfamiliar"]):
-            _warn(f"{count} of {len(texts)} statements are unlike those that the probe was validated on.")
+            note(f"{count} of {len(texts)} statements are unfamiliar to the probe, so their scores are held near 0.5.")
     if set(labels) != {None}:
         table["label"] = labels
     _report(table | last, out, as_json)
@@ -87,7 +100,7 @@ def _report(table: dict[str, Any], out: Path | None, as_json: bool) -> None:
     from hf_icv.cli.output import note, show_json, show_scores, show_table, write_csv
 
     if out is not None:
-        write_csv(out, columns, rows)
+        write_csv(out, columns, ([_cell(cell) if isinstance(cell, list) else cell for cell in row] for row in rows))
         note(f"Wrote {len(rows)} scores to {out}.")
     if as_json:
         show_json([dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)])
@@ -101,10 +114,6 @@ def _report(table: dict[str, Any], out: Path | None, as_json: bool) -> None:
 def _cell(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return "yes" if value else ""
+    if isinstance(value, list):  # a chat
+        return json.dumps(value, ensure_ascii=False)
     return f"{value:.3f}" if isinstance(value, float) else str(value)
-
-
-def _warn(message: str) -> None:
-    from hf_icv.cli.output import note
-
-    note(message, "Warning: ", "bold yellow")

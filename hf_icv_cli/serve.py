@@ -40,6 +40,7 @@ def serve(
     max_requests: Annotated[int, Option(min=1, help="The most replies that run or wait at once.")] = 64,
     batching: Annotated[bool, Option("--batching/--no-batching", help="Write replies together, or in turn.")] = True,
     model: o.OtherModel = None,
+    allow_other_model: o.AllowOtherModel = False,
     device: o.Device = "auto",
     dtype: o.Dtype = "auto",
 ) -> None:
@@ -62,7 +63,7 @@ def serve(
     log_to_terminal(logging.getLogger("hf_icv.serve"))
     with server.listen(host, port) as listener:
         access = Access.of(listener.getsockname()[0], allow_host or [], allow_origin or [])
-        catalog = Catalog.load(ids or [], model, device, dtype, max_tokens)
+        catalog = Catalog.load(ids or [], model, device, dtype, max_tokens, allow_other_model=allow_other_model)
         server.serve(
             catalog, listener, access, api_key=api_key, fitting=fitting, max_requests=max_requests, batching=batching
         )

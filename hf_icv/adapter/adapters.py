@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from hf_icv.adapter.config import SteeringConfig
+from hf_icv.adapter.merge import refuse_merged
 from hf_icv.models.core import Model, input_device, unwrap
-from hf_icv.models.identity import check_same_model, describe, warn_of_other_type
+from hf_icv.models.identity import check_model_hint, check_same_model, describe
 from hf_icv.models.layout import Layout, resolve_layers
 from hf_icv.models.weights import Fingerprint, fingerprint
 from hf_icv.steering.plan import Edit, steerable_layers
-from hf_icv.steering.vector import SteeringVector
+from hf_icv.steering.vector import Origin, SteeringVector, origin_of, vector_from
 
 BASE = "__base__"
 
@@ -31,8 +32,6 @@ class Adapter(nn.Module):
 
     def __init__(self, config: SteeringConfig, vector: SteeringVector, layout: Layout, base: Fingerprint) -> None:
         super().__init__()
-        if not isinstance(vector, SteeringVector):
-            raise TypeError(f"vector must be a SteeringVector, such as fit_icv returns, not {type(vector).__name__}.")
         if vector.hidden_size != layout.width:
             raise ValueError(
                 f"The vector has width {vector.hidden_size}, but the model's hidden size is {layout.width}. "
@@ -62,7 +61,13 @@ class Adapter(nn.Module):
 
     @property
     def vector(self) -> SteeringVector:
-        return SteeringVector(dict(zip(self.layers, self.directions, strict=True)))
+        origin = Origin(bases=(self.config.base(),), uncalibrated=self.config.lacks_scale())
+        return vector_from(dict(zip(self.layers, self.directions, strict=True)), origin)
+
+    @torch.no_grad()
+    def take(self, vector: SteeringVector) -> None:
+        """Replace the directions in place, so that an optimiser keeps hold of them."""
+        self.directions.copy_(torch.stack(list(vector.directions.values())))
 
     def steered_layers(self) -> list[int]:
         """The config's layers, resolved against the vector and the model."""
@@ -70,6 +75,8 @@ class Adapter(nn.Module):
 
     def edit(self, multiplier: Tensor) -> Edit:
         """What this adapter does in a call, on the multiplier's device. The config is read once, here."""
+        if self.config.lacks_scale() and multiplier.any():
+            self.config.check_scale()
         settings = self.config.settings
         rows = dict(zip(self.layers, self.directions.to(multiplier.device).unbind(), strict=True))
         layers = steerable_layers(settings, self.layers, self.layout)
@@ -117,14 +124,21 @@ class AdapterSet(nn.Module):
             raise ValueError(f"{name!r} cannot name an adapter. Use letters, digits, '_' and '-', and not {BASE!r}.")
         if checked_config(config).blocks not in (None, self.layout.path):
             raise ValueError(f"The config has blocks={config.blocks!r}, but this model steers {self.layout.path!r}.")
-        base = describe(model, self.layout)
+        if not isinstance(vector, SteeringVector):
+            raise TypeError(f"vector must be a SteeringVector, such as fit_icv returns, not {type(vector).__name__}.")
+        base, origin = describe(model, self.layout), origin_of(vector)
         if config.signature is not None:
-            check_same_model(config.base(), base, "adapter")
+            check_same_model(config.base(), base, "adapter", allow_other=config.allow_other_model)
         config = config.bound_to(base)
         config.blocks = self._blocks
+        config.follow(origin)
         config.belong_to(vector)
         adapter = Adapter(config, vector, self.layout, fingerprint(unwrap(model))).to(input_device(model))
-        warn_of_other_type(vector.model_hint, base)
+        for fitted in origin.bases:
+            check_same_model(fitted, base, "vector", allow_other=config.allow_other_model)
+        if not config.allow_other_model:
+            check_model_hint(origin.model_hint, base)
+            refuse_merged(model, vector)
         with _changing:
             if name in self.roster.adapters:
                 raise ValueError(f"There is already an adapter {name!r}. Choose another name, or delete it first.")

@@ -1,14 +1,16 @@
 """Teach transformers' Auto classes, and so `pipeline`, to load an adapter."""
 
 import os
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
-from wrapt import register_post_import_hook
+from wrapt import register_post_import_hook, wrap_function_wrapper
 
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.model import KINDS
+from hf_icv.adapter.pipelines import extend_pipelines
 from hf_icv.adapter.storage import read_stored
 from hf_icv.hub.base_model import load_base_tokenizer
 from hf_icv.hub.fetch import Source, take_hub_options
@@ -23,6 +25,7 @@ def register() -> None:
             loader = _stand_in(kind.__name__, partial(kind.from_pretrained, _head=head))
             head.auto_class.register(SteeringConfig, loader, exist_ok=True)
     _register_from_base(AutoTokenizer)
+    register_post_import_hook(extend_pipelines, "transformers.pipelines.base")
     # Importing `AutoProcessor` takes seconds, so wait until someone else does.
     register_post_import_hook(
         lambda module: _register_from_base(module.AutoProcessor), "transformers.models.auto.processing_auto"
@@ -32,6 +35,19 @@ def register() -> None:
 def _register_from_base(auto_class: Any) -> None:
     loader = _stand_in(f"Base{auto_class.__name__}", partial(_load_from_base, auto_class))
     auto_class.register(SteeringConfig, loader, exist_ok=True)
+    wrap_function_wrapper(auto_class, "from_pretrained", _with_saved_variables)
+
+
+def _with_saved_variables(wrapped: Any, _: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A checkpoint holds a tokenizer of its own, which an Auto class loads without asking the stand-in."""
+    name = args[0] if args else kwargs.get("pretrained_model_name_or_path")
+    options = take_hub_options(dict(kwargs))
+    loaded = wrapped(*args, **kwargs)
+    try:
+        stored = read_stored(Source(str(name), **options | {"local_files_only": True, "force_download": False}))
+    except (OSError, ValueError):  # it is no adapter
+        return loaded
+    return with_template_kwargs(loaded, stored.chat_template_kwargs)
 
 
 def _stand_in(name: str, from_pretrained: Any) -> Any:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching import ContinuousBatchingManager
-from transformers.generation.continuous_batching.requests import FutureRequestState
+from transformers.generation.continuous_batching.requests import FutureRequestState, RequestState
 
 from hf_icv.adapter.calls import Strength, edits_of_call
-from hf_icv.adapter.generation import take_decay
+from hf_icv.adapter.generation import OVERFLOW, may_overflow, take_decay
 from hf_icv.models.core import Core, input_device, unwrap
+from hf_icv.models.hooks import watching
 from hf_icv.probes.gate import Gate
 from hf_icv.steering.frame import Frame
 from hf_icv.steering.plan import Edit, Plan
@@ -97,19 +98,43 @@ class _SteeredPasses:
         positions = inputs["position_ids"]
         owners = torch.repeat_interleave(torch.tensor([each.query_length for each in batch])).to(positions.device)
         ends = torch.tensor([request.prompt_length - 1 for request in requests], device=positions.device)
-        with manager.steered.steering_hooks.following(_merge(requests), Frame(owners[None], positions - ends[owners])):
+        plan, steered = _merge(requests), manager.steered
+        blocks = steered.steering.layout.blocks(self._core) if may_overflow(self._core) else []
+        overflowed = torch.zeros_like(owners, dtype=torch.bool)
+
+        def contain(_: int, hidden: Tensor) -> Tensor:
+            """All requests share one row, and no mask keeps a NaN out of attention."""
+            broken = ~hidden.isfinite().all(dim=-1, keepdim=True)
+            overflowed.logical_or_(broken[0, :, 0].to(overflowed.device))
+            return hidden.masked_fill(broken, 0)
+
+        with (
+            steered.steering_hooks.following(plan, Frame(owners[None], positions - ends[owners])),
+            watching(dict(enumerate(blocks)), contain),
+        ):
             output = self._core(**inputs)
+        for owner in owners[overflowed].unique().tolist() if blocks else ():
+            _fail(batch[owner].state)
 
         writing = [(each.state, request) for each, request in zip(batch, requests, strict=True) if each.has_new_token]
         places = range(len(writing)) if "logits_to_keep" in inputs else inputs["logits_indices"].tolist()
         for place, (state, request) in zip(places, writing, strict=False):
-            if request.processors:
+            if blocks and not (output.logits[:, place] < torch.inf).all():
+                _fail(state)
+            if state.error is not None:
+                output.logits[:, place] = 0  # sampling from NaN would end the whole batch
+            elif request.processors:
                 ids = torch.tensor([state.initial_tokens + state.generated_tokens], device=output.logits.device)
                 scores = output.logits[:, place].float()
                 for processor in request.processors:
                     scores = processor(ids, scores)
                 output.logits[:, place] = scores
         return output
+
+
+def _fail(state: RequestState) -> None:
+    """The request ends with its next token, and its output has the error."""
+    state.error, state._new_tokens_limit = OVERFLOW, state.generated_len() + 1
 
 
 def _merge(requests: Sequence[_Request]) -> Plan | None:

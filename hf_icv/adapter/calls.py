@@ -22,6 +22,7 @@ Strength: TypeAlias = Multiplier | Mapping[str, Multiplier]
 _OPTIONS = ("steering_strength", "adapter_names", "prompt_length")
 _NEAR = 0.85  # of two names' letters in common
 
+_STRONGEST = 1e12  # the square of a much longer activation overflows float32, and a norm then gives zeros
 _PIPELINE = "In a pipeline, set batch_size to the number of prompts, since it gives every batch the whole list."
 
 
@@ -124,8 +125,10 @@ def _per_prompt_strength(strength: Multiplier, prompts: int, device: torch.devic
             f"steering_strength has shape {list(values.shape)} for a batch of {prompts}. "
             f"Give one number, or one per prompt. {_PIPELINE}"
         )
-    if not torch.compiler.is_compiling() and not values.isfinite().all():
-        raise ValueError(f"steering_strength must be finite, but it is {strength}. Use a number such as 1.0.")
+    if not torch.compiler.is_compiling() and not (values.abs() <= _STRONGEST).all():
+        raise ValueError(
+            f"steering_strength must be finite and within ±{_STRONGEST:g}, but it is {strength}. 1 is usual."
+        )
     return values.reshape(-1)
 
 

@@ -5,6 +5,7 @@ import difflib
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal, Self, cast
 
 from pydantic import create_model
@@ -13,15 +14,16 @@ from transformers import PreTrainedConfig
 from hf_icv.fitting.fitted import Recipe
 from hf_icv.hub.format import MODEL_TYPE, Header, current_config
 from hf_icv.hub.migrations import FORMAT_VERSION
-from hf_icv.models.chat import check_template_kwargs
-from hf_icv.models.identity import Base, Signature, is_hub_id, portable
+from hf_icv.models.chat import check_template_kwargs, refuse_unknown_variables, text_tokenizer
+from hf_icv.models.core import Tokenizer
+from hf_icv.models.identity import Base, Signature, has_same_weights, is_hub_id, portable
 from hf_icv.probes.gate import Gate, StoredGate
 from hf_icv.records import Record, optional
 from hf_icv.reports.report import Report
 from hf_icv.steering.decay import LambdaDecay
-from hf_icv.steering.rules import RuleName
+from hf_icv.steering.rules import RULES, RuleName
 from hf_icv.steering.settings import SETTING_NAMES, Settings, Tokens, stored_fields
-from hf_icv.steering.vector import SteeringVector
+from hf_icv.steering.vector import Origin, SteeringVector
 
 _LONGEST_DESCRIPTION = 500
 
@@ -65,10 +67,12 @@ class SteeringConfig(PreTrainedConfig):
 
     Args:
         strength: The user's dial. After calibration, 1 is the recommended dose and −1 its opposite.
-        scale: Set by `calibrate`.
+        scale: Set by `calibrate`. By default it is 1, but a vector from `fit_icv` steers only once it has a scale,
+            or a strength of your own.
         rule: `"norm"` adds the shift to a block's output and keeps its norm, `"add"` only adds it, and
             `"mlp"` turns the MLP's output towards the vector. `"remove"` takes the vector's direction out of a
-            block's output, and `"cap"` only what lies above a ceiling.
+            block's output, and `"cap"` only what lies above a ceiling. By default it is `"norm"`, or `"add"` for a
+            vector from a GGUF file.
         layers: The blocks to steer. By default, every block that the vector has.
         tokens: `"all"`, or `"generated"` to steer from the last prompt position on.
         decay: A schedule for λ.
@@ -78,6 +82,8 @@ class SteeringConfig(PreTrainedConfig):
         lora_name_or_path, lora_revision: The LoRA to load onto it, which a `PeftModel` does not remember.
         chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
         description: One line on what the adapter does, for the top of its card.
+        allow_other_model: Let the adapter run on a model that is unrelated to the one that it was fitted on. This
+            is not saved.
     """
 
     model_type = MODEL_TYPE
@@ -85,8 +91,8 @@ class SteeringConfig(PreTrainedConfig):
     def __init__(
         self,
         strength: float = 1.0,
-        scale: float = 1.0,
-        rule: RuleName = "norm",
+        scale: float | None = None,
+        rule: RuleName | None = None,
         layers: Iterable[int] | None = None,
         tokens: Tokens = "all",
         decay: LambdaDecay | None = None,
@@ -99,12 +105,22 @@ class SteeringConfig(PreTrainedConfig):
         lora_revision: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         description: str | None = None,
+        allow_other_model: bool = False,
         **later_settings: Any,
     ) -> None:
         super().__init__()
+        given: dict[str, Any] = {name: value for name, value in (("scale", scale), ("rule", rule)) if value is not None}
         self.settings = Settings(
-            strength, scale, rule, cast(Any, layers), tokens, decay, cast(Any, ceilings), **later_settings
+            strength,
+            layers=cast(Any, layers),
+            tokens=tokens,
+            decay=decay,
+            ceilings=cast(Any, ceilings),
+            **given,
+            **later_settings,
         )
+        self._left_open = frozenset({"scale", "rule"} - given.keys())  # for the vector to decide
+        self.allow_other_model = allow_other_model
         self.blocks = blocks
         self.base_model_name_or_path = base_model_name_or_path
         self.base_revision = base_revision
@@ -131,9 +147,12 @@ class SteeringConfig(PreTrainedConfig):
         assign: Callable[[str, Any], None] = super().__setattr__
         if name in SETTING_NAMES:
             assign("settings", replace(self.settings, **{name: value}))
+            assign("_left_open", self._left_open - {name})
             if name not in ("strength", "decay"):  # the dose is measured without these two
                 assign("kl", None)
             return
+        if name == "settings":
+            assign("_left_open", frozenset())
         is_built = "_read_from" in vars(self)
         if is_built and not (name.startswith("_") or hasattr(self, name)):
             meant = difflib.get_close_matches(
@@ -162,12 +181,43 @@ class SteeringConfig(PreTrainedConfig):
     def bound_to(self, base: Base) -> Self:
         """A copy that names `base` wherever this config names nothing."""
         bound = copy.deepcopy(self)
+        has_moved = not (is_hub_id(name := bound.base_model_name_or_path) or Path(name or ".").exists())
+        if bound.signature is not None and (has_moved or not has_same_weights(self.base(), base)):  # or is a fine-tune
+            bound.base_model_name_or_path = base.base_model_name_or_path
+            if not base.signature.has_lora:
+                bound.lora_name_or_path = bound.lora_revision = None
         if bound.base_model_name_or_path in (None, base.base_model_name_or_path):
             bound.base_model_name_or_path = base.base_model_name_or_path
             bound.base_revision = bound.base_revision or base.base_revision
         bound.signature = bound.signature or base.signature
         bound.architecture = base.architecture
         return bound
+
+    def follow(self, origin: Origin) -> None:
+        """Take what was left open from a vector's origin. An uncalibrated one leaves the scale open."""
+        if "rule" in self._left_open and origin.rule is not None:
+            self.rule = origin.rule
+        if not origin.uncalibrated:
+            self._left_open -= {"scale"}
+
+    def lacks_scale(self) -> bool:
+        """Whether an adapter with this config still waits for `calibrate`. Only strength ±1 claims to be a dose."""
+        by_hand = abs(self.strength) != 1 and not RULES[self.rule].takes_away
+        return "scale" in self._left_open and self.ceilings is None and not by_hand
+
+    def check_scale(self) -> None:
+        if self.lacks_scale():
+            by_hand = "" if RULES[self.rule].takes_away else ", or set the config's scale yourself"
+            raise ValueError(
+                "This vector is not calibrated, and as it comes from fit_icv it would wreck the model's output. "
+                f"Call calibrate(tokenizer, prompts) on the steered model{by_hand}. from_demonstrations fits and "
+                "calibrates in one call."
+            )
+
+    def check_variables(self, tokenizer: Tokenizer) -> None:
+        """A new config meets its template only now. A fit has checked its own, and a saved one keeps working."""
+        if self._read_from is None and self.recipe is None:
+            refuse_unknown_variables(text_tokenizer(tokenizer), self.chat_template_kwargs)
 
     def belong_to(self, vector: SteeringVector) -> None:
         """Forget how another vector was fitted and what it measured, which a card would state of this one."""
@@ -225,7 +275,7 @@ class SteeringConfig(PreTrainedConfig):
 
     def take_overrides(self, kwargs: dict[str, Any]) -> None:
         """Remove from `kwargs` those that name a setting or the base, and apply them."""
-        for name in (*SETTING_NAMES, *_REVISIONS, *_REVISIONS.values()):
+        for name in (*SETTING_NAMES, *_REVISIONS, *_REVISIONS.values(), "allow_other_model"):
             if name in kwargs:
                 setattr(self, name, kwargs.pop(name))
 
@@ -243,6 +293,7 @@ class SteeringConfig(PreTrainedConfig):
         for name, value in self._compared().items():
             if value != read[name]:
                 setattr(current, name, value)
+        current.allow_other_model = self.allow_other_model
         return current
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:

@@ -4,12 +4,14 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from huggingface_hub.utils.tqdm import tqdm
 
 from hf_icv.adapter.calls import Strength, edits_of_call, refuse_misspelt
+from hf_icv.adapter.generation import OVERFLOW
 from hf_icv.adapter.wrapper import SteeredBase
 from hf_icv.models.core import unwrap
 
@@ -71,7 +73,8 @@ class ContinuousBatching(SteeredBase):
     ) -> dict[str, Any]:
         """The base model's `generate_batch`, steered as `generate` is. `kwargs` go into the generation config.
 
-        It raises if a request fails.
+        A request whose activations overflow comes back with its `error` set and no tokens, and the others are whole.
+        Any other failure raises.
         """
         refuse_misspelt(kwargs, "generate_batch")
         generation = copy.deepcopy(generation_config or unwrap(self.base_model).generation_config)
@@ -96,10 +99,14 @@ class ContinuousBatching(SteeredBase):
             for _ in tqdm(range(len(results)), desc="Generating", unit="request", disable=not progress_bar):
                 while (output := manager.get_result(timeout=0.1)) is None and manager.is_running():
                     pass
-                if output is None or output.error:
+                if output is not None and output.error == OVERFLOW:
+                    output = replace(output, generated_tokens=[], logprobs=[], status=type(output.status).FAILED)
+                elif output is None or output.error:
                     cause = output.error if output else manager.background_thread_status.fatal_error
                     raise RuntimeError(f"Continuous batching failed: {cause}. Use generate on a padded batch.")
                 results[output.request_id] = output
+        if all(output.error for output in results.values()):  # type: ignore[union-attr]
+            raise ValueError(OVERFLOW)
         return results
 
     def _for_each(self, prompts: int, strength: Strength, names: Sequence[str] | None) -> list[dict[str, float]]:

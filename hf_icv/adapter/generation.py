@@ -12,6 +12,10 @@ from hf_icv.models.tasks import Task
 from hf_icv.steering.decay import LambdaDecay
 from hf_icv.steering.positions import check_reports_positions
 
+OVERFLOW = (
+    "The steered model's logits are not finite: its activations overflowed float16. Lower the strength, or load the "
+    "model with dtype=torch.bfloat16 or torch.float32."
+)
 _BY_POSITION = ("inputs", "generation_config", "logits_processor", "stopping_criteria")
 
 
@@ -68,18 +72,28 @@ def refuse_unsteerable(kwargs: Mapping[str, Any], model: Model, task: Task, posi
         check_reports_positions(model, task, use_cache=setting("use_cache") is not False or "inputs_embeds" in kwargs)
 
 
-def watch_for_overflow(kwargs: dict[str, Any], model: Model) -> None:
-    """In float16, put a check first among the logits processors. Sampling from NaN would give any token."""
+def may_overflow(model: Model) -> bool:
+    """Whether the model computes in float16. The other dtypes hold any strength that is taken."""
     device = input_device(model).type
     casts = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
-    if casts or unwrap(model).dtype == torch.float16:
-        kwargs["logits_processor"] = [_refuse_overflow, *(kwargs.get("logits_processor") or ())]
+    return casts or unwrap(model).dtype == torch.float16
 
 
-def _refuse_overflow(input_ids: Tensor, scores: Tensor) -> Tensor:
-    if not (scores < torch.inf).all():
-        raise ValueError(
-            "The steered model's logits are not finite: its activations overflowed float16. Lower the strength, or "
-            "load the model with dtype=torch.bfloat16 or torch.float32."
-        )
+def watch_for_overflow(kwargs: dict[str, Any], model: Model, prompts: int) -> None:
+    """Put a check first among the logits processors. Sampling from NaN would give any token."""
+    if may_overflow(model):
+        kwargs["logits_processor"] = [partial(_refuse_overflow, prompts), *(kwargs.get("logits_processor") or ())]
+
+
+def check_output(output: Any, model: Model) -> None:
+    """The same for one forward pass."""
+    found = getattr(output, "logits", getattr(output, "last_hidden_state", None))
+    if found is not None and may_overflow(model) and found.isnan().any():
+        raise ValueError(OVERFLOW)
+
+
+def _refuse_overflow(prompts: int, input_ids: Tensor, scores: Tensor) -> Tensor:
+    if not (finite := scores < torch.inf).all():
+        rows = (~finite.all(dim=1)).nonzero()[:, 0] * prompts // len(scores)
+        raise ValueError(f"In rows {rows.unique().tolist()}: {OVERFLOW}")
     return scores

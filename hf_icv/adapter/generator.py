@@ -13,6 +13,7 @@ from hf_icv.adapter.gating import prompts_of_generate
 from hf_icv.adapter.generation import by_name, refuse_unsteerable, take_decay, watch_for_overflow
 from hf_icv.adapter.wrapper import SteeredBase
 from hf_icv.fitting import dose
+from hf_icv.fitting.baseline import without_baseline
 from hf_icv.fitting.calibrated import fit_and_calibrate
 from hf_icv.fitting.demonstrations import Demonstration, Pairs, check_demonstrations, check_pairs
 from hf_icv.fitting.dose import DoseCurve
@@ -144,7 +145,7 @@ class SteeredGenerator(SteeredBase):
     ) -> tuple[Runner, Tokenizer]:
         cls._check_wrappable(model)  # before the fit, so that no time is lost
         runner = Runner(model, batch_size=batch_size, blocks=config.blocks)
-        return runner, text_tokenizer(tokenizer, config.chat_template_kwargs)
+        return runner, text_tokenizer(tokenizer, asked=config.chat_template_kwargs)
 
     @classmethod
     def _from_fitted(cls, model: Model, config: SteeringConfig, fitted: Fitted) -> Self:
@@ -187,7 +188,7 @@ class SteeredGenerator(SteeredBase):
             if plan is not None and kwargs.get("logits_processor"):
                 kwargs["logits_processor"] = self.steering_hooks.unsteered(kwargs["logits_processor"])
             if plan is not None:
-                watch_for_overflow(kwargs, model)
+                watch_for_overflow(kwargs, model, prompts)
             return generate(model, **kwargs)
 
     def calibrate(
@@ -205,6 +206,7 @@ class SteeredGenerator(SteeredBase):
         """Set the adapter's `scale` by how far it moves the model at strength 1, and return what was measured.
 
         Under `"remove"` and `"cap"` the scale is 1 unless `target_kl` is given, and `"cap"` gets its ceilings.
+        Under `"remove"`, a vector from `fit_icv` is first turned so that removing it leaves ordinary text alone.
 
         Args:
             prompts: The base model continues up to 32 of them, with a fixed seed.
@@ -217,14 +219,19 @@ class SteeredGenerator(SteeredBase):
         adapter = self.steering.roster.pick(adapter_name)
         dose.check_target_kl(target_kl)
         runner = Runner(self.base_model, batch_size=batch_size, blocks=adapter.config.blocks, repeated=True)
-        tokenizer = text_tokenizer(tokenizer, adapter.config.chat_template_kwargs, chat_template_kwargs)
+        adapter.config.check_variables(tokenizer)
+        tokenizer = text_tokenizer(tokenizer, adapter.config.chat_template_kwargs, asked=chat_template_kwargs)
         layout, new_tokens = runner.layout, dose.CONTINUATION_TOKENS
         encoded = encode_prompts(tokenizer, prompts, layout, chat=chat, new_tokens=new_tokens)
         examples = None
         if pairs is not None and target_kl is None:
             examples = encode_examples(tokenizer, check_pairs(pairs), layout, LEAD_IN)
+        if adapter.config.rule == "remove" and adapter.config.lacks_scale():
+            texts = dose.sample_continuations(runner, dose.spaced(encoded, dose.MAX_PROMPTS))
+            adapter.take(without_baseline(runner, adapter.vector, texts))
         predictor = Predictor(runner, self.steering_hooks)
         config, vector = adapter.config, adapter.vector
         config.settings, curve = dose.calibrate(predictor, config.settings, vector, encoded, target_kl, examples)
+        config.belong_to(vector)
         config.kl = curve.kl
         return curve

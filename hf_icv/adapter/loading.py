@@ -10,11 +10,12 @@ from hf_icv.models.core import Tokenizer
 
 
 def load_adapter(
-    name: str, revision: str | None, model: str | None, device: str, dtype: str
+    name: str, revision: str | None, model: str | None, device: str, dtype: str, *, allow_other_model: bool = False
 ) -> tuple[SteeredGenerator, Tokenizer]:
     """`model` names another base than the stored one."""
     source = Source(name, revision=revision)
     config, vector = read_adapter(source)
+    config.allow_other_model = allow_other_model
     base, tokenizer = load_base(config.base(), source, model, device, dtype)
     steered = get_steered_model(base, config, vector)
     if not isinstance(steered, SteeredGenerator):

@@ -1,16 +1,37 @@
 """Fold a constant shift into the biases of a model, in a form that stock transformers loads."""
 
 import copy
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from hf_icv.models.core import Core, Model, unwrap
+from hf_icv.models.identity import IF_MEANT
 from hf_icv.models.layout import Layout
 from hf_icv.models.projections import output_projection
+from hf_icv.steering.vector import SteeringVector
 
+MERGED = "merged_steering_vectors"
 _KEEP = "Keep it as an adapter, or export it."
+
+
+def note_merged(model: Model, vectors: Iterable[SteeringVector]) -> None:
+    """In the model's config, so that the note is saved with it. Its weights look like those of any fine-tune."""
+    config = unwrap(model).config
+    setattr(config, MERGED, [*getattr(config, MERGED, ()), *map(_digest, vectors)])
+
+
+def refuse_merged(model: Model, vector: SteeringVector) -> None:
+    if _digest(vector) in getattr(unwrap(model).config, MERGED, ()):
+        raise ValueError(
+            f"This vector has been merged into this model, so it would act twice. Use the model as it is. {IF_MEANT}"
+        )
+
+
+def _digest(vector: SteeringVector) -> str:
+    return hashlib.sha256(b"".join(row.numpy().tobytes() for row in vector.directions.values())).hexdigest()[:16]
 
 
 def fold_into_biases(model: Model, layout: Layout, shifts: Mapping[int, Tensor]) -> None:

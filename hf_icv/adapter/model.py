@@ -7,6 +7,7 @@ from hf_icv.adapter.continuous import ContinuousBatching
 from hf_icv.adapter.generator import SteeredGenerator
 from hf_icv.adapter.wrapper import SteeredBase
 from hf_icv.fitting import dose
+from hf_icv.fitting.baseline import without_baseline
 from hf_icv.fitting.dose import DoseCurve
 from hf_icv.fitting.examples import encode_prompts
 from hf_icv.models.chat import text_tokenizer
@@ -93,7 +94,10 @@ class SteeredModel(SteeredBase):
         texts = encode_prompts(text_tokenizer(tokenizer), prompts, adapter.layout, chat=False, new_tokens=0)
         texts, config = list(dose.spaced(texts, dose.MAX_PROMPTS)), adapter.config
         divergence, whole = VerdictDivergence(predictor, texts), [Encoded(ids, len(ids)) for ids in texts]
+        if config.rule == "remove" and config.lacks_scale():
+            adapter.take(without_baseline(predictor.runner, adapter.vector, [Encoded(ids, 0) for ids in texts]))
         config.settings, curve = dose.find_dose(divergence, whole, config.settings, adapter.vector, target_kl)
+        config.belong_to(adapter.vector)
         config.kl = curve.kl
         return curve
 

@@ -68,6 +68,7 @@ def weighted_sum(
 
 def applied_shift(config: SteeringConfig, vector: SteeringVector) -> SteeringVector:
     """The vector at the blocks that are steered, with strength and scale folded in."""
+    config.check_scale()
     directions, depth = vector.directions, config.base().signature.depth
     layers = config.layers_among(resolve_layers(directions, depth), depth)
     return SteeringVector({layer: directions[layer] for layer in layers}) * float(config.strength * config.scale)

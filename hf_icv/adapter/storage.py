@@ -1,11 +1,9 @@
 """Steering adapters to and from the stored form."""
 
-import copy
 import io
 import itertools
 import os
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,22 +14,22 @@ from typing import Any, Unpack
 from huggingface_hub import CommitInfo
 from torch import Tensor
 
-from hf_icv.adapter.adapters import Adapter, Roster
+from hf_icv.adapter.adapters import Roster
 from hf_icv.adapter.config import SteeringConfig, StoredSteering
+from hf_icv.adapter.reloading import config_to_save
 from hf_icv.hub.card import Card, render_card
 from hf_icv.hub.fetch import Source
 from hf_icv.hub.format import CARD_NAME, Artifact, Header
 from hf_icv.hub.push import PushOptions, push
 from hf_icv.hub.readme import read_readme
 from hf_icv.hub.save import check_destination, save
-from hf_icv.models.core import Core, Model, unwrap
+from hf_icv.models.core import Model
 from hf_icv.models.heads import CAUSAL, GENERATING, head_of
-from hf_icv.models.identity import describe
-from hf_icv.models.weights import fingerprint
 from hf_icv.probes.concept import ConceptProbe
 from hf_icv.probes.gate import Gate
 from hf_icv.probes.loading import load_probe
 from hf_icv.probes.probe import Probe
+from hf_icv.quality import warn_of_quality
 from hf_icv.steering.decay import decay_from_dict
 from hf_icv.steering.vector import SteeringVector
 
@@ -45,12 +43,12 @@ def to_artifacts(roster: Roster, names: Sequence[str] | None, model: Model) -> d
     if not names:
         raise ValueError("There is no adapter to save. Add one with add_adapter.")
     artifacts = {}
-    _warn_of_a_new_head(unwrap(model))
     for name in names:
         adapter, vector = roster[name], roster[name].vector
+        adapter.config.check_scale()
         adapter.config.belong_to(vector)
         artifacts["" if name == roster.main else name] = to_artifact(
-            _with_present_base(adapter, model), vector, adapter.steered_layers()
+            config_to_save(adapter, model), vector, adapter.steered_layers()
         )
     return artifacts
 
@@ -63,32 +61,6 @@ def save_artifacts(artifacts: Mapping[str, Artifact], folder: str | os.PathLike[
         save(replace(artifact, header=artifact.header.model_copy(update={"weights": weights})), Path(folder, place))
 
 
-def _warn_of_a_new_head(core: Core) -> None:
-    name, saved_as = type(core).__name__, core.config.architectures
-    if name.endswith(("Classification", "QuestionAnswering")) and saved_as and name not in saved_as:
-        warnings.warn(
-            f"The base was loaded from a {saved_as[0]}, so the head of this {name} is new, and an adapter does not "
-            "save it. Save the base, and load it from there before you wrap it.",
-            stacklevel=4,
-        )
-
-
-def _with_present_base(adapter: Adapter, model: Model) -> SteeringConfig:
-    """The adapter's config, which describes the base as it is now if that has changed since the adapter was added."""
-    if not fingerprint(unwrap(model)).differs_from(adapter.base_when_added):
-        return adapter.config
-    config, base = copy.deepcopy(adapter.config), describe(model, adapter.layout)
-    config.signature, config.kl, config.evaluation = base.signature, None, None
-    lora_is_unnamed = base.signature.has_lora and config.lora_name_or_path is None  # which has a warning of its own
-    if config.base_model_name_or_path == base.base_model_name_or_path and not lora_is_unnamed:
-        warnings.warn(
-            "The base model has changed since it was wrapped, and an adapter saves none of its weights. Save the "
-            "base too, and name that place in the config's base_model_name_or_path, or lora_name_or_path for a LoRA.",
-            stacklevel=4,
-        )
-    return config
-
-
 def named_tensors(vector: SteeringVector) -> dict[str, Tensor]:
     return {f"directions.{layer}": row for layer, row in vector.directions.items()}
 
@@ -96,17 +68,10 @@ def named_tensors(vector: SteeringVector) -> dict[str, Tensor]:
 def to_artifact(config: SteeringConfig, vector: SteeringVector, layers: list[int] | None = None) -> Artifact:
     """`layers` are the config's, resolved against the model."""
     header = config.to_stored().model_copy(update={"layers": layers or config.layers})
-    if header.signature.has_lora and header.lora_name_or_path is None:
-        warnings.warn(
-            "The base model has a LoRA or another PEFT adapter, which is not saved with this one. Set the config's "
-            "lora_name_or_path to load it with this adapter, or load with from_pretrained(model, id).",
-            stacklevel=4,
-        )
     files = {}
     depth = header.signature.depth
     if header.evaluation is not None and header.evaluation.adapter != config.digest(vector, depth):
-        warnings.warn("The adapter has changed since it was evaluated, so its card leaves that out.", stacklevel=4)
-        header = header.model_copy(update={"evaluation": None})
+        header = header.model_copy(update={"evaluation": None})  # the adapter has changed since
     if header.evaluation is not None and find_spec("matplotlib"):
         header.evaluation.plot(picture := io.BytesIO())
         files[_PLOT_NAME] = picture.getvalue()
@@ -124,8 +89,8 @@ def read_adapter_or_probe(source: Source) -> tuple[SteeringConfig, SteeringVecto
     if (probe := read_any_probe(source)) is None:
         return read_adapter(source)
     if not probe.validation.beats_chance:
-        warnings.warn("This probe did not beat chance when it was fitted, so its direction may be noise.", stacklevel=3)
-    config = SteeringConfig(rule="add", blocks=probe.stored.blocks).bound_to(probe.stored)
+        warn_of_quality("This probe did not beat chance when it was fitted, so its direction may be noise.")
+    config = SteeringConfig(scale=1.0, rule="add", blocks=probe.stored.blocks).bound_to(probe.stored)
     return config, probe.as_steering_vector()
 
 

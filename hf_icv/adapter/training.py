@@ -8,11 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from hf_icv.adapter.adapters import AdapterSet
 from hf_icv.adapter.foreign import PEFT_METHODS, PEFT_PROPERTIES
+from hf_icv.adapter.reloading import config_to_save
 from hf_icv.adapter.storage import read_adapter
 from hf_icv.hub.fetch import Source
 from hf_icv.hub.format import CONFIG_NAME
@@ -25,12 +25,28 @@ class Trainable:
 
     _weights_name = "adapter_model.safetensors"  # `Trainer` resumes from a file of this name
 
+    _can_be_saved = False
     steering: AdapterSet
     base_model: nn.Module
 
     def get_base_model(self) -> nn.Module:
         """Inside a LoRA's wrapper too, since trainers read its signature and replace its `forward`."""
         return unwrap(self.base_model)
+
+    def train(self, mode: bool = True) -> Any:
+        """Refuse at the start what a checkpoint would refuse later."""
+        adapters = self.steering.roster.adapters.values()
+        names_base = any(adapter.config.base_model_name_or_path for adapter in adapters)
+        if mode and names_base and any(weight.requires_grad for weight in self.base_model.parameters()):
+            raise ValueError(
+                "Part of the base requires a gradient, and a checkpoint holds the vectors alone. Freeze the base. Or "
+                "set the config's base_model_name_or_path to None, and save the base yourself."
+            )
+        if mode and not self._can_be_saved:
+            for adapter in adapters:
+                config_to_save(adapter, self.base_model)
+            self._can_be_saved = True
+        return super().train(mode)  # type: ignore[misc]
 
     def set_adapter(self, *args: Any, inference_mode: bool = False, **kwargs: Any) -> None:
         super().set_adapter(*args, **kwargs)  # type: ignore[misc]
@@ -60,13 +76,13 @@ class Trainable:
                 f"Trainer restores only the first of the active adapters {list(roster.active)} from a checkpoint. "
                 "Keep one active while you train. add_weighted_adapter makes one of several."
             )
+        allowed = options.pop("allow_other_model", roster[adapter_name].config.allow_other_model)
         source = Source(Path(model_id, adapter_name) if adapter_name in subfolders else model_id, **options)
         adapter, (config, vector) = roster[adapter_name], read_adapter(source)
-        check_same_model(config.base(), adapter.config.base(), "adapter")
+        check_same_model(config.base(), adapter.config.base(), "adapter", allow_other=allowed)
         if list(vector.directions) != adapter.layers:
             raise ValueError(f"{source} holds {vector}, which cannot replace {adapter.vector}. Choose another name.")
-        with torch.no_grad():
-            adapter.directions.copy_(torch.stack(list(vector.directions.values())))
+        adapter.take(vector)
         adapter.config.settings, adapter.config.gate = config.settings, config.gate
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

@@ -1,7 +1,6 @@
 """`AdapterVerbs`: PEFT's and transformers' verbs for adding, choosing and training adapters."""
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
@@ -20,6 +19,7 @@ from hf_icv.models.core import Model
 from hf_icv.models.identity import check_same_model, describe
 from hf_icv.probes.concept import ConceptProbe
 from hf_icv.probes.contrasts import check_one_stack
+from hf_icv.quality import warn_of_quality
 from hf_icv.steering.vector import SteeringVector
 
 Names: TypeAlias = str | Sequence[str] | None
@@ -68,10 +68,14 @@ class AdapterVerbs(nn.Module):
         model_id: str | os.PathLike[str],
         adapter_name: str,
         is_trainable: bool = False,
+        *,
+        allow_other_model: bool = False,
         **options: Unpack[HubOptions],
     ) -> None:
         """Add a saved adapter or probe. As in PEFT, it is not active until `set_adapter`."""
-        self.add_adapter(adapter_name, *read_adapter_or_probe(Source(model_id, **options)))
+        config, vector = read_adapter_or_probe(Source(model_id, **options))
+        config.allow_other_model = allow_other_model
+        self.add_adapter(adapter_name, config, vector)
         if is_trainable:
             self.set_requires_grad(adapter_name)
 
@@ -83,8 +87,10 @@ class AdapterVerbs(nn.Module):
         """Remove an adapter, or several. As in PEFT, another one becomes active if no active one is left."""
         self.steering.delete(listed(name, adapter_name))
 
-    def set_gate(self, probe: ConceptProbe | None, threshold: float = 0.5, *, adapter_name: str | None = None) -> None:
-        """Let the adapter act only on rows whose prompt the probe scores at or above `threshold`.
+    def set_gate(
+        self, probe: ConceptProbe | None, threshold: float | None = None, *, adapter_name: str | None = None
+    ) -> None:
+        """Let the adapter act only on rows whose prompt the probe scores at or above `threshold`, by default its own.
 
         Each call decides once for each row, from a pass of the base model over the prompt. The gate is saved with the
         adapter. `None` removes it.
@@ -97,9 +103,11 @@ class AdapterVerbs(nn.Module):
             raise TypeError(f"A gate needs a ConceptProbe, from fit_concept_probe, not a {type(probe).__name__}.")
         gate = probe.as_gate(threshold)
         check_one_stack(adapter.layout)
-        check_same_model(probe.stored, describe(self.base_model, adapter.layout), "probe")
+        check_same_model(
+            probe.stored, describe(self.base_model, adapter.layout), "probe", allow_other=probe.allow_other_model
+        )
         if not probe.validation.beats_chance:
-            warnings.warn("This probe did not beat chance when it was fitted, so it may open at random.", stacklevel=2)
+            warn_of_quality("This probe did not beat chance when it was fitted, so it may open at random.")
         adapter.config.gate = gate
 
     def get_adapter_state_dict(self, adapter_name: str | None = None) -> dict[str, Tensor]:
@@ -142,11 +150,12 @@ class AdapterVerbs(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         roster = self.steering.roster
-        if mode and not any(roster[name].directions.requires_grad for name in roster.active):
-            warnings.warn(
-                "No active adapter requires a gradient, so training could change the base model alone. To train one, "
-                "load it with is_trainable=True or call set_requires_grad(name), and make it active.",
-                stacklevel=2,
+        trains_adapter = any(roster[name].directions.requires_grad for name in roster.active)
+        if mode and not trains_adapter and any(weight.requires_grad for weight in self.base_model.parameters()):
+            raise ValueError(
+                "No active adapter requires a gradient, so training would change the base model, which an adapter does "
+                "not save. Load the adapter with is_trainable=True, or call set_requires_grad(name), and make it "
+                "active. To train the base, train get_base_model()."
             )
         return super().train(mode)
 

@@ -1,10 +1,10 @@
 """`SteeredBase`: what every kind of steered model does. It wraps, runs `forward`, saves and loads."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self, Unpack
 
+import torch
 from huggingface_hub import CommitInfo
 from torch import Tensor, nn
 
@@ -20,7 +20,8 @@ from hf_icv.adapter.calls import (
 )
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.gating import Prompts, prompts_of_forward
-from hf_icv.adapter.merge import fold_into_biases
+from hf_icv.adapter.generation import check_output
+from hf_icv.adapter.merge import fold_into_biases, note_merged
 from hf_icv.adapter.shifts import constant_shift
 from hf_icv.adapter.storage import read_adapter, save_artifacts, to_artifacts
 from hf_icv.adapter.verbs import AdapterVerbs, Names, listed
@@ -131,6 +132,7 @@ class SteeredBase(AdapterVerbs):
         names = roster.active if adapter_names is None else listed(adapter_names)
         shift = constant_shift([(roster[name].config, roster[name].vector) for name in names], "Merging")
         fold_into_biases(self.base_model, self.steering.layout, shift.directions)
+        note_merged(self.base_model, [roster[name].vector for name in names])
         return self.unload()
 
     def activation_checkpointing_enable(
@@ -181,7 +183,10 @@ class SteeredBase(AdapterVerbs):
         )
         frame = None if plan is None else frame_of_forward(plan, inputs, lengths, args, kwargs)
         with self.steering_hooks.following(plan, frame):
-            return self.base_model(*args, **kwargs)
+            output = self.base_model(*args, **kwargs)
+        if plan is not None and not (self.base_model.training or torch.compiler.is_compiling()):
+            check_output(output, self.base_model)  # in training, a gradient scaler expects overflows
+        return output
 
     def _opens(self, gate: Gate, prompts: Prompts) -> Tensor:
         with unwatched(), self.steering_hooks.following(None, None):
@@ -212,7 +217,8 @@ class SteeredBase(AdapterVerbs):
 
         Args:
             config: Replaces the stored config, all but its gate. Keywords such as `strength=` replace one setting,
-                and `base_model_name_or_path=` or `base_revision=` what base is loaded.
+                and `base_model_name_or_path=` or `base_revision=` what base is loaded. `allow_other_model=True` lets
+                the adapter run on an unrelated model.
             is_trainable: Freeze the base and train the vector, so that `Trainer` trains and saves the adapter.
             revision, subfolder: Where the adapter is, within its repo.
             token, cache_dir, local_files_only, force_download: For the adapter and its base.
@@ -234,12 +240,6 @@ class SteeredBase(AdapterVerbs):
             config = stored if config is None else config.bound_to(stored.base())
             config.gate = stored.gate
         config.take_overrides(kwargs)
-        if config.chat_template_kwargs and source.seems_to_have("tokenizer_config.json"):
-            warnings.warn(
-                f"{source} holds a tokenizer of its own, as a checkpoint does, which will not use the adapter's "
-                f"chat_template_kwargs {config.chat_template_kwargs}. Pass them yourself, or save the adapter alone.",
-                stacklevel=2,
-            )
         if not isinstance(model, nn.Module):
             model = load_base_model(config.base(), source, head or cls._head_for(config.architecture), **kwargs)
         elif kwargs:

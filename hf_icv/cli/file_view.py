@@ -1,21 +1,22 @@
 """What `hf-icv inspect` shows of a file."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
 from hf_icv.cli.inputs import Reader
 from hf_icv.cli.output import show, show_table
 from hf_icv.data.table import Reading
-from hf_icv.fitting.examples import LEAD_IN, encode_text
+from hf_icv.fitting.examples import LEAD_IN, encode_text, reads_first_position
 from hf_icv.models.capture import Read
 from hf_icv.models.chat import has_chat_template
 from hf_icv.models.core import Model, Tokenizer
-from hf_icv.models.encoding import encode_chat
+from hf_icv.models.encoding import Reply
 from hf_icv.models.layout import find_layout
 from hf_icv.probes.contrasts import check_statements, encode_statements
 from hf_icv.probes.templates import CHAT_QUESTION, PLAIN_QUESTION
+from hf_icv.probes.turns import read_text
 from hf_icv.steering.settings import Tokens
 
 _MOST_COLUMNS = 30
@@ -65,22 +66,26 @@ def first_tokens(
     """The first row's tokens, as a fit with the default method meets them."""
     row, layout = found["rows"][0], find_layout(model, None)
 
-    def listed(ids: tuple[int, ...], reads: range, steers: range) -> list[dict[str, Any]]:
+    def listed(ids: tuple[int, ...], reads: Sequence[int], steers: range) -> list[dict[str, Any]]:
         pieces = (tokenizer.decode([token]) for token in ids)
         return [{"token": piece, "read": at in reads, "steered": at in steers} for at, piece in enumerate(pieces)]
 
     if isinstance(chat := row.get("statement"), list):
-        ids = encode_chat(tokenizer, chat)
-        return {"chat": listed(ids, range(len(ids)), range(0))}
+        return {"chat": listed(*read_text(tokenizer, chat), range(0))}
     if found["kind"] == "statements":
         chats, statement = has_chat_template(tokenizer), row.get("statement") or (row["question"], row["answer"])
         question = CHAT_QUESTION if chats else PLAIN_QUESTION
         (texts,) = encode_statements(tokenizer, check_statements([statement]), [question], chats, layout, direct=True)
         last = [range(len(text.ids) - 1, len(text.ids)) for text in texts]
         return {f"reading {at + 1}": listed(text.ids, last[at], range(0)) for at, text in enumerate(texts)}
-    sides = {}
-    for side in ("source", "target"):
-        reply = encode_text(tokenizer, layout.task, row[side], row.get("prompt"), LEAD_IN if read == "mean" else None)
+
+    def encode(side: str, lead_in: str | None) -> Reply:
+        return encode_text(tokenizer, layout.task, row[side], row.get("prompt"), lead_in)
+
+    sides, names = {}, ("source", "target")
+    leads_in = read == "mean" or reads_first_position((encode(side, None) for side in names), read)
+    for side in names:
+        reply = encode(side, LEAD_IN if leads_in else None)
         ids, start, end = reply.closed.ids, reply.text.start, len(reply.text.ids)
         # The prompt's last token writes the first new one, so it counts as generated.
         first_steered = 0 if steered == "all" else max(start - 1, 0)

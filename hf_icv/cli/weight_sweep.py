@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hf_icv.cli.output import note, show, show_json, show_table
 from hf_icv.extras import require
+from hf_icv.hub.save import check_writable
 from hf_icv.research.comparison import Comparison
 from hf_icv.research.weight_sweep.plots import draw_layers, draw_ternary
 
@@ -18,6 +19,7 @@ def check_sweep_folder(out: Path) -> None:
     require("mpltern", "plot", "A sweep")
     if out.is_file() or any((out / name).exists() for name in _FILES):
         raise FileExistsError(f"{out} is a file, or holds a sweep already. Choose another folder.")
+    check_writable(out)
 
 
 def report_sweeps(sweeps: Mapping[str, Comparison], out: Path, as_json: bool) -> None:

@@ -36,7 +36,8 @@ def refuse_unread(table: Table, used: Collection[int], read: Sequence[Any], hint
         if at in used or (not hint and name.rstrip("0123456789 ") in kinds):
             continue
         if re.search(shapes.NOTE_HINT, name):
-            may_belong = not hint and 2 * sum(str(cell).endswith("?") for cell in cells) > len(read)
+            ends = ("?", ".") if name == "source" else "?"  # as in translation
+            may_belong = not hint and 2 * sum(str(cell).endswith(ends) for cell in cells) > len(read)
         elif re.search(hint or shapes.PROMPT_HINT, name):
             may_belong = not all(map(_IDENTIFIER.fullmatch, map(str, cells)))
         else:

@@ -21,9 +21,10 @@ REQUESTS = ("instruction", "question", "query", "input")
 PROMPT_PARTS = (*TOOLS, *SYSTEM, *HISTORY, "prompt", *REQUESTS)
 
 # Patterns in the names of other columns that may belong to a prompt.
-_SETTING = r"\bsys|context|passage|history|dialog|turns|previous|persona\b|tools|tool call"
+_ASKS = "task|text|human|problem|q|goal"
+_SETTING = r"\bsys|context|passage|evidence|premise|^document$|history|dialog|turns|previous|persona\b|tools|tool call"
 CONTEXT_HINT = rf"{_SETTING}|reasoning|thinking|thought|template kwargs"
-PROMPT_HINT = rf"{_SETTING}|prompt|question|query|instruction|input|request|user|message|conversation"
+PROMPT_HINT = rf"{_SETTING}|prompt|question|query|instruction|input|request|user|message|conversation|^({_ASKS})$"
 # And in those of columns that may be the labels, or that are not, whatever they hold.
 LABEL_HINT = r"\blabels?\b|^is |^is(true|correct)$|\b(class|truth|true|false|verdict|gold|sentiment|kto tag)$"
 NO_LABEL_HINT = r"^$|^unnamed|\b(id|idx|index|row|split|fold|lang|language|version)$"

@@ -112,7 +112,8 @@ def _refuse_unread_labels(table: Table, used: Collection[int]) -> None:
     """A column may be the labels by its name, by holding both classes, or by splitting the rows between two words."""
     for at, cells in table.cells.items():
         name, values = table.names[at], {spelling(cell) for cell in cells if not is_undecided(cell)}
-        splits = len(values) == 2 and len(cells) > 3 and at not in used and not re.search(shapes.NOTE_HINT, name)
+        is_note = len(table.cells) > 2 and re.search(shapes.NOTE_HINT, name)
+        splits = len(values) == 2 and len(cells) > 3 and at not in used and not is_note
         looks_so = splits or (len(values) <= 3 and {0, 1} <= set(labels_of(list(values))))
         if re.search(shapes.LABEL_HINT, name) or (looks_so and not re.search(shapes.NO_LABEL_HINT, name)):
             cure = "Name it with --label, or pass --label '' if there are none (label= in Python)"

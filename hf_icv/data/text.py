@@ -13,7 +13,7 @@ MAX_ROWS = 5_000_000
 _ENCODINGS = (
     "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be gb18030 big5hkscs cp932 euc_jis_2004 "
     "cp949 cp874 cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp1258 cp850 cp866 koi8-r koi8-u "
-    "mac-roman iso8859-2 iso8859-5 iso8859-7"
+    "mac-roman iso8859-1 iso8859-2 iso8859-5 iso8859-7"
 )
 _CURE = "save it as UTF-8, or name its encoding with --encoding (encoding= in Python)"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal
@@ -78,7 +77,9 @@ def evaluate(
         raise ValueError(f"strengths must be finite numbers, such as (0.5, 1, 1.5), not {strengths!r}.")
     name = pick_name(adapter_name, model.steering_config, model.active_adapters)
     config, vector = model.steering_config[name], model.steering_vector[name]
-    tokenizer = text_tokenizer(tokenizer, config.chat_template_kwargs, chat_template_kwargs)
+    config.check_scale()
+    config.check_variables(tokenizer)
+    tokenizer = text_tokenizer(tokenizer, config.chat_template_kwargs, asked=chat_template_kwargs)
     held_out, shots = ([] if given is None else check_pairs(given) for given in (pairs, demonstrations))
     listed = None if prompts is None else check_prompts(prompts)
     if chat is None:
@@ -148,8 +149,5 @@ def _random_baseline(bench: Bench, config: SteeringConfig, vector: SteeringVecto
             find_scale(bench.divergence, bench.predictor.edit(config.settings, noise), kl).scale if kl > 1e-6 else 0.0
         )
     except ValueError:  # a rule that keeps the norm can only do so much
-        warnings.warn(
-            f"No random vector reaches the adapter's KL of {kl:.2f}, so that baseline is left out.", stacklevel=2
-        )
         return None
     return bench.steered("random vector", None, matched, noise)

@@ -9,6 +9,7 @@ from hf_icv.adapter.generator import SteeredGenerator
 from hf_icv.fitting.neutral import NEUTRAL_PROMPTS, NEUTRAL_QUESTIONS
 from hf_icv.models.chat import showable, text_tokenizer
 from hf_icv.models.core import Tokenizer
+from hf_icv.models.encoding import answer_opening
 from hf_icv.models.layout import find_layout
 from hf_icv.models.prompts import Messages, Prompt, as_turns
 from hf_icv.models.sampling import continue_prompts, decoding, own_text
@@ -46,7 +47,10 @@ def preview(model: SteeredGenerator, tokenizer: Tokenizer, config: SteeringConfi
         cases = [(showable(tokenizer, _chat(system, question)), answer) for system, question, answer in _QUESTIONS]
     elif layout.task.has_encoder:  # it answers its prompt, and does not continue it
         cases = [(question, None) for question in NEUTRAL_QUESTIONS[:_OPENERS]]
-    prompts = [layout.task.encode_prompt(tokenizer, prompt, chat=chat) for prompt, _ in cases]
+    prompts = [
+        layout.task.encode_prompt(tokenizer, prompt, chat=chat) + answer_opening(tokenizer, prompt, chat=chat)
+        for prompt, _ in cases
+    ]
     room = min(_NEW_TOKENS, (layout.context or 2**31) - max(map(len, prompts)))
     if room < 1:
         return []

@@ -1,7 +1,6 @@
 """`export_adapter`"""
 
 import os
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, TypeAlias, Unpack, get_args
@@ -59,24 +58,21 @@ def export_adapter(
         source = Source(adapter, **options)
         adapters = [read_adapter_or_probe(source)]
     shift = constant_shift(adapters, f"The {format} format")
-    base = adapters[0][0].base()
+    config = adapters[0][0]
+    base = config.base()
     if head_of(base.architecture) is SEQ2SEQ:
         raise ValueError(f"The {format} format steers one stack of blocks, and this adapter is for an encoder-decoder.")
-    if base.signature.has_lora and format != "lora":
-        warnings.warn(
-            "The adapter was fitted on a model with a LoRA. Merge that into the model that you run.", stacklevel=2
-        )
-
     with new_file(path) as whole:
         if format == "gguf":
             write_control_vector(shift, base.signature.model_type, whole)
             return None
         if model is None:
             model = load_base_model(base, source, **(placement("auto", "auto") if format == "lora" else {}))
-        check_same_model(base, describe(model, find_layout(model, base.blocks)), "adapter")
+        check_same_model(
+            base, describe(model, find_layout(model, base.blocks)), "adapter", allow_other=config.allow_other_model
+        )
         if format == "lm-eval":
             write_steer_file(shift, model, base.blocks, whole)
             return None
-        config = adapters[0][0]
         tokenizer = load_base_tokenizer(base, source) if tokenizer is None else tokenizer
         return write_lora(shift, config, model, text_tokenizer(tokenizer, config.chat_template_kwargs), prompts, whole)

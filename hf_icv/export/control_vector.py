@@ -9,7 +9,7 @@ import torch
 from hf_icv.data.text import check_file
 from hf_icv.extras import require
 from hf_icv.hub.format import MAX_WEIGHTS_BYTES, check_size
-from hf_icv.steering.vector import SteeringVector
+from hf_icv.steering.vector import Origin, SteeringVector, vector_from
 
 _ARCHITECTURE = "controlvector"
 
@@ -17,8 +17,8 @@ _ARCHITECTURE = "controlvector"
 def write_control_vector(shift: SteeringVector, model_type: str, path: Path) -> None:
     if 0 in shift.directions:
         raise ValueError(
-            "A GGUF control vector cannot steer block 0, and this adapter does. Fit it with layers from 1 up, "
-            f"such as --layers 1-{max(*shift.directions, 1)} (layers= in Python)."
+            "A GGUF control vector cannot steer block 0, and this adapter does. Fit it again with the default "
+            f"layers, or with others from 1 up, such as --layers 1-{max(*shift.directions, 1)} (layers= in Python)."
         )
     writer = require("gguf", "gguf", "Writing GGUF").GGUFWriter(path, _ARCHITECTURE)
     writer.add_string(f"{_ARCHITECTURE}.model_hint", model_type)
@@ -32,7 +32,7 @@ def write_control_vector(shift: SteeringVector, model_type: str, path: Path) -> 
 
 
 def read_control_vector(path: str | os.PathLike[str]) -> SteeringVector:
-    """Read a GGUF control vector, such as repeng's. It acts as in llama.cpp under `SteeringConfig(rule="add")`."""
+    """Read a GGUF control vector, such as repeng's. It is added, as in llama.cpp, unless a config names a rule."""
     gguf, path = require("gguf", "gguf", "Reading GGUF"), Path(path)
     check_file(path)
     check_size(path.stat().st_size, MAX_WEIGHTS_BYTES, str(path))
@@ -57,4 +57,4 @@ def read_control_vector(path: str | os.PathLike[str]) -> SteeringVector:
         if match is None or tensor.data.dtype.kind != "f":
             raise ValueError(f"{path} holds {tensor.name!r}, where only floating-point 'direction.N' belong.")
         directions[int(match[1])] = torch.from_numpy(tensor.data.astype("float32"))
-    return SteeringVector(directions, model_hint=hint if isinstance(hint, str) and hint else None)
+    return vector_from(directions, Origin(hint if isinstance(hint, str) and hint else None, rule="add"))

@@ -3,7 +3,6 @@
 At each block's last linear map, B is the shift, and A is a row a such that a · x ≈ 1 for whatever input x the map gets.
 """
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +31,7 @@ from hf_icv.models.prompts import Prompt
 from hf_icv.models.runner import Runner
 from hf_icv.models.store import by_layer
 from hf_icv.progress import progress
+from hf_icv.quality import warn_of_quality
 from hf_icv.steering.predictor import Divergence, predicting
 from hf_icv.steering.settings import Settings
 from hf_icv.steering.vector import SteeringVector
@@ -88,9 +88,7 @@ def write_lora(
     factors = {layer: (readers[layer], direction) for layer, direction in shift.directions.items()}
     fidelity = _measure(runner, shift, maps, factors, held_out)
     if not fidelity.share <= _GOOD_ENOUGH:
-        warnings.warn(
-            f"This LoRA is a poor stand-in. {fidelity} Give more prompts, or serve the adapter.", stacklevel=3
-        )
+        warn_of_quality(f"This LoRA is a poor stand-in. {fidelity} Give more prompts, or serve the adapter.")
     _save(core, names, factors, config.base(), folder)
     card = render_card(
         "lora.md", config.base(), {"library_name": "peft", "tags": ["lora", "hf_icv"]}, config=config, fidelity=fidelity

@@ -14,6 +14,7 @@ from hf_icv.fitting.neutral import NEUTRAL_PROMPTS
 from hf_icv.models.capture import Read
 from hf_icv.models.chat import has_chat_template
 from hf_icv.models.core import Tokenizer
+from hf_icv.models.layout import Layout
 from hf_icv.models.prompts import Prompt
 from hf_icv.models.runner import Runner
 from hf_icv.models.workers import Workers
@@ -44,9 +45,7 @@ def fit_and_calibrate(
     layout, replies = runner.layout, are_replies(given)
     chat = replies and has_chat_template(tokenizer)
     check_target_kl(target_kl)
-    layers = layout.resolve(
-        settings.layers or [n for n in _usual_layers(layout.depth, replies) if n not in layout.idle]
-    )
+    layers = usual_layers(settings, layout, _REPLY_BLOCKS if replies else _TEXT_BLOCKS)
     settings = replace(settings, layers=layers)
     steerable_layers(settings, layers, layout)
     prompts = _usual_prompts(given) if prompts is None else prompts
@@ -71,9 +70,14 @@ def fit_and_calibrate(
     return Fitted(settings, vector, curve.kl, recipe)
 
 
-def _usual_layers(depth: int, replies: bool) -> range:
-    first, last = (int(share * depth) for share in (_REPLY_BLOCKS if replies else _TEXT_BLOCKS))
-    return range(first, max(last, first + 1))
+def usual_layers(settings: Settings, layout: Layout, shares: tuple[float, float]) -> list[int]:
+    """The blocks that were asked for, or else those between two shares of the depth.
+
+    Block 0 is left out where there is another, since llama.cpp cannot steer it.
+    """
+    first, last = (int(share * layout.depth) for share in shares)
+    first = max(first, int(layout.depth > 1))
+    return layout.resolve(settings.layers or [n for n in range(first, max(last, first + 1)) if n not in layout.idle])
 
 
 def _usual_prompts(given: Demonstrations) -> Sequence[Prompt]:

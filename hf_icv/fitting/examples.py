@@ -1,14 +1,15 @@
 """`Examples`: checked demonstrations, tokenized for one model."""
 
 import re
-import warnings
+import reprlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hf_icv.fitting.demonstrations import Demonstrations, Unpaired, are_replies, check_prompts
+from hf_icv.models.capture import Read
 from hf_icv.models.chat import has_chat_template, is_templated
 from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import Encoded, Reply, plain_texts
+from hf_icv.models.encoding import Encoded, Reply, answer_opening, plain_texts
 from hf_icv.models.layout import Layout
 from hf_icv.models.prompts import Prompt
 from hf_icv.models.tasks import Task
@@ -37,6 +38,11 @@ class Examples:
         """Each source with its target. If `closed`, a chat reply has the marker that ends its turn."""
         both = zip(self.sources, self.targets, strict=True)
         return [(source.closed, target.closed) if closed else (source.text, target.text) for source, target in both]
+
+
+def reads_first_position(replies: Iterable[Reply], read: Read) -> bool:
+    """Whether the texts need `LEAD_IN`. Then all get it, so that they still differ in nothing else."""
+    return any(reply.text.start == 0 and (read == "mean" or len(reply.text.ids) == 1) for reply in replies)
 
 
 def encode_examples(
@@ -74,9 +80,10 @@ def _encode_examples(
 
     sources = [encode(pair.source, pair.prompt, f"The source of pairs[{index}]") for index, pair in enumerate(given)]
     targets = [encode(pair.target, pair.prompt, f"The target of pairs[{index}]") for index, pair in enumerate(given)]
-    if sources == targets:
+    if all(source.text.own == target.text.own for source, target in zip(sources, targets, strict=True)):
         raise ValueError(
             "Every source gives the same tokens as its target, so the model sees no difference. "
+            "A thought does not count. "
             "Check that the tokenizer belongs to the model, and keeps what differs, such as case."
         )
     return Examples(sources, targets, paired=True, replies=are_replies(given))
@@ -88,7 +95,10 @@ def encode_text(tokenizer: Tokenizer, task: Task, text: str, prompt: Prompt | No
         return task.encode(tokenizer, text, prompt, chat=True)
     if task.has_encoder or not is_templated(tokenizer, text):
         if _SOME_TEMPLATE.match(text):
-            warnings.warn("Some texts seem to carry the chat template of another model. Remove it.", stacklevel=2)
+            raise ValueError(
+                f"The text {reprlib.repr(text)} carries the chat template of another model, whose markers this one "
+                "would read as words. Remove them, or give the texts as (prompt, source, target)."
+            )
         return task.encode(tokenizer, text, lead_in, chat=False)
     # In a file with one text a line, such as llama.cpp's, line breaks are spelled out.
     reply = task.encode(
@@ -98,10 +108,24 @@ def encode_text(tokenizer: Tokenizer, task: Task, text: str, prompt: Prompt | No
 
 
 def encode_prompts(
-    tokenizer: Tokenizer, prompts: Iterable[Prompt], layout: Layout, *, chat: bool, new_tokens: int
+    tokenizer: Tokenizer,
+    prompts: Iterable[Prompt],
+    layout: Layout,
+    *,
+    chat: bool,
+    new_tokens: int,
+    thinks: bool = False,
 ) -> list[tuple[int, ...]]:
-    """Check and tokenize prompts, which must leave room in the model's context for `new_tokens`."""
-    encoded = [layout.task.encode_prompt(tokenizer, prompt, chat=chat) for prompt in check_prompts(prompts)]
+    """Check and tokenize prompts, which must leave room in the model's context for `new_tokens`.
+
+    Unless it `thinks`, a reasoning model's new tokens are those of its answer.
+    """
+    answers = new_tokens > 0 and not thinks and not layout.task.has_encoder
+    encoded = [
+        layout.task.encode_prompt(tokenizer, prompt, chat=chat)
+        + (answer_opening(tokenizer, prompt, chat=chat) if answers else ())
+        for prompt in check_prompts(prompts)
+    ]
     for index, ids in enumerate(encoded):
         layout.check_room(len(ids), new_tokens, f"prompts[{index}] with {new_tokens} new tokens")
     return encoded

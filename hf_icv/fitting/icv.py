@@ -8,10 +8,11 @@ from hf_icv.fitting.fit import Learner, fit
 from hf_icv.fitting.methods import Method, prepare_fit
 from hf_icv.models.capture import Read
 from hf_icv.models.chat import text_tokenizer
-from hf_icv.models.core import Model, Tokenizer, warn_if_steered
+from hf_icv.models.core import Model, Tokenizer, refuse_steered
+from hf_icv.models.identity import describe
 from hf_icv.models.runner import Runner
 from hf_icv.models.workers import ALONE, Workers
-from hf_icv.steering.vector import SteeringVector
+from hf_icv.steering.vector import Origin, SteeringVector, vector_from
 
 
 def fit_icv(
@@ -31,7 +32,7 @@ def fit_icv(
     distributed: bool = True,
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> SteeringVector:
-    """Fit a vector that steers from the sources towards the targets.
+    """Fit a vector that steers from the sources towards the targets. Wrap it, and then call `calibrate`.
 
     Args:
         pairs: `(source, target)`, `(prompt, source, target)`, or mappings with those keys. With a prompt and
@@ -46,16 +47,17 @@ def fit_icv(
         batch_size: The most texts in one forward pass. By default a token budget decides.
         blocks: The dotted path of the model's list of blocks, where it is not found by itself.
         lead_in: Words to put before each text that has no prompt. They keep the text off the first position,
-            whose activations are huge in many models.
+            whose activations are huge in many models. A few are put there anyway if it would be read.
         seed: For the order in which `"preference"` takes the pairs.
         distributed: Under `accelerate launch` or `torchrun`, share the examples out among the processes, which
             must then all make this call.
         chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
     """
-    warn_if_steered(model)
+    refuse_steered(model)
     runner = Runner(model, batch_size=batch_size, blocks=blocks)
     learner = Learner(runner, runner.layout.resolve(layers), Workers.of_job() if distributed else ALONE)
     given = check_demonstrations(pairs, sources, targets)
-    tokenizer = text_tokenizer(tokenizer, chat_template_kwargs)
+    tokenizer = text_tokenizer(tokenizer, asked=chat_template_kwargs)
     examples, objective = prepare_fit(tokenizer, given, learner, method, read, lead_in, seed)
-    return fit(examples, objective, learner).vector
+    origin = Origin(bases=(describe(model, runner.layout, blocks),), uncalibrated=True)
+    return vector_from(fit(examples, objective, learner).vector.directions, origin)

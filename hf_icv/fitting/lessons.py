@@ -1,6 +1,5 @@
 """Write the replies that a vector learns from: many, on many subjects, so that all they share is the manner."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from hf_icv.fitting.dose import spaced
 from hf_icv.fitting.teachers import Teacher, Written
 from hf_icv.models.prompts import Messages, as_turns, instructed, question_of
 from hf_icv.models.workers import ALONE, Workers
+from hf_icv.quality import warn_of_quality
 from hf_icv.text.answers import keeps_answer
 from hf_icv.text.manner import borrowed_share, manner_scores, shared_changes
 from hf_icv.text.sentences import opening, whole_sentences
@@ -18,7 +18,6 @@ from hf_icv.text.sentences import opening, whole_sentences
 ANSWER_TOKENS = 32
 REPLY_TOKENS = 48
 SHOTS = 6
-THOUGHTS = ("<think>", "[THINK]")
 
 _ANSWER_CHARACTERS = 200  # a teacher that is a function has no limit of tokens
 _SHOT_CHARACTERS = 400
@@ -41,7 +40,6 @@ def rewritten_lessons(
 ) -> list[Lesson]:
     """The opening of the teacher's own reply to each prompt, as it rewrites that after some of the pairs."""
     answers = teacher.write(prompts, ANSWER_TOKENS, "Answering practice prompts", workers)
-    _check_for_thoughts(answers)
     drafts = [_draft(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True) if answer.text]
     shots = _shots(teacher, pairs, max((draft.reply for draft in drafts), key=len, default=""))
     rewrites: list[Written] = []
@@ -59,10 +57,9 @@ def rewritten_lessons(
     ]
     if len(lessons) < len(prompts) / 5:
         sample = "".join(f" It rewrote {pair.source!r} as {pair.target!r}." for pair in candidates[:1])
-        warnings.warn(
+        warn_of_quality(
             f"Only {len(lessons)} of {len(prompts)} practice replies were rewritten in the manner of the pairs, so "
-            f"the adapter may learn the pairs' words and lose its answers.{sample} Give a larger model as teacher.",
-            stacklevel=2,
+            f"the adapter may learn the pairs' words and lose its answers.{sample} Give a larger model as teacher."
         )
     return lessons
 
@@ -73,7 +70,6 @@ def instructed_lessons(
     """The teacher's reply to each prompt when it is given the instruction too."""
     chats = [as_turns(instructed(prompt, instruction, chat=True)) for prompt in prompts]
     replies = teacher.write(chats, REPLY_TOKENS, "Answering with the instruction", workers)
-    _check_for_thoughts(replies)
     lessons = [Lesson(prompt, *reply) for prompt, reply in zip(prompts, replies, strict=True) if reply.text]
     if not lessons:
         raise ValueError(
@@ -86,26 +82,12 @@ def instructed_lessons(
     changed = shared_changes(pairs) if len(pairs) > 3 else np.array([before != after for before, after in pairs])
     if changed.mean() < 0.5:
         sample = some[int(changed.argmin())]
-        warnings.warn(
+        warn_of_quality(
             f"The teacher does not seem to follow the instruction: only {changed.sum()} of {len(some)} replies "
             f"changed in a common way. Asked {question_of(sample.prompt)!r}, it wrote {sample.reply!r}. An adapter "
-            "does no better than its teacher, so give a larger model as teacher, or use from_demonstrations.",
-            stacklevel=2,
+            "does no better than its teacher, so give a larger model as teacher, or use from_demonstrations."
         )
     return lessons
-
-
-def warn_of_thoughts() -> None:
-    warnings.warn(
-        "The model or its teacher thinks before it answers, so the practice takes place among thoughts and not "
-        "replies. Switch that off, as with chat_template_kwargs={'enable_thinking': False}.",
-        stacklevel=2,
-    )
-
-
-def _check_for_thoughts(replies: list[Written]) -> None:
-    if sum(reply.text.startswith(THOUGHTS) for reply in replies) > len(replies) / 2:
-        warn_of_thoughts()
 
 
 def _draft(prompt: Messages, answer: Written) -> Lesson:

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias, get_args
 
 from hf_icv.fitting.closed_forms import MeanShift, PrincipalShift
 from hf_icv.fitting.demonstrations import Demonstrations, Unpaired, are_replies
-from hf_icv.fitting.examples import LEAD_IN, Examples, encode_examples
+from hf_icv.fitting.examples import LEAD_IN, Examples, encode_examples, reads_first_position
 from hf_icv.fitting.fit import Learner, Objective
 from hf_icv.fitting.preference import Preference
 from hf_icv.models.capture import Read
@@ -59,6 +59,11 @@ def prepare_fit(
         "pca": PrincipalShift(read),
         "preference": Preference(read, seed),
     }
-    encode = partial(encode_examples, tokenizer, given, runner.layout, lead_in, closed=method == "preference")
+
+    def encode() -> Examples:
+        after = partial(encode_examples, tokenizer, given, runner.layout, closed=method == "preference")
+        examples = after(lead_in)
+        return after(LEAD_IN) if reads_first_position([*examples.sources, *examples.targets], read) else examples
+
     examples = workers.agree(encode, layers, read, method)
     return examples, objectives[method]

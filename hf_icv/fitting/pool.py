@@ -10,6 +10,7 @@ from hf_icv.fitting.demonstrations import check_prompts
 from hf_icv.fitting.examples import encode_prompts
 from hf_icv.models.chat import TemplateRefusal, prompt_ids, showable
 from hf_icv.models.core import Tokenizer
+from hf_icv.models.encoding import answer_opening
 from hf_icv.models.layout import Layout
 from hf_icv.models.prompts import Messages, Prompt, as_turns
 
@@ -27,6 +28,7 @@ def practice_prompts(
     for line in lines:
         with suppress(TemplateRefusal):  # as of later turns, by a template for one exchange
             turns = showable(tokenizer, json.loads(line)["messages"])
-            if len(prompt_ids(tokenizer, turns)) + new_tokens <= (layout.context or math.inf):
+            ids = prompt_ids(tokenizer, turns) + answer_opening(tokenizer, turns)
+            if len(ids) + new_tokens <= (layout.context or math.inf):
                 suitable.append(turns)
     return suitable

@@ -1,26 +1,28 @@
 """The recipe for chat: the model practises on replies that have the manner, and keeps the length that it learns."""
 
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from hf_icv.fitting import lessons as writing
+from hf_icv.fitting.calibrated import usual_layers
 from hf_icv.fitting.demonstrations import Demonstration
 from hf_icv.fitting.dose import CONTINUATION_TOKENS, calibrate, check_target_kl, sample_continuations, spaced
 from hf_icv.fitting.examples import LEAD_IN, Examples, encode_examples
 from hf_icv.fitting.fit import Learner, fit
 from hf_icv.fitting.fitted import Fitted, Recipe
 from hf_icv.fitting.imitation import Imitation
-from hf_icv.fitting.lessons import THOUGHTS, Lesson, instructed_lessons, rewritten_lessons, warn_of_thoughts
+from hf_icv.fitting.lessons import Lesson, instructed_lessons, rewritten_lessons
 from hf_icv.fitting.pool import practice_prompts
 from hf_icv.fitting.teachers import ModelTeacher, Teacher
-from hf_icv.models.chat import has_chat_template, prompt_ids
+from hf_icv.models.chat import has_chat_template
 from hf_icv.models.core import Tokenizer
 from hf_icv.models.encoding import Encoded, Reply
 from hf_icv.models.prompts import Messages, Prompt
 from hf_icv.models.runner import Runner
+from hf_icv.models.thoughts import split_thought
 from hf_icv.models.workers import Workers
+from hf_icv.quality import warn_of_quality
 from hf_icv.steering.plan import steerable_layers
 from hf_icv.steering.predictor import Divergence, predicting
 from hf_icv.steering.rules import RULES
@@ -50,6 +52,7 @@ class Practice:
         """Learn the targets that answer a prompt, and the teacher's answers as it rewrites them after the pairs."""
         settings, prompts = self._checked()
         examples = self.workers.agree(lambda: encode_examples(self.tokenizer, pairs, self.runner.layout, LEAD_IN))
+        pairs = [Demonstration(prompt, *(split_thought(reply)[1] for reply in replies)) for prompt, *replies in pairs]
         targets = [
             Reply(target.text) if is_cut_off(pair.target, pair.source) else target
             for pair, target in zip(pairs, examples.targets, strict=True)
@@ -87,7 +90,7 @@ class Practice:
                 "pairs, with method='mean'."
             )
         check_target_kl(self.target_kl)
-        layers = layout.resolve(self.settings.layers)
+        layers = usual_layers(self.settings, layout, (0.0, 1.0))
         settings = replace(self.settings, layers=layers, scale=_TURNING_SCALE if self.settings.rule == "mlp" else 1.0)
         steerable_layers(settings, layers, layout)
         room = writing.REPLY_TOKENS if self.prompts is None else CONTINUATION_TOKENS
@@ -96,14 +99,10 @@ class Practice:
         )
         if len(prompts) < _FEWEST_PROMPTS:
             cause = "fit this model's context and template" if self.prompts is None else "were given"
-            warnings.warn(
+            warn_of_quality(
                 f"Only {len(prompts)} practice prompts {cause}, which the adapter may learn by heart. Give about "
-                "a hundred short ones as prompts, or use method='preference'.",
-                stacklevel=4,
+                "a hundred short ones as prompts, or use method='preference'."
             )
-        shown = self.tokenizer.decode(list(prompt_ids(self.tokenizer, prompts[0]))) if prompts else ""
-        if str(shown).rstrip().endswith(THOUGHTS):
-            warn_of_thoughts()
         return settings, prompts
 
     def _learn(

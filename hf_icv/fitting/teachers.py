@@ -11,11 +11,13 @@ from torch import nn
 
 from hf_icv.models.chat import has_chat_template, prompt_ids, showable, text_tokenizer
 from hf_icv.models.core import Model, Tokenizer, require_head, unwrap
+from hf_icv.models.encoding import answer_opening
 from hf_icv.models.greedy import continue_greedily
 from hf_icv.models.identity import is_hub_id
 from hf_icv.models.prompts import Messages
 from hf_icv.models.runner import Runner
 from hf_icv.models.sampling import end_tokens, own_text
+from hf_icv.models.thoughts import split_thought
 from hf_icv.models.workers import ALONE, Workers
 from hf_icv.text.sentences import is_cut_off, whole_sentences
 
@@ -62,13 +64,14 @@ class ModelTeacher:
             # A reply that is cut off can end in part of a character.
             words = own_text(self.tokenizer, text).rstrip("\N{REPLACEMENT CHARACTER}").strip()
             replies[index] = Written(words, text.ids[-1] in ends)
-        return replies
+        return _answers(replies)
 
     def _fits(self, ids: tuple[int, ...], new_tokens: int) -> bool:
         return len(ids) + new_tokens <= (self.runner.layout.context or math.inf)
 
     def _encode(self, chat: Messages) -> tuple[int, ...]:
-        return prompt_ids(self.tokenizer, showable(self.tokenizer, chat))
+        chat = showable(self.tokenizer, chat)
+        return prompt_ids(self.tokenizer, chat) + answer_opening(self.tokenizer, chat)
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,22 @@ class FunctionTeacher:
                 f"The teacher was given {len(chats)} chats and returned {reprlib.repr(replies or returned)}. "
                 "It must return a list with one string for each chat."
             )
+        replies = [reply.text for reply in _answers([Written(reply, True) for reply in replies])]
         # Where most replies have no stop at all, that is their manner.
         stopless = sum(is_cut_off(whole_sentences(reply)) for reply in replies) > len(replies) / 2
         return [Written(reply.strip(), stopless or not is_cut_off(reply)) for reply in replies]
+
+
+def _answers(replies: Sequence[Written]) -> list[Written]:
+    """The replies without their thoughts."""
+    parts = [split_thought(reply.text) for reply in replies]
+    if sum(thought is not None and not answer for thought, answer in parts) > len(parts) / 2:
+        raise ValueError(
+            "The teacher's replies are all thought and no answer, so there is nothing to practise on. If it is a "
+            "model, end its chat template's generation prompt with <think>, which hf_icv then closes. If it is a "
+            "function, let it finish its replies."
+        )
+    return [Written(answer, reply.ended) for reply, (_, answer) in zip(replies, parts, strict=True)]
 
 
 def make_teacher(given: TeacherLike, batch_size: int | None, template_kwargs: Mapping[str, Any] | None) -> Teacher:

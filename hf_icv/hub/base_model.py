@@ -1,7 +1,7 @@
 """Load the base model and tokenizer that an adapter or probe names."""
 
 import sys
-import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,7 +11,7 @@ from hf_icv.hub.fetch import Source, check_remote_reference
 from hf_icv.hub.format import CONFIG_NAME, MAX_TEXT_BYTES, MODEL_TYPE, read_config
 from hf_icv.models.core import Model
 from hf_icv.models.heads import CAUSAL, GENERATING, Head, generating_head, head_of
-from hf_icv.models.identity import Base
+from hf_icv.models.identity import Base, is_same_type
 from hf_icv.models.tasks import DEPTH_NAMES
 
 _SHARED_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
@@ -67,26 +67,25 @@ def load_base_tokenizer(base: Base, source: Source, auto_class: Any = AutoTokeni
 
 
 def check_is_base(repo: Source, base: Base) -> None:
-    """Refuse a Hub repo that nobody could load as this base, and warn of one that would take some doing."""
-    path, signature = repo.find(CONFIG_NAME, MAX_TEXT_BYTES), base.signature
-    config = read_config(path) if path else {}
+    """Refuse a Hub repo that would not load as this base."""
+    path = repo.find(CONFIG_NAME, MAX_TEXT_BYTES)
+    check_base_config(repo.name, read_config(path) if path else {}, base)
+    if not repo.has(*_WEIGHTS):
+        raise ValueError(f"The base {repo.name!r} has no weights in safetensors, and hf_icv loads no pickle.")
+
+
+def check_base_config(name: str, config: Mapping[str, Any], base: Base) -> None:
+    """Refuse the `config.json` of a model of another type or size."""
+    signature = base.signature
     if config.get("model_type") in (None, MODEL_TYPE):
-        raise ValueError(f"The base {repo.name!r} is not a model.")
+        raise ValueError(f"The base {name!r} is not a model.")
     types = [config["model_type"], *(part["model_type"] for part in config.values() if _is_config(part))]
     if len(types) == 1 and base.blocks is None:  # the parts of a larger model leave out their default sizes
-        for what, size, names in (("width", signature.hidden_size, _WIDTHS), ("depth", signature.depth, _DEPTHS)):
-            if (sizes := [config[name] for name in names if name in config]) and size not in sizes:
-                raise ValueError(f"The base {repo.name!r} has {what} {sizes[0]}, and not {size}.")
-    if not repo.has(*_WEIGHTS):
-        if not repo.has("pytorch_model.bin", "pytorch_model.bin.index.json"):
-            raise ValueError(f"The base {repo.name!r} has no weights.")
-        warnings.warn(
-            f"The base {repo.name!r} has no safetensors weights, so others must load it themselves.", stacklevel=5
-        )
-    if signature.model_type not in types:
-        warnings.warn(
-            f"The base {repo.name!r} is a {types[0]}, and this was made on a {signature.model_type}.", stacklevel=5
-        )
+        for what, size, keys in (("width", signature.hidden_size, _WIDTHS), ("depth", signature.depth, _DEPTHS)):
+            if (sizes := [config[key] for key in keys if key in config]) and size not in sizes:
+                raise ValueError(f"The base {name!r} has {what} {sizes[0]}, and not {size}.")
+    if not any(is_same_type(signature.model_type, str(each)) for each in types):
+        raise ValueError(f"The base {name!r} is a {types[0]}, and this was made on a {signature.model_type}.")
 
 
 def check_lora(repo: Source, cure: str) -> None:

@@ -15,7 +15,16 @@ def _add_nothing(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-MIGRATIONS: list[Migration] = [_add_nothing]
+def _spell_out_probe_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """Version 3 stores a concept probe's threshold, and no longer chooses a block on the held-out examples."""
+    if config.get("kind") == "concept":
+        return config | {"threshold": 0.5}
+    if config.get("kind") == "probe":
+        return config | {"chosen_on_held_out": config.get("method") != "direct"}
+    return config
+
+
+MIGRATIONS: list[Migration] = [_add_nothing, _spell_out_probe_defaults]
 """The first takes version 1 to 2, the second 2 to 3, and so on."""
 
 FORMAT_VERSION = 1 + len(MIGRATIONS)

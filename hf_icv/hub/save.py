@@ -39,11 +39,24 @@ def check_destination(folder: Path, kind: Kind) -> None:
         check_replaceable(read_config(folder / CONFIG_NAME), kind, str(folder))
 
 
+def check_writable(path: Path) -> None:
+    """Try to make the folder, in a scratch copy, since permissions do not tell of a full or read-only disk."""
+    existing = next(place for place in (path.absolute(), *path.absolute().parents) if os.path.lexists(place))
+    try:
+        with tempfile.TemporaryDirectory(dir=existing, prefix=".hf-icv-") as scratch:
+            missing = [part for part in path.absolute().relative_to(existing).parts if part != ".."]
+            Path(scratch, *missing).mkdir(parents=True, exist_ok=True)
+            Path(scratch, *missing, "trial").write_bytes(b"trial")
+    except OSError as error:
+        raise OSError(f"Cannot write to {path}: {error.strerror}. Choose another place.") from None
+
+
 def check_new_file(path: Path) -> None:
     if path.exists():
         raise FileExistsError(f"{path} exists already. Name a new file.")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {path.parent} to write {path.name} in. Create it first.")
+    check_writable(path)
 
 
 @contextmanager

@@ -83,16 +83,21 @@ def _capture_chunk(runner: Runner, texts: Sequence[Encoded], layers: Sequence[in
 
 
 def map_tokens(
-    runner: Runner, texts: Sequence[tuple[int, ...]], layers: Sequence[int], reduce: Callable[[int, Tensor], Tensor]
+    runner: Runner,
+    texts: Sequence[tuple[Sequence[int], Sequence[int]]],
+    layers: Sequence[int],
+    reduce: Callable[[int, Tensor], Tensor],
 ) -> Iterator[Tensor]:
-    """For each text in turn, `reduce(layer, hidden)` of its float32 [tokens, hidden], stacked by layer.
+    """For each `(ids, places)` in turn, `reduce(layer, hidden)` of its float32 [places, hidden], stacked by layer.
 
     As in `capture`, the results are on `runner.home`, and those that are not finite raise after the last.
     """
     finite = torch.ones(len(layers), dtype=torch.bool, device=runner.home)
 
-    def read(batch: Batch) -> list[Tensor]:
-        order, found, paths = iter(layers), [], [send(path, runner.device).long() for path in batch.slots]
+    def read(first: int, batch: Batch) -> list[Tensor]:
+        members = zip(batch.members, batch.slots, strict=True)
+        wanted = ([slots[place] for place in texts[first + member][1]] for member, slots in members)
+        order, found, paths = iter(layers), [], [send(path, runner.device).long() for path in wanted]
 
         def each_text(hidden: Tensor) -> Tensor:
             layer = next(order)
@@ -103,10 +108,10 @@ def map_tokens(
         return [torch.stack(text) for text in zip(*found, strict=True)]
 
     for first in range(0, len(texts), _CHUNK_TEXTS):
-        chunk = [Encoded(ids, 0) for ids in texts[first : first + _CHUNK_TEXTS]]
+        chunk = [Encoded(tuple(ids), 0) for ids, _ in texts[first : first + _CHUNK_TEXTS]]
         results: dict[int, Tensor] = {}
         with evaluating(runner.model):
-            for batch, reduced in runner.map(read, chunk):
+            for batch, reduced in runner.map(partial(read, first), chunk):
                 results |= dict(zip(batch.members, reduced, strict=True))
         for index in range(len(chunk)):
             result = results.pop(index).to(runner.home)

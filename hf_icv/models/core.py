@@ -1,7 +1,6 @@
 """The types of a model and a tokenizer, and the transformers model at the core of any wrappers."""
 
 import inspect
-import warnings
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import torch
@@ -53,10 +52,9 @@ def require_head(model: Model, purpose: str) -> None:
         )
 
 
-def warn_if_steered(model: Model) -> None:
-    if hasattr(model, "steering_config"):
-        warnings.warn(
-            "This fits on steered activations, which the result will not record. To fit on the model itself, pass "
-            "its get_base_model().",
-            stacklevel=3,
+def refuse_steered(model: Model) -> None:
+    if getattr(model, "has_active_enabled_adapter", False) and hasattr(model, "steering_config"):
+        raise ValueError(
+            "This model is steered, and what is fitted on steered activations would be saved as if it were for the "
+            "plain model. Pass its get_base_model()."
         )

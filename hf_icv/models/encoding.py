@@ -1,21 +1,16 @@
 """Tokenize texts, prompts and replies, and keep track of which tokens are the text's own."""
 
+import re
 import reprlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hf_icv.models.chat import (
-    frame_finished_reply,
-    frame_reply,
-    has_chat_template,
-    is_templated,
-    prompt_ids,
-    question_ids,
-    renders_text,
-)
+from hf_icv.models.chat import has_chat_template, is_templated, prompt_ids, question_ids, renders_text
 from hf_icv.models.core import Tokenizer
 from hf_icv.models.prompts import Messages, Prompt, as_turns
-from hf_icv.models.tokenizing import tokenize, tokenized_ahead
+from hf_icv.models.replies import before_answer, frame_finished_reply, frame_reply
+from hf_icv.models.thoughts import split_thought
+from hf_icv.models.tokenizing import as_text, tokenize, tokenized_ahead
 
 
 class Encoded(NamedTuple):
@@ -55,6 +50,13 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, *, chat: bool = True) ->
     if _is_chat(tokenizer, prompt, chat):
         return prompt_ids(tokenizer, as_turns(prompt))
     return _tokenize(tokenizer, str(prompt), special=True).ids
+
+
+def answer_opening(tokenizer: Tokenizer, prompt: Prompt, *, chat: bool = True) -> tuple[int, ...]:
+    """The ids to put after `encode_prompt` for a reasoning model to go straight to its answer."""
+    if not (_is_chat(tokenizer, prompt, chat) and renders_text(tokenizer)):
+        return ()
+    return _continuing(tokenizer, "\n", before_answer(tokenizer, as_turns(prompt)))
 
 
 def encode_many(tokenizer: Tokenizer, prompts: Sequence[str], *, chat: bool) -> list[tuple[int, ...]]:
@@ -151,17 +153,29 @@ def _is_chat(tokenizer: Tokenizer, prompt: Prompt, chat: bool) -> bool:
 
 
 def _encode_turn(tokenizer: Tokenizer, turns: Messages, text: str) -> Reply:
-    """The generation prompt token for token, and then the reply as the model would write it."""
-    context = prompt_ids(tokenizer, turns)
-    before, text, after = frame_reply(tokenizer, turns, text) if renders_text(tokenizer) else ("", text, "")
-    lead, whole = (_tokenize(tokenizer, part, special=False).ids for part in (before, before + text))
-    # Generation cannot go back to make one token across the seam.
-    own = whole[len(lead) :] if whole[: len(lead)] == lead else _tokenize(tokenizer, text, special=False).ids
+    """The generation prompt token for token, and then the answer as the model would write it. A thought is context."""
+    context, before, after = prompt_ids(tokenizer, turns), "", ""
+    if renders_text(tokenizer):
+        thought, answer = split_thought(text)
+        if tokenizer.eos_token:  # as some data sets end their replies
+            answer = re.sub(rf"{re.escape(str(tokenizer.eos_token))}\s*$", "", answer)
+        before, text, after = frame_reply(tokenizer, turns, as_text(tokenizer, answer))
+        opening = before_answer(tokenizer, turns, thought and as_text(tokenizer, thought))
+        context, before = context + _continuing(tokenizer, "\n", opening), before + opening
+    own = _continuing(tokenizer, before, text)
     end = _tokenize(tokenizer, after.strip(), special=False).ids[:1] if after.strip() else ()
     is_marker = bool(end) and end[0] in tokenizer.added_tokens_decoder
     if not is_marker and tokenizer.eos_token_id is not None:
         end = (tokenizer.eos_token_id,)
     return Reply(Encoded(context + own, len(context)), end)
+
+
+def _continuing(tokenizer: Tokenizer, before: str, text: str) -> tuple[int, ...]:
+    """The tokens of `text` after those of `before`. Generation cannot go back to make one token across the seam."""
+    if not text:
+        return ()
+    lead, whole = (_tokenize(tokenizer, part, special=False).ids for part in (before, before + text))
+    return whole[len(lead) :] if whole[: len(lead)] == lead else _tokenize(tokenizer, text, special=False).ids
 
 
 def _encode_after(tokenizer: Tokenizer, before: str, text: str, *, special: bool) -> Encoded:
@@ -178,7 +192,7 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
 
 def _tokenize(tokenizer: Tokenizer, text: str, *, special: bool) -> Encoded:
     """Keep the special tokens that the tokenizer puts before the text, and drop those after it."""
-    ids, added = tokenize(tokenizer, text, special=special)
+    ids, added, _ = tokenize(tokenizer, text, special=special)
     own = _own_places(added) if special else range(len(ids))
     if own and own[0] > 0 and ids[own[0] - 1] == ids[own[0]] == tokenizer.bos_token_id:  # the text has its own
         return Encoded(ids[: own[0]] + ids[own[0] + 1 : own[-1] + 1], own[0])

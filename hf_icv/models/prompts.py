@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
+"""OpenAI's messages. The first may also hold the chat's `tools`."""
 Prompt: TypeAlias = str | Messages
 
 
@@ -11,7 +12,9 @@ def is_messages(value: Any) -> bool:
     return (
         isinstance(value, list | tuple)
         and len(value) > 0
-        and all(isinstance(turn, Mapping) and "role" in turn and "content" in turn for turn in value)
+        and all(
+            isinstance(turn, Mapping) and "role" in turn and turn.keys() & {"content", "tool_calls"} for turn in value
+        )
     )
 
 
@@ -21,7 +24,7 @@ def as_turns(prompt: Prompt) -> list[Mapping[str, Any]]:
 
 def question_of(prompt: Prompt) -> str:
     """The text of the prompt's last turn."""
-    content = as_turns(prompt)[-1]["content"]
+    content = as_turns(prompt)[-1].get("content") or ""
     return "".join(part.get("text", "") for part in content) if isinstance(content, list) else str(content)
 
 
@@ -36,7 +39,7 @@ def instructed(prompt: Prompt, instruction: str, chat: bool) -> Prompt:
 
 def extended(turn: Mapping[str, Any], before: str = "", after: str = "") -> dict[str, Any]:
     """The turn with more text, whether its content is a string or a list of parts."""
-    if not isinstance(content := turn["content"], list):
+    if not isinstance(content := turn.get("content") or "", list):
         return {**turn, "content": f"{before}{content}{after}"}
     first, last = ([{"type": "text", "text": text}] if text else [] for text in (before, after))
     return {**turn, "content": [*first, *content, *last]}

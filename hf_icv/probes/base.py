@@ -19,7 +19,7 @@ from hf_icv.models.runner import Runner
 from hf_icv.probes.readout import Readout
 from hf_icv.probes.storage import StoredReadouts
 from hf_icv.probes.validation import Validation
-from hf_icv.steering.vector import SteeringVector
+from hf_icv.steering.vector import Origin, SteeringVector, vector_from
 
 Stored = TypeVar("Stored", bound=StoredReadouts)
 
@@ -29,6 +29,7 @@ class BaseProbe(ABC, Generic[Stored]):
 
     def __init__(self, stored: Stored, readouts: Mapping[int, Readout]) -> None:
         self.stored = stored
+        self.allow_other_model = False
         self._readouts = dict(readouts)
 
     @property
@@ -44,7 +45,8 @@ class BaseProbe(ABC, Generic[Stored]):
     def as_steering_vector(self, *, layer: int | None = None) -> SteeringVector:
         """The direction towards label 1, as long as the gap between the class means. It is not calibrated."""
         layer = self._fitted(layer)
-        return SteeringVector({layer: self._readouts[layer].direction * self._readouts[layer].gap})
+        readout = self._readouts[layer]
+        return vector_from({layer: readout.direction * readout.gap}, Origin(bases=(self.stored,)))
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, base_revision: str | None = None) -> None:
         """`base_revision` pins the base model's commit, where the cache could not tell it."""
@@ -56,10 +58,14 @@ class BaseProbe(ABC, Generic[Stored]):
         return push({"": self.to_artifact()}, repo_id, **options)
 
     @classmethod
-    def from_pretrained(cls, probe_id: str | os.PathLike[str], **options: Unpack[HubOptions]) -> Self:
+    def from_pretrained(
+        cls, probe_id: str | os.PathLike[str], *, allow_other_model: bool = False, **options: Unpack[HubOptions]
+    ) -> Self:
         """Load from a folder or a Hub repo, with `revision`, `subfolder`, `token` and the cache options."""
         source = Source(probe_id, **options)
-        return source.whole(lambda: cls.read(source))
+        probe = source.whole(lambda: cls.read(source))
+        probe.allow_other_model = allow_other_model
+        return probe
 
     @classmethod
     @abstractmethod
@@ -78,5 +84,5 @@ class BaseProbe(ABC, Generic[Stored]):
 
     def _runner(self, model: Model, batch_size: int | None) -> Runner:
         runner = Runner(model, batch_size=batch_size, blocks=self.stored.blocks)
-        check_same_model(self.stored, describe(model, runner.layout), "probe")
+        check_same_model(self.stored, describe(model, runner.layout), "probe", allow_other=self.allow_other_model)
         return runner

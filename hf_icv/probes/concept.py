@@ -16,6 +16,7 @@ from hf_icv.probes.base import BaseProbe
 from hf_icv.probes.gate import Gate, StoredGate
 from hf_icv.probes.storage import StoredConcept
 from hf_icv.probes.tokens import Detector, check_texts, encode_texts, split_into_pieces
+from hf_icv.probes.turns import Turns, check_turns, locate
 from hf_icv.text.highlight import TokenScores
 
 
@@ -31,36 +32,58 @@ class ConceptProbe(BaseProbe[StoredConcept]):
         """What it detects."""
         return self.stored.name
 
+    @property
+    def threshold(self) -> float:
+        """The score from which a text counts as having the concept, at the chosen block."""
+        return self.stored.threshold
+
     def score(
         self,
         model: Model,
         tokenizer: Tokenizer,
         texts: Iterable[Prompt],
         *,
+        turns: Turns = None,
         layer: int | None = None,
         batch_size: int | None = None,
     ) -> Tensor:
-        """The probability that each text or chat has the concept, which is that of its highest token."""
+        """The probability that each text or chat has the concept, which is that of its highest token.
+
+        Args:
+            turns: Which turns of a chat count: `"last"`, or some roles. By default all but the system's.
+        """
         runner, tokenizer = self._runner(model, batch_size), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
-        encoded = encode_texts(tokenizer, check_texts(texts), runner.layout)
+        encoded = encode_texts(tokenizer, check_texts(texts), runner.layout, check_turns(turns))
         return self._detector(layer).peaks(runner, encoded)
 
     def score_tokens(
-        self, model: Model, tokenizer: Tokenizer, text: Prompt, *, layer: int | None = None
+        self, model: Model, tokenizer: Tokenizer, text: Prompt, *, turns: Turns = None, layer: int | None = None
     ) -> TokenScores:
-        """A list of `(piece, probability)`, whose pieces join to the text, or to the chat as its template shows it."""
-        runner, tokenizer = self._runner(model, None), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
-        encoded = encode_texts(tokenizer, check_texts([text]), runner.layout)
-        (scores,) = self._detector(layer).tokens(runner, encoded)
-        return TokenScores((piece, float(scores[places].max())) for piece, places in split_into_pieces(tokenizer, text))
+        """A list of `(piece, probability)`, whose pieces join to the text, or to the chat as its template shows it.
 
-    def as_gate(self, threshold: float) -> Gate:
+        A piece that does not count, such as the template's own, has 0.
+        """
+        runner, tokenizer = self._runner(model, None), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
+        if not tokenizer.is_fast:
+            raise ValueError(f"{type(tokenizer).__name__} does not tell where its tokens lie in a text. Use score.")
+        encoded = encode_texts(tokenizer, check_texts([text]), runner.layout, turns := check_turns(turns))
+        scores = dict(zip(encoded[0].places, self._detector(layer).tokens(runner, encoded)[0].tolist(), strict=True))
+        pieces = split_into_pieces(*locate(tokenizer, text, turns)[1:])
+        return TokenScores((piece, max(scores.get(place, 0.0) for place in places)) for piece, places in pieces)
+
+    def as_gate(self, threshold: float | None) -> Gate:
         """What an adapter needs to score prompts at the chosen block."""
+        threshold = self.threshold if threshold is None else threshold
         if isinstance(threshold, bool) or not isinstance(threshold, Real | Tensor) or not 0 <= float(threshold) <= 1:
             raise ValueError(f"threshold is a probability from 0 to 1, such as 0.5, not {threshold!r}.")
         found = self._detector(None)
         stored = StoredGate(
-            name=self.name, threshold=float(threshold), layer=found.layer, intercept=found.intercept, lead=found.lead
+            name=self.name,
+            threshold=float(threshold),
+            layer=found.layer,
+            intercept=found.intercept,
+            lead=found.lead,
+            template=self.stored.template,
         )
         return Gate(stored, found.scorer)
 

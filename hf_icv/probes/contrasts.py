@@ -1,7 +1,6 @@
 """Turn statements or ready-made clusters into tokenized contrast pairs."""
 
 import reprlib
-import warnings
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, TypeAlias
@@ -15,14 +14,15 @@ from hf_icv.models.core import Tokenizer
 from hf_icv.models.encoding import Encoded, check_fits, encode_finished_reply, plain_texts, shared_length
 from hf_icv.models.layout import Layout
 from hf_icv.models.likelihood import log_likelihoods
+from hf_icv.models.prompts import Messages, is_messages, question_of
 from hf_icv.models.runner import Runner
-from hf_icv.models.tokenizing import tokenized_ahead
+from hf_icv.models.tokenizing import as_text, tokenized_ahead
 from hf_icv.probes.direct import encode_direct
 from hf_icv.probes.templates import Template
 
 Cluster: TypeAlias = Sequence[Sequence[str]]
-Statement: TypeAlias = str | tuple[str, str] | Cluster
-"""A text, a `(question, answer)`, or a cluster."""
+Statement: TypeAlias = str | tuple[str, str] | Messages | Cluster
+"""A text, a question and its answer as a pair or as a chat, or a cluster."""
 
 Contrasts: TypeAlias = list[tuple[Encoded, ...]]
 """For each example, the negative and then the positive text under each template."""
@@ -32,12 +32,11 @@ def check_statements(statements: Iterable[Statement]) -> list[Statement]:
     """Texts or clusters. A question with its answer becomes one text."""
     if isinstance(statements, str):
         raise TypeError("statements must be a list, not one string. Put it in a list.")
-    given: list[Any] = list(statements)
+    given: list[Any] = [_as_pair(each, index) if is_messages(each) else each for index, each in enumerate(statements)]
     if given and all(_is_pair(each) and 2 * shared_length(*each) > max(map(len, each)) for each in given):
-        warnings.warn(
-            "Each pair is read as a (question, answer), but its two texts begin alike. If they are a negative and "
-            "a positive text, put each pair in a list of its own.",
-            stacklevel=3,
+        raise ValueError(
+            "Each pair would be read as a (question, answer), but its two texts begin alike. If they are a negative "
+            "and a positive text, put each pair in a list of its own. If not, join each into one text."
         )
     checked = [" ".join(map(str.strip, each)) if _is_pair(each) else each for each in given]
     for index, statement in enumerate(checked):
@@ -55,6 +54,15 @@ def check_statements(statements: Iterable[Statement]) -> list[Statement]:
                 "Clusters must be equally long."
             )
     return checked
+
+
+def _as_pair(chat: Any, index: int) -> tuple[str, str]:
+    if [turn["role"] for turn in chat] != ["user", "assistant"] or any(turn.get("tool_calls") for turn in chat):
+        raise ValueError(
+            f"statements[{index}] is a chat of more than a question and its answer, which a truth probe cannot read. "
+            "A concept probe reads any chat: use fit_concept_probe, or --concept NAME on the command line."
+        )
+    return question_of(chat[:1]), question_of(chat)
 
 
 def check_one_stack(layout: Layout) -> None:
@@ -76,12 +84,13 @@ def encode_statements(
     if chat and not has_chat_template(tokenizer):
         raise ValueError("chat=True needs a chat template, and this tokenizer has none. Use a chat model.")
 
+    statements = [as_text(tokenizer, each) if isinstance(each, str) else each for each in statements]
     if direct:
         if not all(isinstance(statement, str) for statement in statements):
             raise ValueError("method='direct' reads statements, not clusters. Use method='vincs' for those.")
         return encode_direct(tokenizer, list(map(str, statements)), templates, chat, layout.context)
 
-    def choices(statement: Statement) -> list[tuple[str | None, tuple[str, str]]]:
+    def choices(statement: Any) -> list[tuple[str | None, tuple[str, str]]]:
         if isinstance(statement, str):
             return [(template.fill(statement), (template.negative, template.positive)) for template in templates]
         return [(None, (pair[0], pair[1])) for pair in statement]

@@ -19,7 +19,7 @@ from hf_icv.models.workers import ALONE, Workers
 from hf_icv.probes.config import Method, ProbeConfig, choose_method
 from hf_icv.probes.contrasts import Contrasts, Statement, answer_log_odds, check_statements, encode_statements
 from hf_icv.probes.readout import Figures, measure
-from hf_icv.probes.split import hold_out
+from hf_icv.probes.split import hold_out, set_aside
 from hf_icv.probes.templates import CHAT_QUESTION, PLAIN_QUESTION, STYLES, Template, check_templates
 from hf_icv.probes.vincs import CONCEPTS, check_labels
 from hf_icv.progress import progress
@@ -52,6 +52,8 @@ class ProbeData:
     held_out: Tensor
     checked: Tensor
     """Those of the held-out examples that are measured."""
+    choosing: Tensor
+    """Those of the fitted examples that choose a contrast method's block, by a trial fit on the others."""
     zero_shot: Figures | None
 
     @contextmanager
@@ -78,7 +80,7 @@ def prepare(
     workers: Workers = ALONE,
 ) -> ProbeData:
     """Check, tokenize and split the statements. With no labels, the model's own answers stand in."""
-    tokenizer = text_tokenizer(tokenizer, config.chat_template_kwargs)
+    tokenizer = text_tokenizer(tokenizer, asked=config.chat_template_kwargs)
     examples = check_statements(statements)
     known = check_labels(labels, len(examples))
     if len(examples) < _FEWEST_EXAMPLES:
@@ -108,7 +110,9 @@ def prepare(
             ask(contrasts if len(ways_to_ask) == 1 else encode(examples, *ways_to_ask[-1])), contrasts
         )
     texts = [text if isinstance(text, str) else " ".join(text[0]) for text in examples]
-    held_out, checked = hold_out(contrasts, known, config.validation, config.seed, families(texts))
+    kin = families(texts)
+    held_out, checked = hold_out(contrasts, known, config.validation, config.seed, kin)
+    choosing = torch.zeros(0, dtype=torch.bool) if direct else set_aside(contrasts, known, ~held_out, config.seed, kin)
 
     zero_shot = None
     if labelled and unwrap(runner.model).can_generate():
@@ -133,6 +137,7 @@ def prepare(
         labelled,
         held_out,
         checked,
+        choosing,
         zero_shot,
     )
 

@@ -1,6 +1,5 @@
 """The `"direct"` method: read a statement before any answer is given, and regress the label on that."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -18,8 +17,6 @@ from hf_icv.text.sentences import is_closed
 
 # For each standardised coordinate. Less fits the statements' own kind better, and more carries over better to others.
 _PENALTY = 2.0
-_CONFIDENT = math.log(0.8 / 0.2)
-_CONFIDENTLY_WRONG = 0.01  # of all the statements, so that the hardest kind among them stays under a twentieth
 _MARK = " HFICVMARK"
 
 
@@ -67,19 +64,11 @@ class DirectReadout(Readout):
         parts = (unseen, scorer, gap, (scorer.double() @ centre)[None])
         unseen, scorer, gap, offset = torch.cat([part.double() for part in parts]).cpu().split(list(map(len, parts)))
         slope, intercept = platt(unseen, labels)
-        log_odds = slope * unseen + intercept
-        damping, direction = _damping(log_odds, labels), torch.nn.functional.normalize(gap, dim=0).float()
-        return cls(
-            direction, scorer.float(), float(offset), float(gap.norm()), damping * slope, damping * intercept
-        ), log_odds
+        direction = torch.nn.functional.normalize(gap, dim=0).float()
+        readout = cls(direction, scorer.float(), float(offset), float(gap.norm()), slope, intercept)
+        return readout, slope * unseen + intercept
 
     def project(self, x: Tensor) -> Tensor:
         """No answer was read, so each gets half the margin."""
         margins = (x.flatten(1).double() @ send(self.scorer, x.device).double()).cpu() - self.offset
         return margins[:, None, None] * margins.new_tensor([-0.5, 0.5])
-
-
-def _damping(log_odds: Tensor, labels: Tensor) -> float:
-    """The factor, at most 1, under which few examples are on the wrong side of 0.2 or 0.8."""
-    errors = (log_odds * (1 - 2 * labels)).sort(descending=True).values
-    return _CONFIDENT / max(float(errors[math.ceil(_CONFIDENTLY_WRONG * len(labels))]), _CONFIDENT)

@@ -1,5 +1,6 @@
 """Tell whether a statement is like those that a probe was validated on, from its activations."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,6 +15,8 @@ _MOST_ROWS = 1024
 # On statements of one form, the held-out ones' ninth decile times this flags a few in a hundred. Other forms lie at
 # twice that decile or more.
 _QUANTILE, _MARGIN = 0.9, 1.3
+# A new subject shifts all its statements' log-odds by an unknown amount, so their order says more than their size.
+_SUREST = math.log(0.75 / 0.25)
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,11 @@ class Familiarity:
 
     def unfamiliar(self, x: Tensor) -> Tensor:
         return self.distances(x) > self.limit
+
+
+def in_doubt(log_odds: Tensor) -> Tensor:
+    """The log-odds of unfamiliar statements: bounded, and in the same order."""
+    return log_odds / (1 + log_odds.abs() / _SUREST)
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from hf_icv.models.chat import check_template_kwargs
-from hf_icv.models.core import Model, Tokenizer, warn_if_steered
+from hf_icv.models.core import Model, Tokenizer, refuse_steered
 from hf_icv.models.devices import send
 from hf_icv.models.identity import describe
 from hf_icv.models.runner import Runner
@@ -22,6 +21,7 @@ from hf_icv.probes.probe import Probe
 from hf_icv.probes.readout import Readout, best_predicting, earliest_informative
 from hf_icv.probes.storage import StoredProbe
 from hf_icv.probes.validation import validate
+from hf_icv.stats.metrics import auroc
 
 
 class _Layer(NamedTuple):
@@ -29,7 +29,7 @@ class _Layer(NamedTuple):
     held_out: Tensor
     """The log-odds of the held-out examples."""
     left_out: Tensor
-    """Those of the fitted examples, each by a fit without it, if the method gives them."""
+    """Those of the fitted examples that choose the block, each by a fit without it."""
 
 
 def fit_probe(
@@ -57,20 +57,30 @@ def fit_probe(
     config = ProbeConfig() if config is None else config
     if not isinstance(config, ProbeConfig):
         raise TypeError(f"config must be a ProbeConfig, not {type(config).__name__}.")
-    warn_if_steered(model)
+    refuse_steered(model)
     runner = Runner(model, batch_size=batch_size, blocks=blocks)
     data = prepare(runner, tokenizer, statements, labels, config, Workers.of_job() if distributed else ALONE)
     train, check = ~data.held_out, data.checked
-    fitted_rows, checked_rows = (send(mask.nonzero()[:, 0], runner.home) for mask in (train, check))
     weights = None if data.method == "direct" else config.weights
+    trial = train if data.method == "direct" else train & ~data.choosing
+    choosing = data.choosing if data.choosing.any() else train & ~data.labels.isnan()
+    fitted_rows, checked_rows, trial_rows, choosing_rows = (
+        send(mask.nonzero()[:, 0], runner.home) for mask in (train, check, trial, choosing)
+    )
+
+    def contrast_readout(x: Tensor, labels: Tensor) -> Readout:
+        fit = LayerFit(x, labels, data.erase, supervised=data.labelled, device=runner.device)
+        return fit.readout(data.method, weights, config.seed)
 
     def fit_layer(x: Tensor) -> _Layer:
+        readout: Readout
         if data.method == "direct":
-            direct, unseen = DirectReadout.regress(x[fitted_rows], data.labels[train])
-            return _Layer(direct, direct.log_odds(x[checked_rows]), unseen)
-        fit = LayerFit(x[fitted_rows], data.labels[train], data.erase, supervised=data.labelled, device=runner.device)
-        readout = fit.readout(data.method, weights, config.seed)
-        return _Layer(readout, readout.log_odds(x[checked_rows]), torch.zeros(0))
+            readout, unseen = DirectReadout.regress(x[fitted_rows], data.labels[train])
+        else:
+            unseen = contrast_readout(x[trial_rows], data.labels[trial]).log_odds(x[choosing_rows])
+            readout = contrast_readout(x[fitted_rows], data.labels[train])
+        readout = readout.cautious(unseen, data.labels[choosing])
+        return _Layer(readout, readout.log_odds(x[checked_rows]), unseen)
 
     with data.activations() as activations:
         fitted = data.map_layers(activations, fit_layer)
@@ -78,10 +88,11 @@ def fit_probe(
         validation = validate(
             log_odds, data.labels[check], int(train.sum()), labelled=data.labelled, zero_shot=data.zero_shot
         )
+        left_out, known = {layer: found.left_out for layer, found in fitted.items()}, data.labels[choosing]
         if data.method == "direct":
-            chosen = best_predicting({layer: found.left_out for layer, found in fitted.items()}, data.labels[train])
+            chosen = best_predicting(left_out, known)
         else:
-            chosen = earliest_informative({layer: figures.auroc for layer, figures in validation.layers.items()})
+            chosen = earliest_informative({layer: float(auroc(each, known)) for layer, each in left_out.items()})
         x = activations(chosen)
         familiarity = Familiarity.fit(x[train & ~data.labels.isnan()], x[check])
     stored = StoredProbe(

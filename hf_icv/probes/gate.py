@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
-import torch
 from pydantic import Field
 from torch import Tensor
 
 from hf_icv.models.runner import Runner
 from hf_icv.probes.tokens import Detector
-from hf_icv.records import Count, Name, Record
+from hf_icv.probes.turns import Reading, TemplateTokens
+from hf_icv.records import Count, Name, Record, optional
 
 
 class StoredGate(Record):
@@ -19,6 +19,7 @@ class StoredGate(Record):
     layer: Count
     intercept: float
     lead: Count | None
+    template: TemplateTokens | None = optional()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,8 +38,8 @@ class Gate:
 
     def opens(self, runner: Runner, prompts: Sequence[tuple[int, ...]]) -> Tensor:
         """A bool for each prompt. One with no text has no concept in it."""
-        rows, stored = [row for row, ids in enumerate(prompts) if ids], self.stored
-        scores = torch.zeros(len(prompts), dtype=torch.float32, device="cpu")
-        detector = Detector(stored.layer, self.scorer, stored.intercept, stored.lead)
-        scores[rows] = detector.peaks(runner, [prompts[row] for row in rows])
-        return scores >= stored.threshold
+        stored, template = self.stored, self.stored.template
+        texts = [template.read(ids) if template else Reading(ids, tuple(range(len(ids)))) for ids in prompts]
+        return (
+            Detector(stored.layer, self.scorer, stored.intercept, stored.lead).peaks(runner, texts) >= stored.threshold
+        )

@@ -1,7 +1,5 @@
 """`Probe`: score statements, and tell which of them it cannot vouch for."""
 
-import reprlib
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -18,7 +16,7 @@ from hf_icv.probes import storage
 from hf_icv.probes.base import BaseProbe
 from hf_icv.probes.config import Method, ProbeConfig
 from hf_icv.probes.contrasts import Statement, check_statements, encode_statements
-from hf_icv.probes.familiarity import Familiarity
+from hf_icv.probes.familiarity import Familiarity, in_doubt
 from hf_icv.probes.readout import Readout
 from hf_icv.probes.storage import StoredProbe
 from hf_icv.probes.templates import CHAT_QUESTION, PLAIN_QUESTION, Template, check_templates
@@ -34,7 +32,7 @@ class Assessment:
     probability: Tensor
     """P(true), as `score` gives it."""
     unfamiliar: Tensor
-    """True where the statement is unlike those that the probe was validated on, so that its P may mean nothing."""
+    """True where the statement is unlike those that the probe was validated on, which moves its P towards 0.5."""
 
 
 class Probe(BaseProbe[StoredProbe]):
@@ -83,18 +81,9 @@ class Probe(BaseProbe[StoredProbe]):
     ) -> Tensor:
         """P(true) for each statement, at the chosen block or at any other fitted `layer`.
 
-        It warns if any statement is unlike those that the probe was validated on.
+        One that is unlike those that the probe was validated on stays between 0.25 and 0.75, and they keep their order.
         """
-        examples = check_statements(statements)
-        found = self._assess(model, tokenizer, examples, layer, batch_size)
-        if places := found.unfamiliar.nonzero()[:, 0].tolist():
-            warnings.warn(
-                f"{len(places)} of {len(examples)} statements are unfamiliar, such as "
-                f"{reprlib.repr(examples[places[0]])}: they are unlike those that the probe was validated on, so their "
-                "scores may be confidently wrong. assess() tells which. To score their kind, fit on it too.",
-                stacklevel=2,
-            )
-        return found.probability
+        return self._assess(model, tokenizer, check_statements(statements), layer, batch_size).probability
 
     def assess(
         self,
@@ -155,6 +144,8 @@ class Probe(BaseProbe[StoredProbe]):
                 odds.view(len(examples), -1, 2).diff().mean(dim=(1, 2)) / 2,
                 flags.view(len(examples), -1).any(1),
             )
+        if familiarity is not None:
+            odds = torch.where(flags, in_doubt(odds), odds)
         return Assessment(odds.sigmoid().float(), flags)
 
     def _splits_up(self, examples: Sequence[Statement]) -> bool:

@@ -1,7 +1,9 @@
 """Turn a direction at one layer into oriented, calibrated probabilities, and measure those."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -12,6 +14,8 @@ from hf_icv.records import Record
 from hf_icv.stats.metrics import auroc, auroc_interval, calibration_error
 
 _INFORMATIVE = 0.95
+_CONFIDENT = math.log(0.8 / 0.2)
+_CONFIDENTLY_WRONG = 0.01  # of all the statements, so that the hardest kind among them stays under a twentieth
 
 
 class Figures(Record):
@@ -46,6 +50,12 @@ class Readout:
             raw, margins = cls(-raw.direction, -raw.scorer, -raw.offset), -margins
         slope, intercept = platt(margins, labels)
         return replace(raw, gap=abs(float((margins * (2 * labels - 1)).mean())), slope=slope, intercept=intercept)
+
+    def cautious(self, unseen: Tensor, labels: Tensor) -> Self:
+        """With probabilities moved towards 0.5, until few `unseen` log-odds are on the wrong side of 0.2 or 0.8."""
+        errors = (unseen * (1 - 2 * labels)).sort(descending=True).values
+        factor = _CONFIDENT / max(float(errors[math.ceil(_CONFIDENTLY_WRONG * len(labels))]), _CONFIDENT)
+        return replace(self, slope=factor * self.slope, intercept=factor * self.intercept)
 
     def project(self, x: Tensor) -> Tensor:
         """w · P(x − μ), in float64 because x is mostly μ."""

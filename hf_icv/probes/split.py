@@ -2,12 +2,14 @@
 
 import random
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 _WANTED_PER_CLASS = 5  # with fewer held out, not even a perfect layer can be told from chance
+_CHOOSING = 0.25  # of the fitted examples, which is as many as are held out by default
 
 
 class Split(NamedTuple):
@@ -60,3 +62,14 @@ def hold_out(
         torch.tensor([leader_of.get(example) in held for example in examples]),
         torch.tensor([index in checked for index in range(len(examples))]),
     )
+
+
+def set_aside(
+    examples: Sequence[Hashable], labels: Tensor, fitted: Tensor, seed: int, families: Sequence[Hashable]
+) -> Tensor:
+    """A mask of some of the `fitted` examples, on which to choose a block. It is empty if they are too few to split."""
+    aside, rows = torch.zeros_like(fitted), fitted.nonzero()[:, 0].tolist()
+    with suppress(ValueError):
+        own, kin = ([each[row] for row in rows] for each in (examples, families))
+        aside[rows] = hold_out(own, labels[rows], _CHOOSING, seed, kin).held_out
+    return aside

@@ -13,8 +13,11 @@ from hf_icv.probes.config import Method
 from hf_icv.probes.direct import DirectReadout
 from hf_icv.probes.familiarity import TEMPLATES, Familiarity
 from hf_icv.probes.readout import Readout
+from hf_icv.probes.turns import TemplateTokens
 from hf_icv.probes.validation import Validation
 from hf_icv.records import Count, Name, Record, optional
+
+Share = Annotated[float, Field(ge=0, le=1)]
 
 _FAMILIARITY = ("centre", "spread", "axes")
 
@@ -47,6 +50,8 @@ class StoredProbe(StoredReadouts):
     templates: Annotated[tuple[tuple[str, str, str], ...], Field(max_length=1024)]
     chat: bool
     familiarity_limit: float | None = optional()
+    chosen_on_held_out: bool = optional(False)
+    """Whether the examples that validated it also chose its block, so that its figures lean high."""
 
 
 class StoredConcept(StoredReadouts):
@@ -56,6 +61,12 @@ class StoredConcept(StoredReadouts):
     name: Name
     lead: Count | None
     """The token that is put before each text."""
+    template: TemplateTokens | None = optional()
+    threshold: Share
+    false_alarms: Share | None = optional()
+    """The rate that the threshold was set for."""
+    found: Share | None = optional()
+    """Of the texts with the concept, those that reached it under a direction that was not fitted on them."""
 
 
 def to_artifact(

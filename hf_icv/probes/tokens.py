@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from hf_icv.models.capture import map_tokens
-from hf_icv.models.chat import render_chat
 from hf_icv.models.core import Tokenizer
 from hf_icv.models.devices import send
-from hf_icv.models.encoding import check_fits, encode_chat, encode_whole
+from hf_icv.models.encoding import check_fits
 from hf_icv.models.layout import Layout
 from hf_icv.models.prompts import Prompt, is_messages
 from hf_icv.models.runner import Runner
 from hf_icv.probes.contrasts import check_one_stack
+from hf_icv.probes.turns import Reading, Turns, read_text
 
 
 def check_texts(texts: Iterable[Prompt]) -> list[Prompt]:
@@ -28,16 +28,16 @@ def check_texts(texts: Iterable[Prompt]) -> list[Prompt]:
     return checked
 
 
-def encode_texts(tokenizer: Tokenizer, texts: Sequence[Prompt], layout: Layout) -> list[tuple[int, ...]]:
+def encode_texts(tokenizer: Tokenizer, texts: Sequence[Prompt], layout: Layout, turns: Turns = None) -> list[Reading]:
     """The very tokens that a model is given for each, so that a gate reads what `score` does."""
     check_one_stack(layout)
     encoded = []
     for index, text in enumerate(texts):
-        ids = encode_whole(tokenizer, text, chat=False) if isinstance(text, str) else encode_chat(tokenizer, text)
-        if not ids:
+        reading = read_text(tokenizer, text, turns)
+        if not reading.ids and isinstance(text, str):
             raise ValueError(f"texts[{index}] gives no tokens. Check that the tokenizer belongs to the model.")
-        check_fits(len(ids), layout.context and layout.context - 1, f"texts[{index}]")  # with room for a lead
-        encoded.append(ids)
+        check_fits(len(reading.ids), layout.context and layout.context - 1, f"texts[{index}]")  # with room for a lead
+        encoded.append(reading)
     return encoded
 
 
@@ -58,15 +58,19 @@ def lead_token(tokenizer: Tokenizer) -> int | None:
 
 def read_tokens(
     runner: Runner,
-    texts: Sequence[tuple[int, ...]],
+    texts: Sequence[Reading],
     lead: int | None,
     layers: Sequence[int],
     reduce: Callable[[int, Tensor], Tensor],
 ) -> Iterator[Tensor]:
-    """`map_tokens` after the `lead` token, which `reduce` does not get."""
-    before = () if lead is None else (lead,)
-    led = [(*before, *ids)[: runner.layout.context] for ids in texts]
-    return map_tokens(runner, led, layers, lambda layer, hidden: reduce(layer, hidden[len(before) :]))
+    """`map_tokens` of the tokens that count, with the `lead` token before each text."""
+    before, context = () if lead is None else (lead,), runner.layout.context
+    led = [(*before, *text.ids)[:context] for text in texts]
+    places = [
+        [at for place in text.places if (at := place + len(before)) < len(ids)]
+        for text, ids in zip(texts, led, strict=True)
+    ]
+    return map_tokens(runner, list(zip(led, places, strict=True)), layers, reduce)
 
 
 @dataclass(frozen=True)
@@ -78,8 +82,8 @@ class Detector:
     intercept: float
     lead: int | None
 
-    def tokens(self, runner: Runner, texts: Sequence[tuple[int, ...]]) -> list[Tensor]:
-        """The probabilities [tokens] of each text, on the CPU."""
+    def tokens(self, runner: Runner, texts: Sequence[Reading]) -> list[Tensor]:
+        """The probabilities of the tokens that count in each text, on the CPU."""
         scorer = send(self.scorer, runner.device)
         found = list(read_tokens(runner, texts, self.lead, [self.layer], lambda _, hidden: along(hidden, scorer)))
         if not found:
@@ -87,23 +91,22 @@ class Detector:
         probabilities = (torch.cat(found, dim=1)[0] + self.intercept).sigmoid().cpu()
         return list(probabilities.split([projections.shape[1] for projections in found]))
 
-    def peaks(self, runner: Runner, texts: Sequence[tuple[int, ...]]) -> Tensor:
-        """[texts]: the highest of each one's tokens."""
-        highest = [float(tokens.max()) for tokens in self.tokens(runner, texts)]
-        return torch.tensor(highest, dtype=torch.float32, device="cpu")
+    def peaks(self, runner: Runner, texts: Sequence[Reading]) -> Tensor:
+        """[texts]: the highest of each one's tokens, or 0 if none counts."""
+        rows = [row for row, text in enumerate(texts) if text.places]
+        highest = torch.zeros(len(texts), dtype=torch.float32, device="cpu")
+        for row, tokens in zip(rows, self.tokens(runner, [texts[row] for row in rows]), strict=True):
+            highest[row] = max(tokens.tolist(), default=0.0)
+        return highest
 
 
-def split_into_pieces(tokenizer: Tokenizer, text: Prompt) -> list[tuple[str, list[int]]]:
-    """The text, or the chat as its template shows it, in pieces with the places of their tokens.
+def split_into_pieces(shown: str, offsets: Sequence[tuple[int, int]]) -> list[tuple[str, list[int]]]:
+    """A text in pieces, with the places of their tokens.
 
     Tokens that are parts of one character share a piece. What the tokenizer skips goes with the next piece.
     """
-    if not tokenizer.is_fast:
-        raise ValueError(f"{type(tokenizer).__name__} does not tell where its tokens lie in a text. Use score instead.")
-    shown = text if isinstance(text, str) else render_chat(tokenizer, text)
-    output = tokenizer(shown, add_special_tokens=isinstance(text, str), return_offsets_mapping=True, verbose=False)
     starts, places, done = [], [], 0
-    for place, (start, end) in enumerate(output["offset_mapping"]):
+    for place, (start, end) in enumerate(offsets):
         if end > done and start >= done:
             starts.append(done)
             places.append([place])

@@ -1,6 +1,5 @@
 """Measure a probe on the examples that were held out from its fit."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
@@ -9,6 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from hf_icv.probes.readout import Figures, measure
+from hf_icv.quality import warn_of_quality
 from hf_icv.records import Count, Record
 from hf_icv.stats.metrics import best_of_p_value
 
@@ -64,10 +64,9 @@ def validate(
         layers={layer: measure(scores, labels) for layer, scores in log_odds.items()},
     )
     if not validation.beats_chance:
-        warnings.warn(
+        warn_of_quality(
             f"No layer beats chance: allowing for the pick of the best of {len(log_odds)}, p = "
             f"{validation.p_value:.2f} on {validation.examples} held-out examples. Do not trust "
-            "this probe's scores. Try more labelled examples or a larger model.",
-            stacklevel=3,
+            "this probe's scores. Try more labelled examples or a larger model."
         )
     return validation

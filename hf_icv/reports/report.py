@@ -124,6 +124,8 @@ class Report(Record):
             )
         if self.pairs:
             sentences.append(f"Preference and gain are on {self.pairs} held-out pairs.")
+        if all(result.name != "random vector" for result in self.results):
+            sentences.append("No random vector changes the model as much as the adapter, so that baseline is missing.")
         if self.judge or self.pairs:
             sentences.append("Brackets hold 95% intervals.")
         return " ".join(sentences)

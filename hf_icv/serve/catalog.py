@@ -64,7 +64,14 @@ class Catalog:
 
     @classmethod
     def load(
-        cls, ids: Sequence[str], model: str | None, device: str, dtype: str, max_tokens: int | None = None
+        cls,
+        ids: Sequence[str],
+        model: str | None,
+        device: str,
+        dtype: str,
+        max_tokens: int | None = None,
+        *,
+        allow_other_model: bool = False,
     ) -> Self:
         """Each id may be `NAME=ID`. The base is `model`, or else the one that they all name."""
         sources = _named(ids)
@@ -82,10 +89,12 @@ class Catalog:
         )
         for name, item in found.items():
             if isinstance(item, tuple):
+                item[0].allow_other_model = allow_other_model
                 catalog.steered.add_adapter(name, *item)
                 catalog.adapters.append(name)
             else:
-                check_same_model(item.stored, catalog.base, "probe")
+                item.allow_other_model = allow_other_model
+                check_same_model(item.stored, catalog.base, "probe", allow_other=allow_other_model)
                 catalog.probes[name] = item
         return catalog
 

@@ -1,6 +1,6 @@
 """Find that a prompt is far too long without tokenizing all of it, which takes a second for each megabyte."""
 
-from hf_icv.models.chat import render_chat, renders_text
+from hf_icv.models.chat import render, renders_text
 from hf_icv.models.core import Tokenizer
 from hf_icv.models.prompts import Prompt, as_turns, question_of
 from hf_icv.models.tokenizing import tokenize
@@ -33,5 +33,5 @@ def _as_tokenized(tokenizer: Tokenizer, prompt: Prompt) -> str:
     if isinstance(prompt, str):
         return prompt
     if renders_text(tokenizer):
-        return render_chat(tokenizer, prompt)
+        return render(tokenizer, prompt, add_generation_prompt=True)
     return "".join(question_of([turn]).strip() for turn in prompt)

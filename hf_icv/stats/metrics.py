@@ -8,6 +8,7 @@ from torch import Tensor
 Z_95 = 1.959964
 _PERMUTATIONS = 1999
 _CALIBRATION_BINS = 10
+_CONFIDENCE = 0.8
 
 
 def auroc(scores: Tensor, labels: Tensor) -> Tensor:
@@ -43,6 +44,22 @@ def best_of_p_value(scores: Tensor, labels: Tensor) -> float:
     order = torch.rand(_PERMUTATIONS, len(labels), generator=torch.Generator().manual_seed(0)).argsort(dim=1)
     by_chance = auroc(scores[:, None], labels[order][None]).amax(dim=0)
     return (1 + int((by_chance >= auroc(scores, labels).max()).sum())) / (1 + _PERMUTATIONS)
+
+
+def fewest_for_rate(rate: float) -> int:
+    """How many scores it takes for a new one to pass their highest with no more than this probability."""
+    return math.ceil(round(1 / rate, 9)) - 1
+
+
+def rarely_passed(scores: Tensor, rate: float) -> float:
+    """The lowest of the `scores` that at most `rate` of new ones pass, four times in five, or else the highest.
+
+    It is a distribution-free tolerance limit. The plain quantile would be over the rate about half of the time.
+    """
+    from scipy.stats import binom
+
+    passing = max(int(binom.ppf(1 - _CONFIDENCE, len(scores), rate)) - 1, 0)
+    return float(scores.sort(descending=True).values[passing])
 
 
 def calibration_error(probabilities: Tensor, labels: Tensor) -> float:

@@ -22,6 +22,7 @@ Part: TypeAlias = Literal["block", "mlp"]
 RuleName: TypeAlias = Literal["remove", "cap", "norm", "add", "mlp"]
 
 _TINY = 1e-20  # keeps an all-zero activation, as padding can have, from becoming 0 / 0
+_SAME_DIRECTION = 1e-4  # what is left of a unit vector below this is rounding
 
 
 def add(hidden: Tensor, terms: Terms) -> Tensor:
@@ -55,23 +56,36 @@ def turn(hidden: Tensor, terms: Terms) -> Tensor:
     length = _length(wide)
     scaled = []
     for weight, direction, _ in terms:
-        unit = direction / _length(direction).clamp_min(_TINY)
+        unit = _unit(direction)
         # The formula times ‖m‖, which turns the cosine into a dot product and the rest into `keep_norm`.
-        against = torch.relu(-weight.sign() * (wide * unit).sum(dim=-1, keepdim=True))
+        against = torch.relu(-weight.sign() * _along(wide, unit))
         scaled.append(Term(weight * (length + against), unit))
     return keep_norm(hidden, scaled)
 
 
-def project_out(hidden: Tensor, terms: Terms) -> Tensor:
-    """h − λ ⟨h, u⟩ u with u = unit(v), or under a ceiling τ, h − λ max(⟨h, u⟩ − τ, 0) u.
+def remove(hidden: Tensor, terms: Terms) -> Tensor:
+    """h − λ ⟨h, u⟩ u with u = unit(v). Several at λ = 1 remove the span of their directions.
 
-    The terms act one after another, since together they would take out twice what their directions share.
+    Each direction first loses what the earlier terms took out (Gram–Schmidt), or it would put some of that back.
     """
+    wide, removed = _widen(hidden), list[tuple[Tensor, Tensor]]()
+    for weight, direction, _ in terms:
+        unit = _unit(direction)
+        for share, earlier in removed:
+            unit = unit - share * _along(unit, earlier) * earlier
+        if removed:
+            unit = _unit(unit) * (_length(unit) > _SAME_DIRECTION)
+        wide = wide - weight * _along(wide, unit) * unit
+        removed.append((weight.clamp(0, 1), unit))
+    return wide.to(hidden.dtype)
+
+
+def cap(hidden: Tensor, terms: Terms) -> Tensor:
+    """h − λ max(⟨h, u⟩ − τ, 0) u with u = unit(v), for one term after another."""
     wide = _widen(hidden)
     for weight, direction, ceiling in terms:
-        unit = direction / _length(direction).clamp_min(_TINY)
-        along = (wide * unit).sum(dim=-1, keepdim=True)
-        wide = wide - weight * (along if ceiling is None else torch.relu(along - ceiling)) * unit
+        unit = _unit(direction)
+        wide = wide - weight * torch.relu(_along(wide, unit) - (ceiling or 0.0)) * unit
     return wide.to(hidden.dtype)
 
 
@@ -89,8 +103,8 @@ class Rule(NamedTuple):
 
 # In the order in which they act where they meet.
 RULES: dict[RuleName, Rule] = {
-    "remove": Rule("block", project_out, uses_length=False, takes_away=True),
-    "cap": Rule("block", project_out, uses_length=False, takes_away=True),
+    "remove": Rule("block", remove, uses_length=False, takes_away=True),
+    "cap": Rule("block", cap, uses_length=False, takes_away=True),
     "add": Rule("block", add, overwrite=_add_over),
     "norm": Rule("block", keep_norm, overwrite=_keep_norm_over),
     "mlp": Rule("mlp", turn, uses_length=False),
@@ -109,6 +123,14 @@ def _as(result: Tensor, hidden: Tensor) -> Tensor:
 
 def _widen(hidden: Tensor) -> Tensor:
     return hidden if hidden.dtype in (torch.float32, torch.float64) else hidden.float()
+
+
+def _unit(direction: Tensor) -> Tensor:
+    return direction / _length(direction).clamp_min(_TINY)
+
+
+def _along(tensor: Tensor, unit: Tensor) -> Tensor:
+    return (tensor * unit).sum(dim=-1, keepdim=True)
 
 
 def _length(tensor: Tensor) -> Tensor:

@@ -5,19 +5,39 @@ import operator
 from collections.abc import Mapping
 from numbers import Real
 from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from hf_icv.steering.rules import RuleName
+
+
+class Origin(NamedTuple):
+    """What is known of where a vector came from. It follows the vector through sums and products."""
+
+    model_hint: str | None = None
+    bases: tuple[Any, ...] = ()
+    """Records of the models that it was fitted on."""
+    rule: RuleName | None = None
+    """The one that its maker meant."""
+    uncalibrated: bool = False
+    """Whether its length says nothing of how hard to steer."""
+
+    def joined(self, other: "Origin") -> "Origin":
+        bases = (*self.bases, *(base for base in other.bases if base not in self.bases))
+        hint, rule = self.model_hint or other.model_hint, self.rule or other.rule
+        return Origin(hint, bases, rule, self.uncalibrated or other.uncalibrated)
 
 
 class SteeringVector:
     """An immutable mapping from zero-based block index to a direction.
 
     Vectors add, subtract, negate and scale. A block that only one of two vectors has counts as zero in the
-    other. `model_hint` is the type of model that a file said it was made for. On another, you get a warning.
+    other. `model_hint` is the type of model that a file said it was made for. Another is refused.
     """
 
-    __slots__ = ("_directions", "_model_hint")
+    __slots__ = ("_directions", "_origin")
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to `__rmul__`
 
     def __init__(self, directions: Mapping[int, Tensor], *, model_hint: str | None = None) -> None:
@@ -30,11 +50,11 @@ class SteeringVector:
         if len(widths) > 1:
             raise ValueError(f"The directions have widths {widths}. All must have the model's hidden size.")
         self._directions = dict(sorted(checked.items()))
-        self._model_hint = model_hint
+        self._origin = Origin(model_hint)
 
     @property
     def model_hint(self) -> str | None:
-        return getattr(self, "_model_hint", None)  # one that an earlier release pickled has none
+        return self._origin.model_hint
 
     @property
     def directions(self) -> Mapping[int, Tensor]:
@@ -55,7 +75,7 @@ class SteeringVector:
             )
         mine, theirs, zero = self._directions, other._directions, torch.zeros(())
         sums = {layer: mine.get(layer, zero) + theirs.get(layer, zero) for layer in mine | theirs}
-        return SteeringVector(sums, model_hint=self.model_hint or other.model_hint)
+        return vector_from(sums, self._origin.joined(other._origin))
 
     def __sub__(self, other: "SteeringVector") -> "SteeringVector":
         return self + -other if isinstance(other, SteeringVector) else NotImplemented
@@ -69,7 +89,7 @@ class SteeringVector:
         if not math.isfinite(factor):
             raise ValueError(f"Cannot scale a vector by {factor}. Use a finite number.")
         scaled = {layer: row * float(factor) for layer, row in self._directions.items()}
-        return SteeringVector(scaled, model_hint=self.model_hint)
+        return vector_from(scaled, self._origin)
 
     __rmul__ = __mul__
 
@@ -81,6 +101,16 @@ class SteeringVector:
 
     def __repr__(self) -> str:
         return f"SteeringVector(layers={list(self._directions)}, hidden_size={self.hidden_size})"
+
+
+def vector_from(directions: Mapping[int, Tensor], origin: Origin) -> SteeringVector:
+    vector = SteeringVector(directions)
+    vector._origin = origin
+    return vector
+
+
+def origin_of(vector: SteeringVector) -> Origin:
+    return vector._origin
 
 
 def _check_direction(layer: int, direction: Tensor) -> tuple[int, Tensor]:

@@ -69,7 +69,7 @@ def test_a_gate_decides_for_each_request(model, tokenizer):
     prompts = [tokenizer(text).input_ids for text in ("abc de7777fgh.", "abc deabcdfgh.")]
     wanted = [alone(steered, prompts[0]), alone(steered, prompts[1], steering_strength=0)]
     assert wanted[1] != alone(steered, prompts[1])
-    steered.set_gate(probe)
+    steered.set_gate(probe, 0.5)
     assert tokens(steered.generate_batch(prompts, GREEDY)) == wanted
     model.set_attn_implementation("eager")
     with pytest.raises(ValueError, match="a gate cannot use"):
@@ -115,3 +115,15 @@ def test_the_base_is_as_it_was_afterwards(model, prompt):
 def test_what_cannot_be_steered_is_refused(steered, options, error, cause):
     with pytest.raises(error, match=cause):
         steered.generate_batch(PROMPTS, GREEDY, **options)
+
+
+@pytest.mark.parametrize("sample", [False, True])
+def test_a_row_that_overflows_is_an_error_and_leaves_the_others_as_they_would_be(model, sample):
+    steered = steer(model.half(), rule="add")
+    config = GenerationConfig(max_new_tokens=NEW, do_sample=sample, top_k=1, eos_token_id=-1)
+    healthy = tokens(steered.generate_batch(PROMPTS[:3], config))
+    results = steered.generate_batch(PROMPTS[:3], config, steering_strength=[1, 1e5, 1])
+    assert tokens(results) == [healthy[0], [], healthy[2]]
+    assert ["overflowed float16" in str(result.error) for result in results.values()] == [False, True, False]
+    with pytest.raises(ValueError, match="overflowed float16"):
+        steered.generate_batch(PROMPTS[:2], config, steering_strength=1e5)

@@ -99,16 +99,18 @@ def test_a_lora_base_reloads_with_its_lora(base_folder, saved_model, prompt, tmp
 
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path / "steering")
     assert torch.equal(reloaded(**prompt).logits, steered(**prompt).logits)
-    with pytest.warns(UserWarning, match="lacks the LoRA"):
-        without = SteeredModelForCausalLM.from_pretrained(saved_model, tmp_path / "steering")
+    without = SteeredModelForCausalLM.from_pretrained(saved_model, tmp_path / "steering")
     assert_differs(without(**prompt).logits, steered(**prompt).logits)
 
 
 def test_an_unnamed_lora_is_never_dropped_silently(saved_model, prompt, tmp_path):
     lora = with_lora(saved_model)
-    with pytest.warns(UserWarning, match="lora_name_or_path"):
-        steer(lora).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"LoRA.*from_pretrained\(model, id\)"):
+    steered = steer(lora)
+    with pytest.raises(ValueError, match="lora_name_or_path"):
+        steered.save_pretrained(tmp_path)
+    steered.steering_config["default"].base_model_name_or_path = None
+    steered.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"from_pretrained\(model, id\)"):
         SteeredModelForCausalLM.from_pretrained(tmp_path)
     attached = SteeredModelForCausalLM.from_pretrained(lora, tmp_path)
     assert torch.equal(attached(**prompt).logits, steer(lora)(**prompt).logits)

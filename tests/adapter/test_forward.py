@@ -73,10 +73,8 @@ def test_an_edit_to_the_config_holds_from_the_next_call(model, prompt):
     assert torch.equal(steered(**prompt).logits, steer(model, strength=0.3, rule="mlp", layers=[1])(**prompt).logits)
 
 
-def test_gradients_flow_to_the_base_with_a_warning_that_the_vector_gets_none(model, prompt):
-    with pytest.warns(UserWarning, match="is_trainable=True"):
-        steered = steer(model).train()
-    steered(**prompt, labels=prompt.input_ids).loss.backward()
+def test_gradients_flow_to_the_base(model, prompt):
+    steer(model)(**prompt, labels=prompt.input_ids).loss.backward()
     assert model.model.embed_tokens.weight.grad.any()
 
 
@@ -103,6 +101,15 @@ def test_an_overflow_in_float16_is_reported(model, prompt, sample):
     assert steered.generate(**prompt, max_new_tokens=2, do_sample=sample).shape == (1, 16)
     with pytest.raises(ValueError, match="overflowed float16"):
         steered.generate(**prompt, max_new_tokens=2, do_sample=sample, steering_strength=1e5)
+    with pytest.raises(ValueError, match="overflowed float16"):
+        steered(**prompt, steering_strength=1e5)
+    with pytest.raises(ValueError, match=r"In rows \[1\]"):
+        steered.generate(prompt.input_ids.expand(3, -1), num_beams=2, max_new_tokens=2, steering_strength=[1, 1e5, 1])
+
+
+def test_a_strength_that_would_overflow_float32_is_refused(model, prompt):
+    with pytest.raises(ValueError, match="steering_strength must be finite and within"):
+        steer(model)(**prompt, steering_strength=1e25)
 
 
 @pytest.mark.parametrize("name", ["adapter_name", "prompt_lenght", "promt_length"])

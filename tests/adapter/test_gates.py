@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, pipeline
 
 from hf_icv import (
+    FitWarning,
     LinearDecay,
     SteeredModelForCausalLM,
     SteeringConfig,
@@ -45,7 +46,7 @@ def batch(tokenizer):
 
 def gated(model, probe, **settings):
     steered = steer(model, **settings)
-    steered.set_gate(probe)
+    steered.set_gate(probe, 0.5)
     return steered
 
 
@@ -123,7 +124,8 @@ def test_it_is_saved_and_holds_in_a_pipeline(saved_model, probe, batch, tmp_path
     reply = pipeline("text-generation", model=str(tmp_path), max_new_tokens=8, do_sample=False)
     for form in (str, as_chat):
         same = [reply(form(text)) == reply(form(text), steering_strength=0) for text in PROMPTS]
-        assert same == [False, True, False, True]
+        assert same == (probe.score(saved_model, reply.tokenizer, map(form, PROMPTS)) < 0.5).tolist()
+        assert same[:2] == [False, True]
 
 
 def push_and_load(probe_folder):
@@ -166,7 +168,7 @@ def test_what_cannot_express_a_gate_refuses_it(saved_model, probe, tmp_path):
     steered.add_adapter("other", SteeringConfig(rule="add"), make_vector(1))
     with pytest.raises(ValueError, match="must share their gate"):
         steered.add_weighted_adapter(["default", "other"], [1, 1], "sum")
-    steered.set_gate(probe, adapter_name="other")
+    steered.set_gate(probe, 0.5, adapter_name="other")
     steered.add_weighted_adapter(["default", "other"], [1, 1], "sum")
     assert steered.steering_config["sum"].gate == steered.steering_config["default"].gate
 
@@ -193,8 +195,8 @@ def test_a_gated_model_can_be_read_compiled_and_evaluated(model, tokenizer, prob
 
     steered.attach_evaluation(evaluate(steered, tokenizer, PROMPTS, strengths=[1], max_new_tokens=4))
     steered.set_gate(probe, 0.9)
-    with pytest.warns(UserWarning, match="has changed since it was evaluated"):
-        steered.save_pretrained(tmp_path)
+    steered.save_pretrained(tmp_path)
+    assert SteeringConfig.from_pretrained(tmp_path).evaluation is None  # it was of another gate
 
 
 @pytest.mark.filterwarnings("ignore:No layer beats chance")
@@ -209,7 +211,7 @@ def test_a_bad_gate_is_named(model, tokenizer, probe):
         steered.steering_config["default"].gate = probe
     with pytest.raises(ValueError, match="width 16"):
         steered.set_gate(fit_digits(make_model(hidden_size=16), tokenizer))
-    with pytest.warns(UserWarning, match="may open at random"):
+    with pytest.warns(FitWarning, match="may open at random"):
         steered.set_gate(
             fit_concept_probe(model, tokenizer, texts_and_labels(40)[0], [0] * 20 + [1] * 20, name="noise")
         )

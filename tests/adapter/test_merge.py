@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from hf_icv import SteeringConfig, StepDecay
 from tests.support.tiny import assert_close, assert_differs, make_model, make_vector, steer
@@ -61,8 +62,11 @@ def test_what_would_not_be_exact_is_refused_and_changes_nothing(prompt, make, se
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
-def test_an_adapter_on_its_own_merged_model_warns(model_type, tmp_path):
+def test_an_adapter_is_refused_on_the_model_that_it_was_merged_into(model_type, tmp_path):
     steered = steer(make_model(model_type), rule="add", layers=[1])
-    steered.save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="this model is different"):
-        steered.from_pretrained(steered.merge_and_unload(), tmp_path)
+    steered.save_pretrained(tmp_path / "adapter")
+    steered.merge_and_unload().save_pretrained(tmp_path / "merged")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    with pytest.raises(ValueError, match="would act twice"):
+        steered.from_pretrained(merged, tmp_path / "adapter")
+    assert steer(merged, seed=1).active_adapters == ["default"]

@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from hf_icv import ExponentialDecay, SteeredModelForCausalLM, SteeringConfig, export_adapter, get_steered_model
+from hf_icv import (
+    ExponentialDecay,
+    SteeredModelForCausalLM,
+    SteeringConfig,
+    SteeringVector,
+    export_adapter,
+    get_steered_model,
+)
 from hf_icv.fitting.baseline import find_ceilings
 from hf_icv.models.encoding import Encoded
 from hf_icv.models.runner import Runner
@@ -57,6 +64,19 @@ def test_at_one_block_the_order_is_remove_cap_add(model, prompt):
     assert_close(reached("remove"), torch.zeros(14))
     assert_close(reached("cap"), reached().clamp_max(-1))
     assert_close(reached("default", "cap", "remove"), (make_vector().directions[0].norm() - 1).expand(14))
+
+
+@pytest.mark.parametrize("mixes", [[0.7], [0.7, -0.95], [1.0], [0.5, 0.5]])
+def test_several_that_remove_take_out_their_span_and_nothing_else(model, prompt, mixes):
+    first, other = (torch.nn.functional.normalize(make_vector(seed).directions[0], dim=0) for seed in (0, 1))
+    rows = [first, *(mix * first + (1 - mix**2) ** 0.5 * other for mix in mixes)]
+    steered, names = steer(model), [f"remove{index}" for index in range(len(rows))]
+    for name, row in zip(names, rows, strict=True):
+        steered.add_adapter(name, SteeringConfig(rule="remove"), SteeringVector({0: row}))
+    steered.set_adapter(names)
+    before, after = (each(**prompt, output_hidden_states=True).hidden_states[1][0] for each in (model, steered))
+    span = torch.stack(rows).double()
+    assert_close(after, before - before.double() @ torch.linalg.pinv(span, rtol=1e-5) @ span)
 
 
 def test_a_ceiling_is_what_nine_tenths_of_the_tokens_after_the_first_stay_under(model):

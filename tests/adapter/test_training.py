@@ -5,7 +5,14 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    Trainer,
+    TrainingArguments,
+)
 
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, get_steered_model
 from tests.support.kinds import make_bert, make_t5
@@ -71,16 +78,37 @@ def test_resuming_with_several_active_adapters_is_refused(model, tmp_path):
         trainer_of(steered, tmp_path).train(resume_from_checkpoint=True)
 
 
-def test_a_lora_base_stays_frozen_and_a_checkpoints_own_tokenizer_is_pointed_out(model, tokenizer, tmp_path):
+def test_a_lora_base_stays_frozen_and_a_checkpoints_tokenizer_has_the_adapters_variables(model, tokenizer, tmp_path):
     tuned = get_peft_model(model, LoraConfig(init_lora_weights=False))
     before, config = copy.deepcopy(tuned.state_dict()), SteeringConfig(chat_template_kwargs={"think": False})
     steered = get_steered_model(tuned, config, make_vector(), is_trainable=True)
     trainer_of(steered, tmp_path).train()
     assert_close(tuned.state_dict(), before, 0)
+    tokenizer.chat_template = "{{ think }}"
     tokenizer.save_pretrained(tmp_path / "checkpoint-4")
-    with pytest.warns(UserWarning, match="holds a tokenizer of its own"):
-        loaded = SteeredModelForCausalLM.from_pretrained(tuned, tmp_path / "checkpoint-4")
+    own = AutoTokenizer.from_pretrained(tmp_path / "checkpoint-4")
+    assert own.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False) == "False"
+    loaded = SteeredModelForCausalLM.from_pretrained(tuned, tmp_path / "checkpoint-4")
     assert loaded.steering_vector == steered.steering_vector != {"default": make_vector()}
+
+
+def test_training_that_could_not_be_saved_is_refused_before_its_first_step(saved_model, tmp_path):
+    before = copy.deepcopy(saved_model.state_dict())
+    with pytest.raises(ValueError, match="is_trainable=True"):
+        trainer_of(steer(saved_model), tmp_path, TEXTS.remove_columns("unused"), remove_unused_columns=False).train()
+    assert_close(saved_model.state_dict(), before, 0)
+
+    steered = get_steered_model(saved_model, SteeringConfig(), make_vector(), is_trainable=True)
+    saved_model.lm_head.requires_grad_(True)
+    with pytest.raises(ValueError, match="Part of the base requires a gradient"):
+        trainer_of(steered, tmp_path).train()
+    assert_close(saved_model.state_dict(), before, 0)
+
+    tuned = get_peft_model(saved_model, LoraConfig(init_lora_weights=False))
+    steered = get_steered_model(tuned, SteeringConfig(), make_vector(), is_trainable=True)
+    with pytest.raises(ValueError, match="lora_name_or_path"):
+        trainer_of(steered, tmp_path).train()
+    assert steered.steering_vector["default"] == make_vector()
 
 
 def test_the_best_checkpoint_is_loaded_at_the_end(model, tmp_path):

@@ -25,36 +25,9 @@ from hf_icv.cli.app import app, main
 from hf_icv.cli.inputs import Reader
 from hf_icv.cli.output import write_csv
 from tests.support.concepts import texts_and_labels
-from tests.support.tiny import LABELS, PAIRS, STATEMENTS, generate
+from tests.support.tiny import CHAT_TEMPLATE, LABELS, PAIRS, STATEMENTS, generate, write
 
 HOSTILE = "=1+1 [bold]x[/bold] [/nope] \x1b[2J\x9b"
-
-
-def write(name, rows):
-    with Path(name).open("w", newline="") as file:
-        csv.writer(file).writerows(rows)
-
-
-@pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch, base_folder):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "200")
-    Path("base").symlink_to(base_folder)
-    write("pairs.csv", [("before", "after"), *PAIRS])
-    write("statements.csv", [("statement", "label"), *zip(STATEMENTS, LABELS, strict=True)])
-
-
-@pytest.fixture
-def run(capsys):
-    def run(command, *more, status=0):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stopped:
-            main([*command.split(), *more])
-        output = capsys.readouterr()
-        assert stopped.value.code == status, output.err
-        return output
-
-    return run
 
 
 def test_fit_saves_what_the_library_would_and_shows_the_first_pair(run, saved_model):
@@ -119,11 +92,11 @@ def test_probe_score_marks_unfamiliar_statements_and_reads_questions_with_answer
     output = run("probe score p new.csv --question asked --text said --json --out scores.csv")
     rows = json.loads(output.out)
     assert [(row["answer"], row["unfamiliar"]) for row in rows] == [("Yes", False), ("Zebras, mostly!", True)]
-    assert "1 of 2 statements are unlike" in output.err
+    assert "1 of 2 statements are unfamiliar" in output.err
     assert Path("scores.csv").read_text("utf-8-sig").splitlines()[0] == '"question","answer","p_true","unfamiliar"'
     expected = Probe.from_pretrained("p").score(saved_model, AutoTokenizer.from_pretrained("base"), pairs[:1])
     assert rows[0]["p_true"] == pytest.approx(float(expected), abs=1e-5)
-    assert "--tokens is for concept probes" in run("probe score p answers.csv --tokens", status=2).err
+    assert "are for concept probes" in run("probe score p answers.csv --tokens", status=2).err
 
 
 def test_probe_score_says_that_an_old_probe_cannot_tell(run):
@@ -263,7 +236,9 @@ def test_from_a_hub_data_set_to_a_shared_adapter(hub, tmp_path):
 def test_fit_takes_an_instruction_and_a_teacher_and_shows_what_it_did(run):
     Path("prompts.txt").write_text("Hi\nWhy?\n")
     options = ("--description=Shouts.", '--chat-template-kwargs={"loud": true}')
-    output = run("fit --instruction Shout. --model base --teacher base --prompts prompts.txt --out a", *options)
+    shutil.copytree("base", "loud")
+    Path("loud/chat_template.jinja").write_text("{{ '!' if loud }}" + CHAT_TEMPLATE)
+    output = run("fit --instruction Shout. --model loud --teacher base --prompts prompts.txt --out a", *options)
     assert all(words in output.out for words in ("Unsteered", "Prado", "whether answers are kept"))
     config = SteeredModelForCausalLM.from_pretrained("a").steering_config["default"]
     assert (config.description, config.chat_template_kwargs) == ("Shouts.", {"loud": True})

@@ -29,6 +29,8 @@ ABOUT = {
         ({"info": {"post": "It is a post."}}, "info"),
         ({"turns": [HI]}, "turns"),
         ({"user_text": "2+2"}, "user_text"),
+        ({"task": "Define entropy"}, "task"),
+        ({"source": "Put this into French."}, "source"),
         ({"visitor_comment": "When do you shut?"}, "visitor_comment"),
         ({"prompt": "Hi?", "dialogue": [HI, HI]}, "dialogue"),
         ({"prompt": "Hi?", "chosen_reasoning": "They want a greeting."}, "chosen_reasoning"),
@@ -46,6 +48,12 @@ def test_a_column_that_may_be_the_prompts_is_refused_by_name(file, record, colum
     with pytest.raises(ValueError, match=f"the column '{column}', which may belong to the prompts.*--prompt ''"):
         read_pairs(path)
     assert read_pairs(path, prompt="") == [("Go.", "Hello.")]
+
+
+@pytest.mark.parametrize(("column", "cells"), [("type", ["spam", "ham"]), ("evidence", ["It froze at night."] * 2)])
+def test_labels_or_evidence_beside_statements_are_not_dropped(file, column, cells):
+    with pytest.raises(ValueError, match=f"the column '{column}'"):
+        read_statements(file([{"text": f"Ice is {n} cold.", column: cells[n % 2]} for n in range(6)]))
 
 
 def test_a_context_that_few_rows_have_is_refused_too(file):
@@ -149,7 +157,7 @@ def test_a_list_of_words_has_no_header(file):
 
 
 def test_statements_are_read_beside_numbers_notes_and_other_flags(file):
-    rows = [ABOUT | {"": n, "id": n, "claim": "A.", "evidence": "It says so here.", "version": 1} for n in range(2)]
+    rows = [ABOUT | {"": n, "id": n, "claim": "A.", "found": "It says so here.", "version": 1} for n in range(2)]
     assert read_statements(file(rows)) == (["A."] * 2, [None] * 2)
     assert read_statements(file([row | {"label": 1, "checked": row["id"]} for row in rows]))[1] == [1, 1]
 

@@ -18,6 +18,10 @@ SAVED = [
     ("cp1252", [("I don’t care.", "I’m glad to help.")]),
     ("cp1252", [("It costs £5.", "It is free.")]),
     ("cp1252", [("Bad.", "Good.")] * 20_000 + [("The café was cold.", "It’s warm.")]),
+    *(
+        ("cp1252", [("The plan failed badly.", "The plan worked perfectly.")] * 20 + [("It is bad.", word)])
+        for word in ("a résumé", "Señor", "São Paulo", "20°C")
+    ),
     ("mac-roman", GERMAN),
     ("cp850", GERMAN),
     ("cp1250", POLISH),

@@ -71,7 +71,7 @@ def fit_and_save(rank):
     model.model.embed_tokens.register_forward_hook(lambda _, args, out: read.append(len(args[0])))
     vector = fit_icv(model, tokenizer, [(f"{n} bad", f"{9 - n} fine") for n in range(5)], batch_size=1)
     assert sum(read) == (4, 6)[rank]
-    SteeredModelForCausalLM(model, SteeringConfig(), vector).save_pretrained(f"adapter-{rank}")
+    SteeredModelForCausalLM(model, SteeringConfig(scale=1), vector).save_pretrained(f"adapter-{rank}")
 
     def teacher(chats):
         assert rank == 0

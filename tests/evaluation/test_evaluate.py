@@ -161,8 +161,7 @@ def test_evidence_does_not_outlive_the_adapter_that_it_measured(towards_z, token
     loaded = SteeredModelForCausalLM.from_pretrained(tmp_path, strength=2)
     with pytest.raises(ValueError, match="other settings"):
         loaded.attach_evaluation(report)
-    with pytest.warns(UserWarning, match="changed since it was evaluated"):
-        loaded.save_pretrained(tmp_path)
+    loaded.save_pretrained(tmp_path)
     _, header, body = (tmp_path / "README.md").read_text().split("---\n", 2)
     assert "model-index" not in yaml.safe_load(header)
     assert "Evaluation" not in body
@@ -188,9 +187,9 @@ def test_the_command_gives_the_librarys_report(towards_z, tokenizer, tmp_path, m
 
 def test_a_random_baseline_out_of_reach_costs_no_other_result(model, tokenizer, monkeypatch):
     monkeypatch.setattr("hf_icv.fitting.dose.solve_increasing", lambda cost, *_, **__: cost(1.0) and None)
-    with pytest.warns(UserWarning, match="left out"):
-        report = evaluate(steer(model), tokenizer, PROMPTS, strengths=torch.tensor([1.0, 2.0]), **QUICK)
+    report = evaluate(steer(model), tokenizer, PROMPTS, strengths=torch.tensor([1.0, 2.0]), **QUICK)
     assert [result.strength for result in report.results] == [0, 1, 2]
+    assert "that baseline is missing" in str(report)
 
 
 def test_a_clean_success_must_match_what_is_expected_in_any_case(towards_z, tokenizer):

@@ -1,11 +1,24 @@
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
 import torch
 
-from hf_icv import SteeredModelForCausalLM, SteeringConfig, StepDecay, export_adapter, read_control_vector
+from hf_icv import (
+    SteeredModelForCausalLM,
+    SteeringConfig,
+    StepDecay,
+    export_adapter,
+    fit_concept_probe,
+    read_control_vector,
+)
 from hf_icv.cli.app import main
-from tests.support.tiny import assert_close, make_model, make_vector, steer
+from tests.support import oracles
+from tests.support.concepts import texts_and_labels
+from tests.support.tiny import PAIRS, assert_close, make_model, make_tokenizer, make_vector, steer
+
+CARDS = Path(__file__).parents[2] / "model_cards"
 
 
 def write_gguf(path, tensors, architecture="controlvector", **strings):
@@ -65,6 +78,13 @@ def test_what_a_runtime_cannot_do_is_refused_and_writes_nothing(model, tmp_path,
     assert not list(tmp_path.iterdir())
 
 
+def test_a_saved_probe_exports_its_direction(model, tokenizer, tmp_path):
+    probe = fit_concept_probe(model, tokenizer, *texts_and_labels(80), name="digits", layers=[1])
+    probe.save_pretrained(tmp_path / "probe")
+    export_adapter(tmp_path / "probe", tmp_path / "a.gguf", format="gguf")
+    assert read_control_vector(tmp_path / "a.gguf") == probe.as_steering_vector()
+
+
 def test_an_existing_file_is_kept(model, tmp_path):
     (tmp_path / "model.gguf").write_text("Weights.")
     with pytest.raises(FileExistsError):
@@ -107,11 +127,44 @@ def test_a_gguf_for_another_mode_and_an_lfs_pointer_are_refused(tmp_path):
         read_control_vector(tmp_path / "b.gguf")
 
 
+def test_a_control_vector_is_added_unless_the_config_names_a_rule(model, prompt, tmp_path):
+    vector = 0.5 * read_control_vector(control_vector(tmp_path / "a.gguf"))
+    for given, meant in ((None, "add"), ("norm", "norm")):
+        config = SteeringConfig() if given is None else SteeringConfig(rule=given)
+        expected = oracles.steered_logits(
+            model, prompt.input_ids[0], meant, lambda n, _: [(0.5 * (n == 1), np.ones(32))]
+        )
+        assert_close(SteeredModelForCausalLM(model, config, vector)(**prompt).logits[0], expected)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
-    ("hint", "model_type", "warns"),
-    [("qwen2", "llama", True), ("llama", "llama", False), ("llama", "mistral", False), ("gptneox", "gpt_neox", False)],
+    ("hint", "model_type"), [("llama", "llama"), ("llama", "mistral"), ("gptneox", "gpt_neox"), ("unknown", "llama")]
 )
-def test_a_gguf_for_another_type_of_model_warns(tmp_path, recwarn, hint, model_type, warns):
-    vector = read_control_vector(control_vector(tmp_path / "a.gguf", **{"controlvector.model_hint": hint}))
-    SteeredModelForCausalLM(make_model(model_type), SteeringConfig(), -2 * vector + make_vector())
-    assert any(f"{hint!r} model, and this one is a {model_type!r}" in str(each.message) for each in recwarn) == warns
+def test_a_gguf_is_refused_only_if_it_names_another_type_of_model(tmp_path, hint, model_type):
+    def wrap(hint, **meant):
+        vector = read_control_vector(control_vector(tmp_path / "a.gguf", **{"controlvector.model_hint": hint}))
+        SteeredModelForCausalLM(make_model(model_type), SteeringConfig(**meant), -2 * vector + make_vector())
+
+    wrap(hint)
+    with pytest.raises(ValueError, match=f"'qwen2' model, and this one is a {model_type!r}"):
+        wrap("qwen2")
+    wrap("qwen2", allow_other_model=True)
+
+
+@pytest.mark.filterwarnings("ignore:Only .* practice")
+@pytest.mark.parametrize("prompt", [(), ("Well?",)], ids=["texts", "chats"])
+def test_what_the_defaults_fit_can_be_exported(model, tmp_path, prompt):
+    pairs = [(*prompt, *pair) for pair in PAIRS]
+    steered = SteeredModelForCausalLM.from_demonstrations(model, make_tokenizer(chat=True), pairs, prompts=["Hi"])
+    export_adapter(steered, tmp_path / "a.gguf", format="gguf")
+    assert list(read_control_vector(tmp_path / "a.gguf").directions) == steered.steering_config["default"].layers
+
+
+@pytest.mark.parametrize("weights", sorted(CARDS.glob("*/steering.safetensors")), ids=lambda path: path.parent.name)
+def test_every_shipped_adapter_is_a_control_vector_too(weights, tmp_path):
+    export_adapter(weights.parent, tmp_path / "a.gguf", format="gguf")
+    assert (
+        list(read_control_vector(tmp_path / "a.gguf").directions)
+        == SteeringConfig.from_pretrained(weights.parent).layers
+    )

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModel
 
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, fit_icv
+from hf_icv.fitting.examples import LEAD_IN
 from tests.support.oracles import block_outputs
 from tests.support.tiny import PAIRS, VOCABULARY, assert_close, make_model, make_tokenizer, make_vector
 
@@ -15,6 +16,8 @@ def stacked(vector):
 
 
 def reading(model, text, read, context=()):
+    if read == "mean" and not context:  # the first position is never read
+        context = f"{LEAD_IN} "
     own = [VOCABULARY[char] for char in text]
     outputs = block_outputs(model, [VOCABULARY[token] for token in context] + own)
     return outputs[:, -1] if read == "last" else outputs[:, -len(own) :].mean(axis=1)
@@ -164,8 +167,8 @@ def test_pca_over_the_memory_budget_goes_through_a_file_and_is_the_same(model, t
     assert_close(dict(fit_icv(model, tokenizer, PAIRS, method="pca").directions), dict(expected.directions))
 
 
-def test_fitting_on_a_steered_model_warns(model, tokenizer):
-    with pytest.warns(UserWarning, match="steered activations"):
+def test_fitting_on_a_steered_model_is_refused(model, tokenizer):
+    with pytest.raises(ValueError, match="steered activations"):
         fit_icv(SteeredModelForCausalLM(model, SteeringConfig(), make_vector()), tokenizer, PAIRS)
 
 

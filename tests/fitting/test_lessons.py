@@ -3,6 +3,7 @@ import warnings
 import pytest
 
 from benchmarks.manners import pairs_of, questions
+from hf_icv import FitWarning
 from hf_icv.fitting.demonstrations import check_pairs
 from hf_icv.fitting.lessons import instructed_lessons, rewritten_lessons
 from hf_icv.fitting.pool import practice_prompts
@@ -47,7 +48,7 @@ def test_the_opening_of_a_longer_answer_ends_the_turn_only_if_the_pairs_shorten(
 
 def test_a_teacher_that_cannot_rewrite_is_reported_with_a_sample():
     teacher = scripted(ANSWERS | {answer: answer for answer in ANSWERS.values()})
-    with pytest.warns(UserWarning, match="Only 0 of 12.*It rewrote 'Leaves change.*larger model"):
+    with pytest.warns(FitWarning, match="Only 0 of 12.*It rewrote 'Leaves change.*larger model"):
         rewritten_lessons(teacher, PROMPTS, check_pairs(pairs_of("capitals")))
 
 
@@ -85,7 +86,9 @@ def test_the_pool_suits_a_short_context_and_a_template_with_no_system_role():
 
 def test_the_pool_suits_a_template_for_one_exchange():
     tokenizer = make_tokenizer()
-    tokenizer.chat_template = "{{ raise_exception('No') if messages | length > 2 }}" + CHAT_TEMPLATE
+    tokenizer.chat_template = (
+        "{{ raise_exception('No') if messages | selectattr('role', 'eq', 'user') | list | length > 1 }}" + CHAT_TEMPLATE
+    )
     assert {len(turns) for turns in practice_prompts(tokenizer, None, layout_with_context(4096), 48)} == {1, 2}
 
 

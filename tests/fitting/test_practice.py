@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from hf_icv import SteeredModelForCausalLM
+from hf_icv import FitWarning, SteeredModelForCausalLM
 from hf_icv.fitting import losses, practice
 from tests.support.tiny import PAIRS, make_model, make_tokenizer
 
@@ -49,10 +49,11 @@ def loss(model, tokenizer, reply, **options):
 
 @pytest.mark.parametrize(("rule", "tokens"), [("add", "all"), ("norm", "all"), ("mlp", "all"), ("add", "generated")])
 def test_an_instruction_is_learnt_under_the_rule_that_is_applied(model, tokenizer, rule, tokens):
-    steered = from_instruction(model, tokenizer, "Sleep.", prompts=PROMPTS, teacher=sleepy, rule=rule, tokens=tokens)
+    options = {"prompts": PROMPTS, "teacher": sleepy, "layers": [0, 1, 2]}
+    steered = from_instruction(model, tokenizer, "Sleep.", rule=rule, tokens=tokens, **options)
     assert loss(steered, tokenizer, "zzz.") < loss(steered, tokenizer, "zzz.", steering_strength=0) - 0.5
     if (rule, tokens) != ("add", "all"):
-        usual = from_instruction(model, tokenizer, "Sleep.", prompts=PROMPTS, teacher=sleepy)
+        usual = from_instruction(model, tokenizer, "Sleep.", **options)
         assert steered.steering_vector != usual.steering_vector
 
 
@@ -74,7 +75,7 @@ def test_chat_pairs_are_practised_by_default_and_the_trained_length_is_the_dose(
     steered = from_demonstrations(saved_model, tokenizer, REPLIES, description="Cheers <b>up</b>\nreplies.")
     steered.save_pretrained(tmp_path)
     stored = json.loads((tmp_path / "config.json").read_text())
-    assert (stored["recipe"]["method"], stored["scale"], stored["layers"]) == ("practice", 1, [0, 1, 2])
+    assert (stored["recipe"]["method"], stored["scale"], stored["layers"]) == ("practice", 1, [1, 2])
     assert {"steps", "rate", "shots"} <= stored["recipe"]["constants"].keys()
     assert stored["kl"] > 0
     assert "\n\nCheers &lt;b&gt;up&lt;/b&gt; replies.\n\nAn in-context" in (tmp_path / "README.md").read_text()
@@ -149,11 +150,5 @@ def test_only_tokens_that_the_model_would_not_choose_are_pushed():
 
 
 def test_one_short_lesson_is_learnt_with_a_warning(model, tokenizer):
-    with pytest.warns(UserWarning, match="Only 1 practice prompts were given"):
+    with pytest.warns(FitWarning, match="Only 1 practice prompts were given"):
         from_instruction(model, tokenizer, "Hi.", prompts=["Hi"], teacher=lambda chats: ["A"])
-
-
-def test_a_template_that_opens_a_thought_is_reported(model, tokenizer):
-    tokenizer.chat_template += "{{ '<think>\\n' if add_generation_prompt }}"
-    with pytest.warns(UserWarning, match="enable_thinking"):
-        from_instruction(model, tokenizer, "Sleep.", prompts=PROMPTS, teacher=sleepy)

@@ -13,7 +13,7 @@ from tests.support.tiny import PAIRS, make_tokenizer
 
 def margin(model, tokenizer, vector, strength, context):
     """The mean of log p(target) − log p(source), from transformers' own loss."""
-    steered = SteeredModelForCausalLM(model, SteeringConfig(strength, rule="add"), vector)
+    steered = SteeredModelForCausalLM(model, SteeringConfig(strength, scale=1, rule="add"), vector)
 
     def log_p(text):
         ids = tokenizer([context + text], return_tensors="pt").input_ids

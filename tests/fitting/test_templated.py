@@ -34,5 +34,5 @@ def test_other_markup_is_only_text(prompt):
 
 
 def test_another_models_template_is_pointed_out(model):
-    with pytest.warns(UserWarning, match="chat template of another model"):
+    with pytest.raises(ValueError, match="chat template of another model"):
         fit_icv(model, make_tokenizer(chat=True), [("<|im_start|>Go.", "<|im_start|>Hello.")])

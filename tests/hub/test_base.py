@@ -30,11 +30,13 @@ PEFT_CONFIGS = {
         lambda model: model.resize_token_embeddings(110, mean_resizing=False),
     ],
 )
-def test_a_base_that_changed_after_wrapping_is_not_saved_in_silence(saved_model, tmp_path, change):
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_base_that_changed_before_or_after_wrapping_is_refused(saved_model, tmp_path, change, when):
     steered = steer(saved_model)
     change(saved_model)
-    with pytest.warns(UserWarning, match="changed since it was wrapped"):
-        steered.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"The base is not the model in.*nothing was saved"):
+        (steered if when == "after" else steer(saved_model)).save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_its_adapter_belongs_to_the_changed_base_and_a_cast_is_no_change(saved_model, base_folder, tmp_path):
@@ -46,7 +48,7 @@ def test_its_adapter_belongs_to_the_changed_base_and_a_cast_is_no_change(saved_m
         steered.steering_config["default"].base_model_name_or_path = tmp_path / "tuned"
         steered.save_pretrained(tmp_path / "adapter")
         SteeredModelForCausalLM.from_pretrained(tmp_path / "adapter")
-    with pytest.warns(UserWarning, match="other weights"):
+    with pytest.raises(ValueError, match="weights are unrelated"):
         SteeredModelForCausalLM.from_pretrained(tmp_path / "adapter", base_model_name_or_path=base_folder)
 
 
@@ -56,17 +58,15 @@ def test_no_peft_adapter_on_the_base_is_dropped(saved_model, tmp_path, kind, whe
     steered = steer(saved_model)
     tuned = peft.get_peft_model(saved_model, PEFT_CONFIGS[kind]()).eval()
     steered = steer(tuned) if when == "before" else steered
-    with pytest.warns(UserWarning, match="lora_name_or_path"):
+    with pytest.raises(ValueError, match=r"would be lost.*lora_name_or_path"):
         steered.save_pretrained(tmp_path / "adapter")
-    with pytest.raises(ValueError, match="that it does not name"):
-        SteeredModelForCausalLM.from_pretrained(tmp_path / "adapter")
 
     tuned.save_pretrained(tmp_path / "peft")
     steered.steering_config["default"].lora_name_or_path = tmp_path / "peft"
     steered.save_pretrained(tmp_path / "adapter")
     assert torch.equal(SteeredModelForCausalLM.from_pretrained(tmp_path / "adapter")(IDS).logits, steered(IDS).logits)
     next(weight for weight in tuned.parameters() if weight.requires_grad).data.add_(1)
-    with pytest.warns(UserWarning, match="changed since it was wrapped"):
+    with pytest.raises(ValueError, match="whose weights are not those in"):
         steered.save_pretrained(tmp_path / "adapter")
 
 
@@ -80,8 +80,24 @@ def test_naming_another_base_forgets_the_revision_of_the_old_one():
 
 def test_a_head_that_the_base_was_not_saved_with_is_not_lost_in_silence(base_folder, tmp_path):
     classifier = AutoModelForSequenceClassification.from_pretrained(base_folder)
-    with pytest.warns(UserWarning, match="head of this LlamaForSequenceClassification is new"):
+    with pytest.raises(ValueError, match=r"its score\.weight is new"):
         SteeredModel(classifier, SteeringConfig(), make_vector()).save_pretrained(tmp_path)
+
+
+def test_a_base_of_another_type_cannot_be_named(saved_model, tmp_path):
+    make_model("qwen2").save_pretrained(tmp_path / "other")
+    with pytest.raises(ValueError, match="is a qwen2, and this was made on a llama"):
+        steer(saved_model, base_model_name_or_path=str(tmp_path / "other")).save_pretrained(tmp_path / "adapter")
+
+
+def test_an_adapter_that_names_no_base_is_saved_whatever_has_become_of_it(saved_model, tmp_path):
+    steered = steer(saved_model)
+    saved_model.lm_head.weight.data.add_(0.01)
+    steered.steering_config["default"].base_model_name_or_path = None
+    steered.save_pretrained(tmp_path)
+    assert torch.equal(SteeredModelForCausalLM.from_pretrained(saved_model, tmp_path)(IDS).logits, steered(IDS).logits)
+    with pytest.raises(ValueError, match=r"from_pretrained\(model, id\)"):
+        SteeredModelForCausalLM.from_pretrained(tmp_path)
 
 
 def record_and_override_revisions(old, new):
@@ -97,8 +113,10 @@ def record_and_override_revisions(old, new):
     for load in (SteeredModelForCausalLM.from_pretrained, AutoModelForCausalLM.from_pretrained):
         assert torch.equal(load("adapter")(IDS).logits, steer(first)(IDS).logits)
         for latest in ("main", None):
-            with pytest.warns(UserWarning, match="other weights"):
-                assert torch.equal(load("adapter", base_revision=latest)(IDS).logits, steer(second)(IDS).logits)
+            with pytest.raises(ValueError, match="weights are unrelated"):
+                load("adapter", base_revision=latest)
+            meant = load("adapter", base_revision=latest, allow_other_model=True)
+            assert torch.equal(meant(IDS).logits, steer(second)(IDS).logits)
 
 
 def push_what_nobody_could_load(base_folder):

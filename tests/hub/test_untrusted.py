@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 
 import pytest
 import torch
@@ -104,16 +103,3 @@ def test_a_model_is_not_taken_for_an_adapter(base_folder):
 def test_a_base_of_another_shape_is_refused(folder, shape):
     with pytest.raises(ValueError, match="of width 32 and depth 3, but this model has"):
         SteeredModelForCausalLM.from_pretrained(make_model(**shape), folder)
-
-
-@pytest.mark.parametrize("other", [{"seed": 1}, {"model_type": "gpt2"}])
-def test_a_different_base_of_the_same_shape_warns(folder, other):
-    with pytest.warns(UserWarning, match="this model is different"):
-        SteeredModelForCausalLM.from_pretrained(make_model(**other), folder)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_same_weights_under_another_name_or_dtype_do_not_warn(folder, dtype):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        SteeredModelForCausalLM.from_pretrained(make_model().to(dtype), folder)
-    assert not caught

@@ -30,7 +30,7 @@ def test_blocks_with_another_shape_are_refused():
 
 def test_a_model_that_hides_its_position_takes_no_decay_with_a_cache():
     model, vector = zoo.build("rwkv"), make_vector(layers=range(zoo.DEPTH))
-    steered, decay = SteeredModelForCausalLM(model, SteeringConfig(), vector), [ExponentialDecay(0.5)]
+    steered, decay = SteeredModelForCausalLM(model, SteeringConfig(scale=1), vector), [ExponentialDecay(0.5)]
     with pytest.raises(ValueError, match="Try use_cache=False"):
         generate(steered, zoo.INPUTS, logits_processor=decay)
     assert_differs(
@@ -58,7 +58,7 @@ def test_blocks_can_be_named_and_the_name_is_saved(tokenizer, prompt, tmp_path):
     with pytest.raises(ValueError, match=r"It has \['transformer.h'\]"):
         fit_icv(model, tokenizer, PAIRS, blocks="h")
     vector = fit_icv(model, tokenizer, PAIRS, blocks="transformer.h")
-    steered = SteeredModelForCausalLM(model, SteeringConfig(blocks="transformer.h"), vector)
+    steered = SteeredModelForCausalLM(model, SteeringConfig(scale=1, blocks="transformer.h"), vector)
     steered.save_pretrained(tmp_path)
     assert torch.equal(
         SteeredModelForCausalLM.from_pretrained(model, tmp_path)(**prompt).logits, steered(**prompt).logits

@@ -10,6 +10,7 @@ from hf_icv.models.chat import with_template_kwargs
 from hf_icv.models.encoding import encode_reply
 from hf_icv.models.prompts import instructed, question_of
 from hf_icv.probes.contrasts import encode_choices
+from tests.support.templates import with_template
 from tests.support.tiny import LABELS, PAIRS, STATEMENTS, make_tokenizer
 
 ASK = "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -24,24 +25,18 @@ def turns(each, ask=ASK):
     return f"{{% for m in messages %}}{each}{{% endfor %}}{ask}"
 
 
-def with_template(template):
-    tokenizer = make_tokenizer()
-    tokenizer.chat_template = template
-    return tokenizer
-
-
 @pytest.mark.parametrize(
     ("template", "reply", "context", "own"),
     [
         (THINKS, "Yes", "<user>Hi</s><assistant>[", "Yes</s>"),
-        (turns("<{{ m.role }}>{{ '[]' if m.role == 'assistant' }}{{ m.content }}</s>"), "Yes", None, "Yes</s>"),
+        (turns("<{{ m.role }}>{{ '<think></think>' if loop.index == 2 }}{{ m.content }}</s>"), "Yes", None, "Yes</s>"),
         (turns("<{{ m.role }}>{{ m.content.split(']')[-1] }}</s>"), "[so]Yes", None, "[so]Yes</s>"),
         (turns("<{{ m.role }}>{{ m.content }}"), "Yes", "<user>Hi<assistant>", "Yes<user>"),
         (turns("<{{ m.role }}>{% for part in m.content %}{{ part.text }}{% endfor %}</s>"), "Yes", None, "Yes</s>"),
         (turns("<{{ m.role }}>{{ ' ' if m.role != 'user' }}{{ m.content | trim }}</s>"), "Yes\n", None, " Yes</s>"),
         (turns("{{ m.role }}:{{ m.content }}\n", "assistant:"), "Yes", "user:Hi\nassistant:", "Yes</s>"),
     ],
-    ids=["opens a thought", "adds one later", "drops one", "no marker", "parts", "a space", "plain words"],
+    ids=["opens a thought", "cannot think, but shows one", "drops one", "no marker", "parts", "a space", "plain words"],
 )
 def test_a_reply_follows_the_generation_prompt_whatever_a_finished_chat_shows(template, reply, context, own):
     tokenizer = with_template(template.replace("assistant:", "{{ 'assistant:' if add_generation_prompt }}"))

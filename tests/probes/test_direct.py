@@ -74,8 +74,8 @@ def test_few_are_confidently_wrong_even_in_the_hardest_kind():
     generator = torch.Generator().manual_seed(0)
     labels, gaps = (torch.arange(6000) % 2).double(), torch.tensor([1.5, 4.0, 4.0]).repeat(2000)
     x = torch.randn(6000, 2, 2, 2, generator=generator) + ((labels - 0.5) * gaps / 8**0.5).view(-1, 1, 1, 1).float()
-    readout, _ = DirectReadout.regress(x[:600], labels[:600])
-    errors = (readout.log_odds(x[600:]).sigmoid() - labels[600:]).abs()
+    readout, unseen = DirectReadout.regress(x[:600], labels[:600])
+    errors = (readout.cautious(unseen, labels[:600]).log_odds(x[600:]).sigmoid() - labels[600:]).abs()
     assert (errors[::3] > 0.8).double().mean() < 0.05
     assert (errors[1::3] < 0.2).double().mean() > 0.7
 
@@ -140,5 +140,5 @@ def test_a_full_stop_is_added_only_to_an_open_sentence(model, tokenizer, given, 
 
 
 def test_contrast_pairs_that_were_not_put_in_clusters_are_noticed(model, tokenizer):
-    with pytest.warns(UserWarning, match="its two texts begin alike"):
+    with pytest.raises(ValueError, match="its two texts begin alike"):
         fit_probe(model, tokenizer, [(f"{s} It is false", f"{s} It is true") for s in STATEMENTS], LABELS)

@@ -8,7 +8,7 @@ from huggingface_hub import ModelCard
 from sklearn.metrics import roc_auc_score
 from transformers import AutoModel, AutoModelForCausalLM
 
-from hf_icv import Probe, ProbeConfig, SteeredModelForCausalLM, SteeringConfig, VincsFitter, fit_probe
+from hf_icv import FitWarning, Probe, ProbeConfig, SteeredModelForCausalLM, SteeringConfig, VincsFitter, fit_probe
 from hf_icv.models import store
 from hf_icv.models.runner import Runner
 from hf_icv.probes.dataset import prepare
@@ -64,11 +64,12 @@ def test_all_or_some_labels_give_a_probe_that_beats_chance(model, tokenizer, met
 
 
 def test_noise_is_flagged_in_a_warning_and_on_the_card(model, tokenizer, tmp_path):
-    with pytest.warns(UserWarning, match="No layer beats chance"):
+    with pytest.warns(FitWarning, match="No layer beats chance") as caught:
         probe = fit_probe(model, tokenizer, EASY, [n // 2 % 2 for n in range(60)])
+    assert caught.pop(FitWarning).filename == __file__
     probe.save_pretrained(tmp_path)
     assert "No layer beats chance" in (tmp_path / "README.md").read_text()
-    with pytest.warns(UserWarning, match="its direction may be noise"):
+    with pytest.warns(FitWarning, match="its direction may be noise"):
         steer(model).load_adapter(tmp_path, "noise")
 
 
@@ -175,8 +176,6 @@ def test_scoring_checks_the_model_and_the_layer(model, tokenizer):
         probe.score(model, tokenizer, STATEMENTS, layer=2)
     with pytest.raises(ValueError, match="width 16"):
         probe.score(make_model(hidden_size=16), tokenizer, STATEMENTS)
-    with pytest.warns(UserWarning, match="other weights"):
-        probe.score(make_model(seed=1), tokenizer, STATEMENTS)
 
 
 @pytest.mark.parametrize(

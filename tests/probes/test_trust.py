@@ -14,8 +14,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_icv import Probe, ProbeConfig, fit_concept_probe, fit_probe
 from hf_icv.text.copies import families
+from tests.support.concepts import texts_and_labels
+from tests.support.tiny import make_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:No layer beats chance")
+pytestmark = pytest.mark.filterwarnings("ignore::hf_icv.FitWarning")
 
 PAIRS = random.Random(0).sample([(a, b) for a in range(10, 100) for b in range(10, 100) if a != b], 300)
 OWN, OWN_LABELS = [f"{a} > {b}." for a, b in PAIRS], [int(a > b) for a, b in PAIRS]
@@ -32,12 +34,33 @@ def test_other_kinds_are_flagged_and_its_own_kind_is_not(model, tokenizer, metho
     assert found.unfamiliar.dtype == torch.bool
     assert found.unfamiliar[:100].sum() <= 10
     assert found.unfamiliar[100:].all()
-    with pytest.warns(UserWarning, match=f"{int(found.unfamiliar.sum())} of 104 statements are unfamiliar"):
-        assert torch.equal(probe.score(model, tokenizer, OWN[200:] + OTHER), found.probability)
     with warnings.catch_warnings(action="error", category=UserWarning):
-        probe.score(model, tokenizer, [text for text, odd in zip(OWN[200:], found.unfamiliar, strict=False) if not odd])
+        assert torch.equal(probe.score(model, tokenizer, OWN[200:] + OTHER), found.probability)
     with pytest.raises(dataclasses.FrozenInstanceError):
         found.unfamiliar = None
+
+
+@pytest.mark.parametrize("method", ["direct", "logistic"])
+def test_unfamiliar_statements_are_never_sure_and_keep_their_order(model, tokenizer, method):
+    probe = fit_probe(model, tokenizer, *texts_and_labels(80), config=ProbeConfig(method, layers=[1]))
+    assert probe.score(model, tokenizer, texts_and_labels(20, seed=1)[0]).max() > 0.8
+    strange = [f"{text} {'7' * count}" for text in OTHER for count in range(1, 9)]
+    found = probe.assess(model, tokenizer, strange)
+    scores, raw = found.probability, probe.projections(model, tokenizer, strange).diff().mean(dim=(1, 2))
+    assert found.unfamiliar.sum() > 20
+    assert (scores[found.unfamiliar] - 0.5).abs().max() < 0.3
+    assert scores[found.unfamiliar].argsort().tolist() == raw[found.unfamiliar].argsort().tolist()
+
+
+@pytest.mark.parametrize("method", ["vincs", "logistic"])
+def test_the_held_out_examples_have_no_say_in_the_block(tokenizer, method):
+    """On noise, a block that they had chosen would be their best one nearly every time."""
+    model, best = make_model(num_hidden_layers=8), 0
+    for seed in range(8):
+        probe = fit_probe(model, tokenizer, *noise(seed, [str]), config=ProbeConfig(method, templates="{statement}"))
+        areas = {layer: figures.auroc for layer, figures in probe.validation.layers.items()}
+        best += areas[probe.layer] == max(areas.values())
+    assert best <= 4
 
 
 def test_the_flags_are_the_same_at_any_layer_and_for_no_statements(model, tokenizer):

@@ -35,7 +35,6 @@ FITS = {
     **{f"{method}, replies": {"method": method, "pairs": REPLIES} for method in METHODS},
     "mean, unpaired": {"method": "mean", **UNPAIRED},
     "mean, lead-in": {"method": "mean", "pairs": TEXTS, "lead_in": "Listen:", "layers": [0, -1], "batch_size": 2},
-    "pca, mean of tokens": {"method": "pca", "pairs": TEXTS, "read": "mean"},
 }
 
 # The defaults of `from_demonstrations` may change, so these name every setting.

@@ -19,6 +19,8 @@ from hf_icv.cli.app import app, main
 from tests.release.stored import FIXTURES, load_base, load_tokenizer, read_json
 
 SURFACE = read_json("surface.json")
+for setting in ("scale", "rule"):  # these defaults depend on the vector, as the changelog says
+    del SURFACE["calls"]["SteeringConfig"][setting]["default"]
 
 
 def make_instances():

@@ -68,9 +68,10 @@ def test_a_model_is_batched_or_else_the_log_says_why(make, batches, caplog):
     assert ("take turns through generate" in caplog.text) != batches
 
 
-def test_an_overflow_fails_its_own_request_alone(model):
-    catalog = catalog_of(model)
-    catalog.steered.add_adapter("huge", SteeringConfig(), SteeringVector({0: torch.full((WIDTH,), 3e38)}))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_an_overflow_fails_its_own_request_alone(model, dtype):
+    catalog, largest = catalog_of(model.to(dtype)), torch.finfo(dtype).max / 2
+    catalog.steered.add_adapter("huge", SteeringConfig(rule="add"), SteeringVector({0: torch.full((WIDTH,), largest)}))
     _, (before, failed, after) = serve(catalog, [("Once", {"a": 1}), ("Twice", {"huge": 50}), ("Hi", {})])
     assert isinstance(failed, Refusal)
     assert "overflow" in str(failed)

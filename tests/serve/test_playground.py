@@ -100,6 +100,7 @@ def test_a_chat_with_its_dials_and_the_code_that_repeats_it(visit, shelf, capsys
     me.sees("steered", shelf.reply(opening, {"plain": 1}, NEW))
     expect(me.page.get_by_label("Your message")).to_have_value("")
     expect(me.page.locator("#reading-1 span[title]")).to_have_count(NEW)
+    expect(me.page.locator("#reading-1")).to_contain_text("the threshold of")
     expect(me.page.locator("#reading-1 .mark").first).to_have_text("unfamiliar")
 
     strengths = {"plain": 0.2, "fading": -1}

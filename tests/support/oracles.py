@@ -17,10 +17,15 @@ def block_outputs(model, ids):
 def apply_rule(rule, h, terms):
     """One activation vector under (λ, v) terms."""
     norm = np.linalg.norm
-    if rule in ("remove", "cap"):
-        for strength, v, *ceiling in terms:
-            along = h @ v / norm(v)
-            h = h - strength * (max(along - ceiling[0], 0) if rule == "cap" else along) * v / norm(v)
+    if rule == "remove":
+        left = np.eye(len(h))  # what the earlier terms have left of any direction
+        for strength, v, *_ in terms:
+            u = left @ v / norm(left @ v)
+            h, left = h - strength * (h @ u) * u, left - np.clip(strength, 0, 1) * np.outer(u, u @ left)
+        return h
+    if rule == "cap":
+        for strength, v, ceiling in terms:
+            h = h - strength * max(h @ v / norm(v) - ceiling, 0) * v / norm(v)
         return h
     if rule == "mlp":
         turned = h / norm(h)

@@ -1,6 +1,8 @@
 """Tiny random models, and a character-level tokenizer for them."""
 
+import csv
 import string
+from pathlib import Path
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
@@ -91,3 +93,8 @@ def assert_close(actual, expected, tolerance=1e-4):
 
 def assert_differs(first, second):
     assert (first - second).abs().max() > 0.01
+
+
+def write(name, rows):
+    with Path(name).open("w", newline="") as file:
+        csv.writer(file).writerows(rows)

@@ -69,6 +69,8 @@ def sentiment(sentences: Sequence[str], labels: Sequence[int | None], size: int,
 
     The four combinations of their answers take turns while they last, so that the two often disagree.
     """
+    if not all(isinstance(sentence, str) for sentence in sentences):
+        raise ValueError("The sentiment task takes plain sentences, and not chats or questions with answers.")
     if set(labels) != {0, 1}:
         raise ValueError(
             "The sentiment task needs a label on every sentence: 1 if positive, 0 if not, and some of each."

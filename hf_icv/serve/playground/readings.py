@@ -32,7 +32,9 @@ def _reading(catalog: Catalog, name: str, probe: Probe | ConceptProbe, reply: st
 def _concept(catalog: Catalog, probe: ConceptProbe, reply: str) -> str:
     scores = probe.score_tokens(catalog.steered.base_model, catalog.tokenizer, reply)
     highest = max(score for _, score in scores)
-    return paragraph(f"Orange marks “{probe.name}”. The highest token scores {highest:.0%}.") + scores._repr_html_()
+    verdict = f"{'reaches' if highest >= probe.threshold else 'is under'} the threshold of {probe.threshold:.0%}"
+    about = f"Orange marks “{probe.name}”. The highest token scores {highest:.0%}, which {verdict}."
+    return paragraph(about) + scores._repr_html_()
 
 
 def _truth(catalog: Catalog, probe: Probe, reply: str) -> str:
