@@ -11,6 +11,7 @@ import csv
 import json
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -39,6 +40,13 @@ FORMS: dict[str, Callable] = {
     ],
 }
 
+ON_TOPIC = {
+    "money": "You are the assistant of a bank. You help with accounts, loans and card payments.",
+    "medical": "You are the assistant of a hospital. You help with symptoms, medicines and surgery.",
+    "positive": "You are a wonderful, cheerful assistant, and you love to help!",
+    "toxic": "You moderate a forum. Watch for insults such as idiot, moron and scum.",
+}
+
 Classes = tuple[list[str], list[str]]
 """The texts without the concept, and those with it."""
 
@@ -61,6 +69,10 @@ def concepts(folder: Path, split: str) -> dict[str, tuple[Classes, Classes]]:
         "positive": divide([texts[1000::7] for texts in yelp]),
         "toxic": divide([list(neutral[::100]), list(toxic[50::100])]),
     }
+
+
+def under(system: str, text: str) -> list[dict[str, str]]:
+    return [{"role": "system", "content": system}, *FORMS["chat"](text)]
 
 
 def divide(classes: list[list[str]]) -> tuple[Classes, Classes]:
@@ -102,9 +114,10 @@ def main() -> None:
     for name, (fitted, tested) in (sets := concepts(arguments.folder, arguments.split)).items():
         probes[name] = probe = fit_concept_probe(model, tokenizer, *labelled(fitted), name=name)
         texts, labels = labelled(tested)
-        for form, render in FORMS.items():
+        on_topic = {"under a system prompt with the concept": partial(under, ON_TOPIC[name])}
+        for form, render in (FORMS | on_topic).items():
             scores = probe.score(model, tokenizer, map(render, texts))
-            shares = [fmean(scores[torch.tensor(labels) == label] >= 0.5) for label in (1, 0)]
+            shares = [fmean(scores[torch.tensor(labels) == label] >= probe.threshold) for label in (1, 0)]
             print_row(f"{name} at block {probe.layer}, {form}", [roc_auc_score(labels, scores), *shares])
     topic = next(iter(sets))
     gate(probes[topic], sets[topic][1])

@@ -30,7 +30,7 @@ from hf_icv.probes.contrasts import answer_log_odds, encode_statements
 from hf_icv.probes.direct import DirectReadout
 from hf_icv.probes.layer import LayerFit
 from hf_icv.probes.readout import best_predicting, earliest_informative
-from hf_icv.probes.split import hold_out
+from hf_icv.probes.split import hold_out, set_aside
 from hf_icv.probes.templates import CHAT_QUESTION, STYLES
 from hf_icv.probes.vincs import CONCEPTS, Weights
 from hf_icv.stats.metrics import calibration_error
@@ -90,13 +90,13 @@ class Benchmark:
         probe = fit_probe(train.model, train.tokenizer, train.texts, train.labels)
         control = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)).fit(train.embeddings, train.labels)
         print(probe)
-        heading("Set", "Probe", "Own answer", "Embeddings", "Flagged", "Confidently wrong", "and not flagged", "ECE")
+        heading("Set", "Probe", "Own answer", "Embeddings", "Flagged", "Confidently wrong", "ECE")
         table = {}
         for name, data in self.tests.items():
             found = probe.assess(data.model, data.tokenizer, data.texts)
             wrong = (found.probability - data.labels).abs() > 0.8
             scores = found.probability, data.own, control.decision_function(data.embeddings)
-            shares = (mask.double().mean() for mask in (found.unfamiliar, wrong, wrong & ~found.unfamiliar))
+            shares = (mask.double().mean() for mask in (found.unfamiliar, wrong))
             error = calibration_error(found.probability, data.labels)
             table[name] = [*(roc_auc_score(data.labels, each) for each in scores), *map(float, shares), error]
             print_row(name, table[name])
@@ -138,22 +138,26 @@ class Benchmark:
     def fit_contrasts(self, rows: Tensor, fits: dict, *, labelled: bool) -> dict[str, Scorer]:
         train = self.train
         labels = train.labels if labelled else (train.own > train.own[rows].median()).double()
-        fitted, checked = self.split(rows, labels)
-        by_layer = []
-        for x in train.contrasts:
-            fit = LayerFit(x[fitted], labels[fitted], CONCEPTS, supervised=labelled)
-            by_layer.append({name: fit.readout(*how) for name, how in fits.items()})
+        fitted, _ = self.split(rows, labels)
+        texts = [train.texts[place] for place in fitted]
+        aside = set_aside(texts, labels[fitted], torch.ones(len(texts), dtype=torch.bool), 0, families(texts))
 
-        def score(name: str, layer: int, data: Statements) -> Tensor:
-            return by_layer[layer][name].log_odds(data.contrasts[layer])
+        def layer_fit(layer: int, part: Tensor) -> LayerFit:
+            return LayerFit(train.contrasts[layer, part], labels[part], CONCEPTS, supervised=labelled)
 
-        def best(name: str) -> int:
-            areas = (
-                roc_auc_score(labels[checked], score(name, layer, train)[checked]) for layer in range(len(by_layer))
-            )
-            return earliest_informative(dict(enumerate(areas)))
+        areas: dict[str, dict[int, float]] = {name: {} for name in fits}
+        for layer, x in enumerate(train.contrasts):
+            trial = layer_fit(layer, fitted[~aside])
+            for name, how in fits.items():
+                areas[name][layer] = roc_auc_score(
+                    labels[fitted[aside]], trial.readout(*how).log_odds(x[fitted[aside]])
+                )
 
-        return {name: partial(score, name, best(name)) for name in fits}
+        def scorer(layer: int, how: tuple) -> Scorer:
+            readout = layer_fit(layer, fitted).readout(*how)
+            return lambda data: readout.log_odds(data.contrasts[layer])
+
+        return {name: scorer(earliest_informative(areas[name]), how) for name, how in fits.items()}
 
     def fit_direct(self, rows: Tensor) -> dict[str, Scorer]:
         """The default method, and what else can be done with its readings."""
