@@ -58,7 +58,8 @@ def practised(model, long, imitation=practice.Imitation):
 
 def concept(model, long):
     texts, labels = texts_and_labels(30 if long else 20)
-    found = fit_concept_probe(model, make_tokenizer(), texts, labels, name="digits", batch_size=4 if long else 16)
+    options = {"name": "digits", "false_alarms": 0.1, "batch_size": 4 if long else 16}
+    found = fit_concept_probe(model, make_tokenizer(), texts, labels, **options)
     return found.score(model, make_tokenizer(), texts, layer=1)
 
 
