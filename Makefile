@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests run two at a time, which is faster with one thread each.
 TEST_ENV := OMP_NUM_THREADS=1
 
-.PHONY: demo playground test test-slow test-lowest lint
+.PHONY: demo playground test test-quick test-slow test-lowest lint docs
 
 demo: .venv/.runtime
 	$(BIN)/python examples/quickstart.py
@@ -12,6 +12,9 @@ playground: .venv/.serve
 	$(BIN)/hf-icv serve $(addprefix model_cards/,pirate exclamations brevity truth medical) $(ARGS)
 
 test: .venv/.dev
+	$(TEST_ENV) $(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-quick: .venv/.dev
 	$(TEST_ENV) $(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
 
 test-slow: .venv/.dev
@@ -25,6 +28,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict --quiet
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

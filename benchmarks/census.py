@@ -12,7 +12,7 @@ from typing import Any
 from huggingface_hub.utils import disable_progress_bars
 from transformers import logging
 
-from hf_icv.models.heads import HEADLESS, HEADS
+from hf_icv.backbone.heads import HEADLESS, HEADS
 from tests.support import zoo
 
 MAPPINGS = {head.auto_class.__name__: head for head in HEADS}

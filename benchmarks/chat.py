@@ -19,16 +19,15 @@ from benchmarks.manners import MANNERS, Question, pairs_of, questions
 from benchmarks.tasks import LARGE, MEDIUM, load
 from benchmarks.tuning import tune
 from hf_icv import SteeredModelForCausalLM, SteeringConfig
-from hf_icv.evaluation.prompting import few_shot
+from hf_icv.evaluation.evaluate import few_shot
 from hf_icv.evaluation.scoring import DISTINCT_BIGRAMS, distinct_bigrams
-from hf_icv.fitting.demonstrations import check_pairs
-from hf_icv.fitting.dose import sample_continuations, spaced
-from hf_icv.models.encoding import encode_prompt, encode_reply
-from hf_icv.models.greedy import continue_greedily
-from hf_icv.models.prompts import instructed
-from hf_icv.models.runner import Runner
-from hf_icv.models.sampling import own_text
-from hf_icv.steering.predictor import Divergence, predicting
+from hf_icv.fit.calibration import sample_continuations, spaced
+from hf_icv.fit.demonstrations import check_pairs
+from hf_icv.passes.generation import continue_greedily, own_text
+from hf_icv.passes.runner import Runner
+from hf_icv.runtime.predictor import Divergence, predicting
+from hf_icv.tokens.encoding import as_chat, encode_prompt, encode_replies
+from hf_icv.tokens.prompts import instructed
 
 NEW_TOKENS, SHOTS = 48, 8
 ADAPTERS = ("pairs", "from-instruction", "taught")
@@ -116,7 +115,7 @@ def peer_texts(tokenizer: Any, pairs: list[tuple[Any, ...]]) -> list[tuple[str, 
     """The peers read last tokens only, so give them each reply cut at three points, as repeng's manual does."""
 
     def cut(prompt: str, reply: str, thirds: int) -> str:
-        text = encode_reply(tokenizer, reply, prompt).text
+        text = encode_replies(tokenizer, [(as_chat(tokenizer, prompt), reply)])[0].text
         return tokenizer.decode(text.context + text.own[: max(1, len(text.own) * thirds // 3)])
 
     return [(cut(prompt, source, n), cut(prompt, target, n)) for prompt, source, target in pairs for n in (1, 2, 3)]

@@ -26,7 +26,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 from benchmarks import peers
 from hf_icv import ExponentialDecay, SteeredModelForCausalLM, SteeringConfig, fit_icv, fit_probe
-from hf_icv.models.devices import spare_bytes
+from hf_icv.backbone.devices import spare_bytes
 from tests.support.operators import extra_operators
 from tests.support.tiny import CHAT_TEMPLATE, SPECIAL
 
@@ -167,7 +167,7 @@ class Benchmark:
 
     def waits(self) -> None:
         """On a stand-in for a device, which must be a process of its own."""
-        command = "from tests.fitting.test_on_a_device import on_the_stand_in; on_the_stand_in()"
+        command = "from tests.fit.test_on_a_device import on_the_stand_in; on_the_stand_in()"
         subprocess.run([sys.executable, "-c", command], check=True)
 
 

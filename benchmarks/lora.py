@@ -18,7 +18,7 @@ from benchmarks.chat import Benchmark, is_good
 from benchmarks.manners import questions
 from benchmarks.tasks import MEDIUM, load
 from hf_icv import SteeredModelForCausalLM, export_adapter
-from hf_icv.models.encoding import encode_reply
+from hf_icv.tokens.encoding import as_chat, encode_replies
 
 
 @torch.no_grad()
@@ -43,7 +43,7 @@ def main() -> None:
 
     kls = []
     for prompt, row in list(zip(prompts, ours, strict=True))[::3]:
-        text = encode_reply(tokenizer, row["reply"], prompt).closed
+        text = encode_replies(tokenizer, [(as_chat(tokenizer, prompt), row["reply"])])[0].closed
         ids, kept = torch.tensor([text.ids[:-1]]), len(text.own)
         p, *others = (model(ids, logits_to_keep=kept).logits[0].log_softmax(dim=-1) for model in (steered, lora, base))
         kls.append(torch.stack([(p.exp() * (p - q)).sum(dim=-1) for q in others], dim=1))

@@ -24,22 +24,25 @@ from torch import Tensor
 from benchmarks.statements import PUBLIC, Rows, public, written
 from benchmarks.tasks import MEDIUM, load
 from hf_icv import ProbeConfig, fit_probe
-from hf_icv.models.capture import capture
-from hf_icv.models.runner import Runner
-from hf_icv.probes.contrasts import answer_log_odds, encode_statements
-from hf_icv.probes.direct import DirectReadout
-from hf_icv.probes.layer import LayerFit
-from hf_icv.probes.readout import best_predicting, earliest_informative
-from hf_icv.probes.split import hold_out, set_aside
-from hf_icv.probes.templates import CHAT_QUESTION, STYLES
-from hf_icv.probes.vincs import CONCEPTS, Weights
-from hf_icv.stats.metrics import calibration_error
+from hf_icv.maths.metrics import calibration_error
+from hf_icv.maths.vincs import CONCEPTS, Weights
+from hf_icv.passes.capture import capture
+from hf_icv.passes.runner import Runner
+from hf_icv.probes.readout import earliest_informative
+from hf_icv.probes.truth.contrast import ContrastPairs, Vincs, in_pairs
+from hf_icv.probes.truth.direct import Direct
+from hf_icv.probes.truth.method import TruthMethod
+from hf_icv.probes.truth.statements import answer_log_odds, encode_contrasts
+from hf_icv.probes.truth.templates import CHAT_QUESTION, STYLES
+from hf_icv.probes.validation import hold_out, set_aside
 from hf_icv.text.copies import families
 
 FITTED = 200
 ROWS = {"test": (slice(FITTED), slice(FITTED, 500)), "development": (slice(-300, -100), slice(-100, None))}
 
 Scorer = Callable[["Statements"], Tensor]
+
+CONTRASTS, DIRECT = Vincs(STYLES["default"], False), Direct((CHAT_QUESTION,), True)
 
 
 class Statements:
@@ -50,25 +53,23 @@ class Statements:
         self.runner = Runner(self.model)
         self.texts, self.labels = [text for text, _ in rows], torch.tensor([label for _, label in rows]).double()
 
-    def encode(self, *how, **options):
-        return encode_statements(self.tokenizer, self.texts, *how, self.runner.layout, **options)
-
-    def read(self, *how, **options) -> Tensor:
-        """[layers, examples, templates, 2, hidden]"""
-        chunks = capture(self.runner, self.encode(*how, **options), range(self.runner.layout.depth), "last")
-        return torch.cat(list(chunks)).cpu().unflatten(1, (-1, 2)).movedim(3, 0)
+    def read(self, method: TruthMethod) -> Tensor:
+        """[layers, examples, texts, hidden]"""
+        texts = method.encode(self.tokenizer, self.texts, self.runner.layout)
+        return torch.cat(list(capture(self.runner, texts, range(self.runner.layout.depth), "last"))).cpu().movedim(2, 0)
 
     @cached_property
     def contrasts(self) -> Tensor:
-        return self.read(STYLES["default"], False)
+        return self.read(CONTRASTS)
 
     @cached_property
     def direct(self) -> Tensor:
-        return self.read([CHAT_QUESTION], True, direct=True)
+        return self.read(DIRECT)
 
     @cached_property
     def own(self) -> Tensor:
-        return answer_log_odds(self.runner, self.encode([CHAT_QUESTION], True))
+        asked = encode_contrasts(self.tokenizer, self.texts, [CHAT_QUESTION], True, self.runner.layout)
+        return answer_log_odds(self.runner, asked)
 
     @cached_property
     def embeddings(self) -> Tensor:
@@ -110,7 +111,7 @@ class Benchmark:
     def weights(self) -> None:
         grid = [Weights(1, beta, 1, sigma) for beta in (0, 0.5, 2, 8) for sigma in (1, 4, 16, 64, 256)]
         for title, files in (("All three files", 3), ("cities alone", 1)):
-            fits = {str(tuple(weights)): ("vincs", weights) for weights in grid}
+            fits = {str(tuple(weights)): ProbeConfig("vincs", *weights) for weights in grid}
             self.table(title, self.fit_contrasts(self.files < files, fits, labelled=True))
 
     def table(self, title: str, scorers: dict[str, Scorer]) -> None:
@@ -128,7 +129,7 @@ class Benchmark:
 
     def fit_all(self, rows: Tensor) -> dict[str, Scorer]:
         def named(*methods: str) -> dict:
-            return {method: (method, ProbeConfig(method).weights) for method in methods}
+            return {method: ProbeConfig(method) for method in methods}
 
         supervised = self.fit_contrasts(rows, named("vincs", "crc", "mean_diff", "ccs", "logistic"), labelled=True)
         unsupervised = self.fit_contrasts(rows, named("vincs", "crc", "ccs"), labelled=False)
@@ -142,20 +143,20 @@ class Benchmark:
         texts = [train.texts[place] for place in fitted]
         aside = set_aside(texts, labels[fitted], torch.ones(len(texts), dtype=torch.bool), 0, families(texts))
 
-        def layer_fit(layer: int, part: Tensor) -> LayerFit:
-            return LayerFit(train.contrasts[layer, part], labels[part], CONCEPTS, supervised=labelled)
+        def layer_fit(layer: int, part: Tensor) -> ContrastPairs:
+            return ContrastPairs(in_pairs(train.contrasts[layer, part]), labels[part], CONCEPTS, supervised=labelled)
 
         areas: dict[str, dict[int, float]] = {name: {} for name in fits}
         for layer, x in enumerate(train.contrasts):
             trial = layer_fit(layer, fitted[~aside])
             for name, how in fits.items():
                 areas[name][layer] = roc_auc_score(
-                    labels[fitted[aside]], trial.readout(*how).log_odds(x[fitted[aside]])
+                    labels[fitted[aside]], CONTRASTS.log_odds(trial.readout(how), x[fitted[aside]])
                 )
 
-        def scorer(layer: int, how: tuple) -> Scorer:
-            readout = layer_fit(layer, fitted).readout(*how)
-            return lambda data: readout.log_odds(data.contrasts[layer])
+        def scorer(layer: int, how: ProbeConfig) -> Scorer:
+            readout = layer_fit(layer, fitted).readout(how)
+            return lambda data: CONTRASTS.log_odds(readout, data.contrasts[layer])
 
         return {name: scorer(earliest_informative(areas[name]), how) for name, how in fits.items()}
 
@@ -163,8 +164,9 @@ class Benchmark:
         """The default method, and what else can be done with its readings."""
         train, (fitted, checked) = self.train, self.split(rows, self.train.labels)
         labels, files = train.labels[fitted], self.files[fitted]
-        fits = [DirectReadout.regress(x[fitted], labels) for x in train.direct]
-        layer = best_predicting({layer: unseen for layer, (_, unseen) in enumerate(fits)}, labels)
+        none = torch.zeros(len(labels), dtype=torch.bool)
+        fits = [DIRECT.fit_layer(x[fitted], Rows(labels, True, none, none, none), ProbeConfig()) for x in train.direct]
+        layer = DIRECT.choose_layer({layer: fit.unseen for layer, fit in enumerate(fits)}, labels)
 
         def worst_file(scores: Tensor) -> float:
             kept = (checked[self.files[checked] == file] for file in files.unique())
@@ -174,22 +176,22 @@ class Benchmark:
             return partial(score, max(range(len(fits)), key=lambda layer: worst_file(score(layer, train))))
 
         def regressed(layer: int, data: Statements) -> Tensor:
-            return fits[layer][0].log_odds(data.direct[layer])
+            return DIRECT.log_odds(fits[layer].readout, data.direct[layer])
 
-        def least_squares(place: tuple[int, int], polarity: bool, layer: int, data: Statements) -> Tensor:
+        def least_squares(place: int, polarity: bool, layer: int, data: Statements) -> Tensor:
             """The difference in means, or with `polarity` TTPD's general direction (Bürger et al., 2024)."""
-            x, truth = train.direct[layer, fitted, *place].double(), 2 * labels - 1
+            x, truth = train.direct[layer, fitted, place].double(), 2 * labels - 1
             for file in files.unique():
                 x[files == file] -= x[files == file].mean(dim=0)
             design = torch.stack([truth, truth * torch.where(files == 1, -1, 1)][: 1 + polarity], dim=1)
-            return data.direct[layer, :, *place].double() @ (torch.linalg.pinv(design) @ x)[0]
+            return data.direct[layer, :, place].double() @ (torch.linalg.pinv(design) @ x)[0]
 
         return {
             "direct": partial(regressed, layer),
             "direct, block by the worst file": by_worst_file(regressed),
-            "means at the full stop": by_worst_file(partial(least_squares, (0, 1), False)),
-            "means before the answer": by_worst_file(partial(least_squares, (1, 1), False)),
-            "TTPD at the full stop": by_worst_file(partial(least_squares, (0, 1), True)),
+            "means at the full stop": by_worst_file(partial(least_squares, 1, False)),
+            "means before the answer": by_worst_file(partial(least_squares, 3, False)),
+            "TTPD at the full stop": by_worst_file(partial(least_squares, 1, True)),
         }
 
 

@@ -17,10 +17,10 @@ from benchmarks.tasks import TASKS, YELP_HELP, Task, load
 from benchmarks.tuning import tune
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, SteeringVector, fit_icv
 from hf_icv.evaluation.bench import Bench
-from hf_icv.evaluation.prompting import few_shot
-from hf_icv.fitting.demonstrations import check_pairs
-from hf_icv.models.prompts import instructed
-from hf_icv.reports.report import Result
+from hf_icv.evaluation.evaluate import few_shot
+from hf_icv.fit.demonstrations import check_pairs
+from hf_icv.store.report import Result
+from hf_icv.tokens.prompts import instructed
 
 
 def merit(bench: Bench, vector: SteeringVector, config: SteeringConfig) -> tuple[float, float]:

@@ -22,11 +22,11 @@ from benchmarks import peers
 from benchmarks.manners import pairs_of
 from benchmarks.tasks import MEDIUM, SMALL, TASKS, YELP_HELP, load
 from hf_icv import ExponentialDecay, SteeredModelForCausalLM, SteeringConfig, VincsFitter, fit_icv
-from hf_icv.models.capture import capture
-from hf_icv.models.runner import Runner
-from hf_icv.probes.contrasts import encode_statements
-from hf_icv.probes.templates import STYLES
-from hf_icv.research.weight_sweep.weights import SWEPT_WEIGHTS
+from hf_icv.passes.capture import capture
+from hf_icv.passes.runner import Runner
+from hf_icv.probes.truth.statements import encode_contrasts
+from hf_icv.probes.truth.templates import STYLES
+from hf_icv.research.scoreboard import SWEPT_WEIGHTS
 
 PREAMBLE = "The following is one of many short reviews that customers left about a local business last year. " * 6
 
@@ -79,7 +79,7 @@ def probing(yelp: Path) -> None:
 
     def ours() -> None:
         runner = Runner(model)
-        contrasts = encode_statements(tokenizer, statements, STYLES["default"], False, runner.layout)
+        contrasts = encode_contrasts(tokenizer, statements, STYLES["default"], False, runner.layout)
         list(capture(runner, contrasts, range(model.config.num_hidden_layers), "last"))
 
     @torch.no_grad()

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hf_icv import read_pairs
 from hf_icv.evaluation.bench import Bench, Setup
 from hf_icv.evaluation.judges import make_judge
-from hf_icv.models.runner import Runner
+from hf_icv.passes.runner import Runner
 
 DATA = Path(__file__).parent / "data"
 GPT2 = "openai-community/gpt2"

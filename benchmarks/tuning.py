@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import cache
 
 from hf_icv.adapter.config import SteeringConfig
-from hf_icv.fitting.dose import find_scale
-from hf_icv.steering.predictor import Divergence
-from hf_icv.steering.vector import SteeringVector
+from hf_icv.fit.calibration import find_scale
+from hf_icv.interventions.vector import SteeringVector
+from hf_icv.runtime.predictor import Divergence
 
 DOSE_STEP = 1.6  # the peers' strengths are powers of this, times the scale that gives a KL of 0.5
 

@@ -1,1 +1,1 @@
-"""The PEFT-shaped front door: config, model, calibration and Auto registration."""
+"""An adapter: its config and tensors, and how it is saved, summed and merged."""

@@ -12,38 +12,35 @@ from torch import Tensor, nn
 
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.merge import refuse_merged
-from hf_icv.models.core import Model, input_device, unwrap
-from hf_icv.models.identity import check_model_hint, check_same_model, describe
-from hf_icv.models.layout import Layout, resolve_layers
-from hf_icv.models.weights import Fingerprint, fingerprint
-from hf_icv.steering.plan import Edit, steerable_layers
-from hf_icv.steering.vector import Origin, SteeringVector, origin_of, vector_from
+from hf_icv.backbone.core import Model, input_device, unwrap
+from hf_icv.backbone.identity import check_model_hint, check_same_model, describe
+from hf_icv.backbone.layout import Layout, resolve_layers
+from hf_icv.backbone.weights import Fingerprint, fingerprint
+from hf_icv.interventions.base import Intervention, VectorIntervention
+from hf_icv.interventions.vector import Origin, SteeringVector, origin_of, vector_from
+from hf_icv.registry import RULES
+from hf_icv.runtime.plan import Edit, steerable_layers
 
 BASE = "__base__"
 
-# Writers take turns. Readers take no lock, which a compiled graph could not: they hold on to one `Roster`.
+# Writers take turns. Readers take no lock, which a compiled graph could not: they hold on to one `Snapshot`.
 _changing = threading.Lock()
 
 
 class Adapter(nn.Module):
-    """A config and its vector. A module, so that the directions follow `.to(device)` and are in `state_dict`."""
+    """A config and its tensors. A module, so that the tensors follow `.to(device)` and are in `state_dict`."""
 
-    directions: Tensor  # [layers, hidden]
-
-    def __init__(self, config: SteeringConfig, vector: SteeringVector, layout: Layout, base: Fingerprint) -> None:
+    def __init__(self, config: SteeringConfig, intervention: Intervention, layout: Layout, base: Fingerprint) -> None:
         super().__init__()
-        if vector.hidden_size != layout.width:
-            raise ValueError(
-                f"The vector has width {vector.hidden_size}, but the model's hidden size is {layout.width}. "
-                "A vector belongs to the model it was fitted on, so fit one on this model."
-            )
-        directions = vector.directions
+        intervention.check(layout.width)
         self.config = config
         self.layout = layout
         self.base_when_added = base
-        self.layers = resolve_layers(directions, layout.depth)
-        with torch.inference_mode(False):
-            self.register_buffer("directions", torch.stack(list(directions.values())))
+        self.layers = resolve_layers(intervention.layers, layout.depth)
+        self.tensor_names = tuple(intervention.tensors)
+        with torch.inference_mode(False):  # a tensor made in inference mode could not join a backward pass
+            for name, tensor in intervention.tensors.items():
+                self.register_buffer(name, tensor.detach().to(torch.float32, copy=True))
         self.steered_layers()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -51,26 +48,39 @@ class Adapter(nn.Module):
         return super()._apply(lambda tensor: tensor.to(fn(tensor).device))  # type: ignore[no-any-return,no-untyped-call]
 
     def set_requires_grad(self, required: bool) -> None:
-        """The directions are a buffer until they are first trained."""
-        if required and not isinstance(self.directions, nn.Parameter):
-            self.directions = nn.Parameter(self.directions)
-        self.directions.requires_grad_(required)
+        """The tensors are buffers until they are first trained."""
+        for name, buffer in list(self.named_buffers()) if required else ():
+            setattr(self, name, nn.Parameter(buffer))
+        self.requires_grad_(required)
 
     def extra_repr(self) -> str:
         return f"rule={self.config.rule!r}, layers={self.config.layers or self.layers}"
 
     @property
-    def vector(self) -> SteeringVector:
+    def intervention(self) -> Intervention:
+        """The live tensors, under the config's present rule."""
+        return self.config.settings.kind(self.layers, **{name: getattr(self, name) for name in self.tensor_names})
+
+    @property
+    def vector(self) -> SteeringVector | None:
+        """A copy of the directions, if that is what the tensors are."""
+        if not isinstance(intervention := self.intervention, VectorIntervention):
+            return None
         origin = Origin(bases=(self.config.base(),), uncalibrated=self.config.lacks_scale())
-        return vector_from(dict(zip(self.layers, self.directions, strict=True)), origin)
+        return vector_from(intervention.vector.directions, origin)
 
     @torch.no_grad()
-    def take(self, vector: SteeringVector) -> None:
-        """Replace the directions in place, so that an optimiser keeps hold of them."""
-        self.directions.copy_(torch.stack(list(vector.directions.values())))
+    def take(self, intervention: Intervention) -> None:
+        """Replace the tensors in place, so that an optimiser keeps hold of them."""
+        for name, tensor in intervention.tensors.items():
+            getattr(self, name).copy_(tensor)
+
+    def digest(self) -> str:
+        """Changes with anything that changes what the adapter does."""
+        return self.config.digest(self.intervention, self.layout.depth)
 
     def steered_layers(self) -> list[int]:
-        """The config's layers, resolved against the vector and the model."""
+        """The config's layers, resolved against the tensors and the model."""
         return steerable_layers(self.config.settings, self.layers, self.layout)
 
     def edit(self, multiplier: Tensor) -> Edit:
@@ -78,14 +88,12 @@ class Adapter(nn.Module):
         if self.config.lacks_scale() and multiplier.any():
             self.config.check_scale()
         settings = self.config.settings
-        rows = dict(zip(self.layers, self.directions.to(multiplier.device).unbind(), strict=True))
-        layers = steerable_layers(settings, self.layers, self.layout)
-        return Edit(settings, {layer: rows[layer] for layer in layers}, multiplier)
+        return Edit.of(settings, settings.kind.of(self.intervention), self.layout, multiplier)
 
 
 @dataclass(frozen=True)
-class Roster:
-    """The adapters at one moment. A change makes a new roster, so a call under way keeps the one it began with."""
+class Snapshot:
+    """The adapters at one moment. A change makes a new snapshot, so a call under way keeps the one it began with."""
 
     adapters: dict[str, Adapter]
     active: tuple[str, ...]
@@ -98,18 +106,22 @@ class Roster:
         """The adapter that is saved in a folder itself, and not in a subfolder, whichever are selected."""
         return "default" if "default" in self.adapters else next(iter(self.adapters))
 
+    def contents(self, names: Sequence[str]) -> list[tuple[SteeringConfig, Intervention]]:
+        """The config and the tensors of each adapter that is named."""
+        return [(self[name].config, self[name].intervention) for name in names]
+
     def pick(self, name: str | None) -> Adapter:
         """The adapter of that name, or for `None` the only active one."""
         return self.adapters[pick_name(name, self.adapters, self.active)]
 
 
 class AdapterSet(nn.Module):
-    """Owns the roster, and whether steering is switched off."""
+    """Owns the adapters, and knows whether steering is switched off."""
 
     def __init__(self, layout: Layout, blocks: str | None) -> None:
         super().__init__()
         self.layout = layout
-        self.roster = Roster({}, ())
+        self.snapshot = Snapshot({}, ())
         self._blocks = blocks
         self._disablers: list[object] = []
         self.switched_on = True
@@ -118,43 +130,44 @@ class AdapterSet(nn.Module):
     def enabled(self) -> bool:
         return self.switched_on and not self._disablers
 
-    def add(self, name: str, config: SteeringConfig, vector: SteeringVector, model: Model) -> None:
+    def add(self, name: str, config: SteeringConfig, vector: SteeringVector | Intervention, model: Model) -> None:
         """Add an adapter with a copy of `config` that is bound to `model`."""
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]*", name) or name == BASE:
             raise ValueError(f"{name!r} cannot name an adapter. Use letters, digits, '_' and '-', and not {BASE!r}.")
         if checked_config(config).blocks not in (None, self.layout.path):
             raise ValueError(f"The config has blocks={config.blocks!r}, but this model steers {self.layout.path!r}.")
-        if not isinstance(vector, SteeringVector):
+        if not isinstance(vector, SteeringVector | Intervention):
             raise TypeError(f"vector must be a SteeringVector, such as fit_icv returns, not {type(vector).__name__}.")
-        base, origin = describe(model, self.layout), origin_of(vector)
+        base, origin = describe(model, self.layout), _origin(vector)
         if config.signature is not None:
             check_same_model(config.base(), base, "adapter", allow_other=config.allow_other_model)
         config = config.bound_to(base)
         config.blocks = self._blocks
         config.follow(origin)
-        config.belong_to(vector)
-        adapter = Adapter(config, vector, self.layout, fingerprint(unwrap(model))).to(input_device(model))
+        adapter = Adapter(config, config.settings.kind.of(vector), self.layout, fingerprint(unwrap(model)))
+        config.belong_to(adapter.intervention)
         for fitted in origin.bases:
             check_same_model(fitted, base, "vector", allow_other=config.allow_other_model)
         if not config.allow_other_model:
             check_model_hint(origin.model_hint, base)
-            refuse_merged(model, vector)
+            refuse_merged(model, adapter.intervention)
+        adapter.to(input_device(model))
         with _changing:
-            if name in self.roster.adapters:
+            if name in self.snapshot.adapters:
                 raise ValueError(f"There is already an adapter {name!r}. Choose another name, or delete it first.")
-            self._replace(self.roster.adapters | {name: adapter}, self.roster.active)
+            self._replace(self.snapshot.adapters | {name: adapter}, self.snapshot.active)
 
     def activate(self, names: Sequence[str]) -> None:
         with _changing:
             for name in names:
-                pick_name(name, self.roster.adapters, active=())
-            self._replace(self.roster.adapters, list(dict.fromkeys(names)))
+                pick_name(name, self.snapshot.adapters, active=())
+            self._replace(self.snapshot.adapters, list(dict.fromkeys(names)))
 
     def delete(self, names: Sequence[str]) -> None:
         """As in PEFT, another adapter becomes active if these were the only active ones."""
         with _changing:
-            gone, active = [self.roster[name] for name in names], self.roster.active
-            left = {name: adapter for name, adapter in self.roster.adapters.items() if adapter not in gone}
+            gone, active = [self.snapshot[name] for name in names], self.snapshot.active
+            left = {name: adapter for name, adapter in self.snapshot.adapters.items() if adapter not in gone}
             self._replace(left, [name for name in active if name in left] or list(left)[: bool(active)])
 
     @contextmanager
@@ -167,9 +180,17 @@ class AdapterSet(nn.Module):
             self._disablers.remove(token)
 
     def _replace(self, adapters: dict[str, Adapter], active: Sequence[str]) -> None:
-        self.roster = Roster(adapters, tuple(active))
+        self.snapshot = Snapshot(adapters, tuple(active))
         # A new dict, as another thread may be walking the modules. The prefix lets an adapter be called "train".
         self._modules = {f"adapter_{name}": adapter for name, adapter in adapters.items()}
+
+
+def _origin(given: SteeringVector | Intervention) -> Origin:
+    if isinstance(given, SteeringVector):
+        return origin_of(given)
+    if (rule := next((name for name in RULES if RULES.find(name, "rule") is type(given)), None)) is None:
+        raise ValueError(f"{type(given).__name__} has no name to be saved under. Add it to hf_icv.registry.RULES.")
+    return Origin(rule=rule)
 
 
 def pick_name(name: str | None, known: Collection[str], active: Sequence[str]) -> str:

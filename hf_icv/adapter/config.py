@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import hashlib
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -11,19 +12,20 @@ from typing import Any, Literal, Self, cast
 from pydantic import create_model
 from transformers import PreTrainedConfig
 
-from hf_icv.fitting.fitted import Recipe
-from hf_icv.hub.format import MODEL_TYPE, Header, current_config
-from hf_icv.hub.migrations import FORMAT_VERSION
-from hf_icv.models.chat import check_template_kwargs, refuse_unknown_variables, text_tokenizer
-from hf_icv.models.core import Tokenizer
-from hf_icv.models.identity import Base, Signature, has_same_weights, is_hub_id, portable
-from hf_icv.probes.gate import Gate, StoredGate
+from hf_icv.auto_loading import MODEL_TYPE
+from hf_icv.backbone.identity import Base, Signature, has_same_weights, is_hub_id, portable
+from hf_icv.fit.method import Recipe
+from hf_icv.interventions.base import Intervention
+from hf_icv.interventions.vector import Origin
+from hf_icv.probes.concept.detector import Gate, StoredGate
 from hf_icv.records import Record, optional
-from hf_icv.reports.report import Report
-from hf_icv.steering.decay import LambdaDecay
-from hf_icv.steering.rules import RULES, RuleName
-from hf_icv.steering.settings import SETTING_NAMES, Settings, Tokens, stored_fields
-from hf_icv.steering.vector import Origin, SteeringVector
+from hf_icv.runtime.decay import LambdaDecay
+from hf_icv.runtime.settings import SETTING_NAMES, Settings, Tokens, stored_fields
+from hf_icv.store.format import Header, current_config
+from hf_icv.store.migrations import FORMAT_VERSION
+from hf_icv.store.report import Report
+from hf_icv.tokens.chat import check_template_kwargs, refuse_unknown_variables, text_tokenizer
+from hf_icv.tokens.tokenizing import Tokenizer
 
 _LONGEST_DESCRIPTION = 500
 
@@ -66,7 +68,7 @@ class SteeringConfig(PreTrainedConfig):
     Every setting is checked when it is assigned, and takes effect on the steered model's next call.
 
     Args:
-        strength: The user's dial. After calibration, 1 is the recommended dose and −1 its opposite.
+        strength: The user's dial. After calibration, 1 is the recommended strength and −1 its opposite.
         scale: Set by `calibrate`. By default it is 1, but a vector from `fit_icv` steers only once it has a scale,
             or a strength of your own.
         rule: `"norm"` adds the shift to a block's output and keeps its norm, `"add"` only adds it, and
@@ -92,7 +94,7 @@ class SteeringConfig(PreTrainedConfig):
         self,
         strength: float = 1.0,
         scale: float | None = None,
-        rule: RuleName | None = None,
+        rule: str | None = None,
         layers: Iterable[int] | None = None,
         tokens: Tokens = "all",
         decay: LambdaDecay | None = None,
@@ -106,7 +108,6 @@ class SteeringConfig(PreTrainedConfig):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         description: str | None = None,
         allow_other_model: bool = False,
-        **later_settings: Any,
     ) -> None:
         super().__init__()
         given: dict[str, Any] = {name: value for name, value in (("scale", scale), ("rule", rule)) if value is not None}
@@ -117,7 +118,6 @@ class SteeringConfig(PreTrainedConfig):
             decay=decay,
             ceilings=cast(Any, ceilings),
             **given,
-            **later_settings,
         )
         self._left_open = frozenset({"scale", "rule"} - given.keys())  # for the vector to decide
         self.allow_other_model = allow_other_model
@@ -131,11 +131,11 @@ class SteeringConfig(PreTrainedConfig):
         self.gate: Gate | None = None
         self.architecture: str | None = None
         self.format_version = FORMAT_VERSION
-        self.kl: float | None = None  # the dose that `calibrate` measured at this scale
+        self.kl: float | None = None  # what `calibrate` measured at this scale
         self.recipe: Recipe | None = None
         self.evaluation: Report | None = None
         self.signature: Signature | None = None
-        self._vector: SteeringVector | None = None
+        self._tensors_digest: bytes | None = None
         self._read_from: tuple[str, StoredSteering] | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -148,7 +148,7 @@ class SteeringConfig(PreTrainedConfig):
         if name in SETTING_NAMES:
             assign("settings", replace(self.settings, **{name: value}))
             assign("_left_open", self._left_open - {name})
-            if name not in ("strength", "decay"):  # the dose is measured without these two
+            if name not in ("strength", "decay"):  # the KL is measured without these two
                 assign("kl", None)
             return
         if name == "settings":
@@ -201,13 +201,13 @@ class SteeringConfig(PreTrainedConfig):
             self._left_open -= {"scale"}
 
     def lacks_scale(self) -> bool:
-        """Whether an adapter with this config still waits for `calibrate`. Only strength ±1 claims to be a dose."""
-        by_hand = abs(self.strength) != 1 and not RULES[self.rule].takes_away
+        """Whether an adapter with this config still waits for `calibrate`. Only strength ±1 claims to be calibrated."""
+        by_hand = abs(self.strength) != 1 and not self.settings.kind.takes_away
         return "scale" in self._left_open and self.ceilings is None and not by_hand
 
     def check_scale(self) -> None:
         if self.lacks_scale():
-            by_hand = "" if RULES[self.rule].takes_away else ", or set the config's scale yourself"
+            by_hand = "" if self.settings.kind.takes_away else ", or set the config's scale yourself"
             raise ValueError(
                 "This vector is not calibrated, and as it comes from fit_icv it would wreck the model's output. "
                 f"Call calibrate(tokenizer, prompts) on the steered model{by_hand}. from_demonstrations fits and "
@@ -219,19 +219,16 @@ class SteeringConfig(PreTrainedConfig):
         if self._read_from is None and self.recipe is None:
             refuse_unknown_variables(text_tokenizer(tokenizer), self.chat_template_kwargs)
 
-    def belong_to(self, vector: SteeringVector) -> None:
-        """Forget how another vector was fitted and what it measured, which a card would state of this one."""
-        if self._vector is not None and self._vector != vector:
+    def belong_to(self, intervention: Intervention) -> None:
+        """Forget how other tensors were fitted and what they measured, which a card would state of these."""
+        digest = hashlib.sha256(repr(intervention.layers).encode() + intervention.to_bytes()).digest()
+        if self._tensors_digest not in (None, digest):
             self.kl = self.recipe = None
-        self._vector = vector
+        self._tensors_digest = digest
 
-    def digest(self, vector: SteeringVector, depth: int) -> str:
+    def digest(self, intervention: Intervention, depth: int) -> str:
         """Changes with anything that changes what the adapter does."""
-        return self.settings.digest(vector, depth, b"" if self.gate is None else self.gate.to_bytes())
-
-    def layers_among(self, available: list[int], depth: int) -> list[int]:
-        """The blocks to steer, given those that the vector has and the model's depth."""
-        return self.settings.layers_among(available, depth)
+        return self.settings.digest(intervention, depth, b"" if self.gate is None else self.gate.to_bytes())
 
     def base(self) -> Base:
         """The model that this config was bound to."""

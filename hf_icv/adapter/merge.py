@@ -1,37 +1,102 @@
-"""Fold a constant shift into the biases of a model, in a form that stock transformers loads."""
+"""Sum adapters into one, and fold a constant sum into a model's biases in a form that stock transformers loads."""
 
 import copy
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from hf_icv.models.core import Core, Model, unwrap
-from hf_icv.models.identity import IF_MEANT
-from hf_icv.models.layout import Layout
-from hf_icv.models.projections import output_projection
-from hf_icv.steering.vector import SteeringVector
+from hf_icv.adapter.config import SteeringConfig
+from hf_icv.backbone.core import Core, Model, unwrap
+from hf_icv.backbone.identity import IF_MEANT
+from hf_icv.backbone.layout import Layout, output_projection, resolve_layers
+from hf_icv.interventions.base import Intervention, VectorIntervention
+from hf_icv.interventions.vector import SteeringVector
+from hf_icv.runtime.settings import SETTING_NAMES
 
+_FOLDED = {"strength": 1.0, "scale": 1.0, "layers": None}  # the settings that a vector can take in
 MERGED = "merged_steering_vectors"
 _KEEP = "Keep it as an adapter, or export it."
 
 
-def note_merged(model: Model, vectors: Iterable[SteeringVector]) -> None:
+def constant_shift(adapters: Iterable[tuple[SteeringConfig, Intervention]], purpose: str) -> SteeringVector:
+    """What the adapters together add to each block's output. Each must only add a constant vector."""
+    shifts: list[SteeringVector] = []
+    for config, intervention in adapters:
+        vector = intervention.constant_shift()
+        needed = {"rule": config.rule if vector else None, "tokens": "all", "decay": None}
+        changed = {name: value for name in needed if (value := getattr(config, name)) != needed[name]}
+        faults = [f"{name}={value!r}" for name, value in (changed | config.settings.later_changes()).items()]
+        if vector is None or faults:
+            raise ValueError(
+                f"{purpose} can only add a constant vector, but this adapter has {' and '.join(faults)}. Fit it "
+                "with --rule add --tokens all --decay none (in Python, rule='add', tokens='all', decay=None)."
+            )
+        if config.gate is not None:
+            raise ValueError(
+                f"{purpose} would steer every prompt, but this adapter has a gate for {config.gate.stored.name!r}. "
+                "Keep it as an adapter, or remove the gate with set_gate(None)."
+            )
+        shifts.append(applied_shift(config, vector))
+    if not shifts:
+        raise ValueError("No adapter is active. Choose one with set_adapter.")
+    return sum(shifts[1:], shifts[0])
+
+
+def weighted_sum(
+    adapters: Sequence[tuple[SteeringConfig, Intervention]], names: Sequence[str], weights: Sequence[float]
+) -> tuple[SteeringConfig, SteeringVector]:
+    """One adapter that does what these do together at the strengths in `weights`."""
+    configs = [config for config, _ in adapters]
+    instead = "To use them together, pass steering_strength={name: weight, ...} to a call."
+    if any(config.gate != configs[0].gate for config in configs):
+        raise ValueError(f"Adapters that are summed must share their gate, or have none. {instead}")
+    for setting in (name for name in SETTING_NAMES if name not in _FOLDED):
+        values = [getattr(config, setting) for config in configs]
+        if any(value != values[0] for value in values):
+            found = dict(zip(names, values, strict=True))
+            raise ValueError(
+                f"Adapters that are summed must share a rule, tokens and decay, but their {setting} is {found}. "
+                + instead
+            )
+    shifts = []
+    for (config, intervention), weight in zip(adapters, weights, strict=True):
+        if not (isinstance(intervention, VectorIntervention) and intervention.uses_length):
+            raise ValueError(
+                f"rule={config.rule!r} ignores a vector's length, so no sum can stand for its adapters. {instead}"
+            )
+        shifts.append(applied_shift(config, intervention.vector) * float(weight))
+    config = copy.deepcopy(configs[0])
+    config.settings = replace(config.settings, **_FOLDED)  # type: ignore[arg-type]
+    config.description = config.kl = config.recipe = config.evaluation = None
+    return config, sum(shifts[1:], shifts[0])
+
+
+def applied_shift(config: SteeringConfig, vector: SteeringVector) -> SteeringVector:
+    """The vector at the blocks that are steered, with strength and scale folded in."""
+    config.check_scale()
+    directions, depth = vector.directions, config.base().signature.depth
+    layers = config.settings.layers_among(resolve_layers(directions, depth), depth)
+    return SteeringVector({layer: directions[layer] for layer in layers}) * float(config.strength * config.scale)
+
+
+def note_merged(model: Model, merged: Iterable[Intervention]) -> None:
     """In the model's config, so that the note is saved with it. Its weights look like those of any fine-tune."""
     config = unwrap(model).config
-    setattr(config, MERGED, [*getattr(config, MERGED, ()), *map(_digest, vectors)])
+    setattr(config, MERGED, [*getattr(config, MERGED, ()), *map(_digest, merged)])
 
 
-def refuse_merged(model: Model, vector: SteeringVector) -> None:
-    if _digest(vector) in getattr(unwrap(model).config, MERGED, ()):
+def refuse_merged(model: Model, intervention: Intervention) -> None:
+    if _digest(intervention) in getattr(unwrap(model).config, MERGED, ()):
         raise ValueError(
             f"This vector has been merged into this model, so it would act twice. Use the model as it is. {IF_MEANT}"
         )
 
 
-def _digest(vector: SteeringVector) -> str:
-    return hashlib.sha256(b"".join(row.numpy().tobytes() for row in vector.directions.values())).hexdigest()[:16]
+def _digest(intervention: Intervention) -> str:
+    return hashlib.sha256(intervention.to_bytes()).hexdigest()[:16]
 
 
 def fold_into_biases(model: Model, layout: Layout, shifts: Mapping[int, Tensor]) -> None:

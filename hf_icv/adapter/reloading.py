@@ -9,11 +9,11 @@ from transformers import AutoConfig
 from hf_icv.adapter.adapters import Adapter
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.merge import MERGED
-from hf_icv.hub.base_model import check_base_config
-from hf_icv.hub.format import CONFIG_NAME, read_config
-from hf_icv.models.core import Core, Model, unwrap
-from hf_icv.models.identity import describe, has_same_weights, is_hub_id, portable
-from hf_icv.models.weights import fingerprint, folders_of, holds_lora, weight_differences
+from hf_icv.backbone.core import Core, Model, unwrap
+from hf_icv.backbone.identity import describe, has_same_weights, is_hub_id, portable
+from hf_icv.backbone.weights import fingerprint, folders_of, holds_lora, weight_differences
+from hf_icv.store.format import CONFIG_NAME, read_config
+from hf_icv.store.loading import check_base_config
 
 _SAVE_THE_BASE = (
     "An adapter saves none of the base, so nothing was saved. Save the base with get_base_model().save_pretrained, "

@@ -3,7 +3,6 @@
 import io
 import itertools
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,43 +11,42 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from huggingface_hub import CommitInfo
-from torch import Tensor
 
-from hf_icv.adapter.adapters import Roster
+from hf_icv.adapter.adapters import Snapshot
 from hf_icv.adapter.config import SteeringConfig, StoredSteering
 from hf_icv.adapter.reloading import config_to_save
-from hf_icv.hub.card import Card, render_card
-from hf_icv.hub.fetch import Source
-from hf_icv.hub.format import CARD_NAME, Artifact, Header
-from hf_icv.hub.push import PushOptions, push
-from hf_icv.hub.readme import read_readme
-from hf_icv.hub.save import check_destination, save
-from hf_icv.models.core import Model
-from hf_icv.models.heads import CAUSAL, GENERATING, head_of
-from hf_icv.probes.concept import ConceptProbe
-from hf_icv.probes.gate import Gate
-from hf_icv.probes.loading import load_probe
-from hf_icv.probes.probe import Probe
+from hf_icv.backbone.core import Model
+from hf_icv.backbone.heads import CAUSAL, GENERATING, head_of
+from hf_icv.interventions.base import Intervention
+from hf_icv.interventions.shifts import Add
+from hf_icv.probes.base import load_probe
+from hf_icv.probes.concept.detector import Gate
 from hf_icv.quality import warn_of_quality
-from hf_icv.steering.decay import decay_from_dict
-from hf_icv.steering.vector import SteeringVector
+from hf_icv.registry import PROBES
+from hf_icv.runtime.decay import decay_from_dict
+from hf_icv.store.card import Card, render_card
+from hf_icv.store.fetch import Source
+from hf_icv.store.format import CARD_NAME, Artifact, Header
+from hf_icv.store.push import PushOptions, push
+from hf_icv.store.readme import read_readme
+from hf_icv.store.save import check_destination, save
 
 _PLOT_NAME = "hf_icv_evaluation.png"
 _GATE_NAME = "gate.scorer"
 
 
-def to_artifacts(roster: Roster, names: Sequence[str] | None, model: Model) -> dict[str, Artifact]:
+def to_artifacts(snapshot: Snapshot, names: Sequence[str] | None, model: Model) -> dict[str, Artifact]:
     """The adapters named, or all, each under its subfolder. The one for the folder itself has an empty name."""
-    names = list(roster.adapters) if names is None else [names] if isinstance(names, str) else names
+    names = list(snapshot.adapters) if names is None else [names] if isinstance(names, str) else names
     if not names:
         raise ValueError("There is no adapter to save. Add one with add_adapter.")
     artifacts = {}
     for name in names:
-        adapter, vector = roster[name], roster[name].vector
+        adapter, intervention = snapshot[name], snapshot[name].intervention
         adapter.config.check_scale()
-        adapter.config.belong_to(vector)
-        artifacts["" if name == roster.main else name] = to_artifact(
-            config_to_save(adapter, model), vector, adapter.steered_layers()
+        adapter.config.belong_to(intervention)
+        artifacts["" if name == snapshot.main else name] = to_artifact(
+            config_to_save(adapter, model), intervention, adapter.steered_layers()
         )
     return artifacts
 
@@ -61,21 +59,17 @@ def save_artifacts(artifacts: Mapping[str, Artifact], folder: str | os.PathLike[
         save(replace(artifact, header=artifact.header.model_copy(update={"weights": weights})), Path(folder, place))
 
 
-def named_tensors(vector: SteeringVector) -> dict[str, Tensor]:
-    return {f"directions.{layer}": row for layer, row in vector.directions.items()}
-
-
-def to_artifact(config: SteeringConfig, vector: SteeringVector, layers: list[int] | None = None) -> Artifact:
+def to_artifact(config: SteeringConfig, intervention: Intervention, layers: list[int] | None = None) -> Artifact:
     """`layers` are the config's, resolved against the model."""
     header = config.to_stored().model_copy(update={"layers": layers or config.layers})
     files = {}
     depth = header.signature.depth
-    if header.evaluation is not None and header.evaluation.adapter != config.digest(vector, depth):
+    if header.evaluation is not None and header.evaluation.adapter != config.digest(intervention, depth):
         header = header.model_copy(update={"evaluation": None})  # the adapter has changed since
     if header.evaluation is not None and find_spec("matplotlib"):
         header.evaluation.plot(picture := io.BytesIO())
         files[_PLOT_NAME] = picture.getvalue()
-    tensors = named_tensors(vector) | ({} if config.gate is None else {_GATE_NAME: config.gate.scorer})
+    tensors = intervention.state_dict() | ({} if config.gate is None else {_GATE_NAME: config.gate.scorer})
     return Artifact(header, tensors, partial(_card, plot=_PLOT_NAME if files else None), files)
 
 
@@ -84,29 +78,30 @@ def read_stored(source: Source) -> StoredSteering:
     return StoredSteering.parse(source.config("steering"), f"The config of {source}")
 
 
-def read_adapter_or_probe(source: Source) -> tuple[SteeringConfig, SteeringVector]:
+def read_adapter_or_probe(source: Source) -> tuple[SteeringConfig, Intervention]:
     """A probe steers by adding its direction at its block, so that strength 1 moves false onto true."""
-    if (probe := read_any_probe(source)) is None:
+    if not is_probe(source):
         return read_adapter(source)
+    probe = load_probe(source)
     if not probe.validation.beats_chance:
         warn_of_quality("This probe did not beat chance when it was fitted, so its direction may be noise.")
     config = SteeringConfig(scale=1.0, rule="add", blocks=probe.stored.blocks).bound_to(probe.stored)
-    return config, probe.as_steering_vector()
+    return config, Add.of(probe.as_steering_vector())
 
 
-def read_any_probe(source: Source) -> Probe | ConceptProbe | None:
-    """`None` for a steering adapter."""
-    return None if source.config("steering", "probe", "concept")["kind"] == "steering" else load_probe(source)
+def is_probe(source: Source) -> bool:
+    """Whether it holds a probe of any kind, and not a steering adapter."""
+    return source.config("steering", *PROBES)["kind"] in PROBES
 
 
-def read_adapter(source: Source) -> tuple[SteeringConfig, SteeringVector]:
+def read_adapter(source: Source) -> tuple[SteeringConfig, Intervention]:
     return source.whole(lambda: _read_adapter(source))
 
 
-def _read_adapter(source: Source) -> tuple[SteeringConfig, SteeringVector]:
+def _read_adapter(source: Source) -> tuple[SteeringConfig, Intervention]:
     stored = read_stored(source)
     config = SteeringConfig.from_stored(stored)
-    directions, tensors = {}, source.tensors(stored)
+    tensors = source.tensors(stored)
     if stored.gate is not None:
         scorer = tensors.pop(_GATE_NAME, None)
         if (
@@ -116,16 +111,12 @@ def _read_adapter(source: Source) -> tuple[SteeringConfig, SteeringVector]:
         ):
             raise ValueError(f"The gate of {source} is missing, or does not fit its base. Save the adapter again.")
         config.gate = Gate(stored.gate, scorer)
-    for name, tensor in tensors.items():
-        match = re.fullmatch(r"directions\.(0|[1-9][0-9]{0,5})", name)
-        if match is None or tensor.shape != (stored.signature.hidden_size,):
-            raise ValueError(
-                f"{source} holds the tensor {name!r} of shape {list(tensor.shape)}, where only 'directions.N' "
-                f"of width {stored.signature.hidden_size} belong. Save the adapter again."
-            )
-        directions[int(match[1])] = tensor
-    config.belong_to(vector := SteeringVector(directions))
-    return config, vector
+    try:
+        intervention = config.settings.kind.from_state_dict(tensors, stored.signature.hidden_size)
+    except ValueError as error:
+        raise ValueError(f"The weights of {source} do not fit its config. {error}") from None
+    config.belong_to(intervention)
+    return config, intervention
 
 
 def push_folder(folder: Path, repo_id: str, **options: Unpack[PushOptions]) -> CommitInfo | None:
@@ -134,8 +125,7 @@ def push_folder(folder: Path, repo_id: str, **options: Unpack[PushOptions]) -> C
     It is read and written anew, so that no local path and no stray file goes along.
     """
     source = Source(folder)
-    probe = read_any_probe(source)
-    artifact = to_artifact(*read_adapter(source)) if probe is None else probe.to_artifact()
+    artifact = load_probe(source).to_artifact() if is_probe(source) else to_artifact(*read_adapter(source))
     return push({"": artifact}, repo_id, read_readme(folder / CARD_NAME), **options)
 
 

@@ -1,1 +1,1 @@
-"""How the commands in `hf_icv_cli` read their input and show their results."""
+"""The `hf-icv` command. Each command imports the library only when it gets to work, so that help comes at once."""

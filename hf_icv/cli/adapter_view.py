@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from hf_icv.adapter.config import SteeringConfig
-from hf_icv.adapter.shifts import applied_shift
+from hf_icv.adapter.merge import applied_shift
 from hf_icv.adapter.storage import read_adapter_or_probe
 from hf_icv.cli.output import show, show_table
 from hf_icv.extras import require
-from hf_icv.hub.fetch import Source
-from hf_icv.steering.decay import spell_decay
+from hf_icv.interventions.shifts import Add
+from hf_icv.runtime.decay import spell_decay
+from hf_icv.store.fetch import Source
 
 _SHOWN = ("description", "base_model_name_or_path", "rule", "strength", "scale", "tokens", "kl")
 
@@ -23,7 +24,7 @@ _SHOWN = ("description", "base_model_name_or_path", "rule", "strength", "scale",
 def describe(ids: Sequence[str], revision: str | None) -> dict[str, Any]:
     """A probe counts as the adapter that steers along it."""
     found = {name: read_adapter_or_probe(Source(name, revision=revision)) for name in ids}
-    shifts = {name: applied_shift(*adapter).directions for name, adapter in found.items()}
+    shifts = {name: applied_shift(config, Add.of(each).vector).directions for name, (config, each) in found.items()}
     adapters = {
         name: {"settings": _settings(config), "lengths": {layer: float(v.norm()) for layer, v in shifts[name].items()}}
         for name, (config, _) in found.items()

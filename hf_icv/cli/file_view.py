@@ -5,19 +5,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from hf_icv.backbone.core import Model
+from hf_icv.backbone.layout import find_layout
 from hf_icv.cli.inputs import Reader
 from hf_icv.cli.output import show, show_table
 from hf_icv.data.table import Reading
-from hf_icv.fitting.examples import LEAD_IN, encode_text, reads_first_position
-from hf_icv.models.capture import Read
-from hf_icv.models.chat import has_chat_template
-from hf_icv.models.core import Model, Tokenizer
-from hf_icv.models.encoding import Reply
-from hf_icv.models.layout import find_layout
-from hf_icv.probes.contrasts import check_statements, encode_statements
-from hf_icv.probes.templates import CHAT_QUESTION, PLAIN_QUESTION
-from hf_icv.probes.turns import read_text
-from hf_icv.steering.settings import Tokens
+from hf_icv.fit.examples import LEAD_IN, encode_after_lead_in, reads_first_position
+from hf_icv.passes.capture import Read
+from hf_icv.probes.concept.turns import read_text
+from hf_icv.probes.truth.direct import Direct
+from hf_icv.probes.truth.statements import check_statements
+from hf_icv.probes.truth.templates import CHAT_QUESTION, PLAIN_QUESTION
+from hf_icv.runtime.settings import Tokens
+from hf_icv.tokens.chat import has_chat_template
+from hf_icv.tokens.encoding import Reply
+from hf_icv.tokens.tokenizing import Tokenizer
 
 _MOST_COLUMNS = 30
 _MOST_CHARACTERS = 400
@@ -75,12 +77,12 @@ def first_tokens(
     if found["kind"] == "statements":
         chats, statement = has_chat_template(tokenizer), row.get("statement") or (row["question"], row["answer"])
         question = CHAT_QUESTION if chats else PLAIN_QUESTION
-        (texts,) = encode_statements(tokenizer, check_statements([statement]), [question], chats, layout, direct=True)
+        (texts,) = Direct((question,), chats).encode(tokenizer, check_statements([statement]), layout)
         last = [range(len(text.ids) - 1, len(text.ids)) for text in texts]
         return {f"reading {at + 1}": listed(text.ids, last[at], range(0)) for at, text in enumerate(texts)}
 
     def encode(side: str, lead_in: str | None) -> Reply:
-        return encode_text(tokenizer, layout.task, row[side], row.get("prompt"), lead_in)
+        return encode_after_lead_in(tokenizer, layout.task, [(row.get("prompt"), row[side])], lead_in)[0]
 
     sides, names = {}, ("source", "target")
     leads_in = read == "mean" or reads_first_position((encode(side, None) for side in names), read)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hf_icv.backbone.identity import is_hub_id
 from hf_icv.data.exchanges import as_turns
 from hf_icv.data.files import SUFFIXES, FileOptions, open_grid
 from hf_icv.data.grid import Grid
@@ -11,8 +12,7 @@ from hf_icv.data.pairs import pair_header, pairs_in
 from hf_icv.data.statements import Statements, statements_in, text_header, texts_in
 from hf_icv.data.structured import load_dataset
 from hf_icv.data.table import Reading
-from hf_icv.models.identity import is_hub_id
-from hf_icv.models.prompts import Prompt
+from hf_icv.tokens.prompts import Prompt
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 from safetensors import SafetensorError
 
-from hf_icv.hub.save import new_file
+from hf_icv.store.save import new_file
 from hf_icv.text.highlight import TokenScores, plain
 
 MISTAKES = (ValueError, OSError, ImportError, OverflowError, SafetensorError, TemplateError, torch.OutOfMemoryError)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from hf_icv.cli.output import note, show, show_json, show_table
 from hf_icv.extras import require
-from hf_icv.hub.save import check_writable
 from hf_icv.research.comparison import Comparison
-from hf_icv.research.weight_sweep.plots import draw_layers, draw_ternary
+from hf_icv.research.plots import draw_layers, draw_ternary
+from hf_icv.store.save import check_writable
 
 _FILES = ("sweep.json", "ternary.png", "layers.png")
 _BEST = 5

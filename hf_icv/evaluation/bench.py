@@ -9,22 +9,23 @@ import torch
 from torch import Tensor
 
 from hf_icv.adapter.config import SteeringConfig
-from hf_icv.adapter.model import get_steered_model
+from hf_icv.backbone.core import Model
 from hf_icv.evaluation import scoring
 from hf_icv.evaluation.judges import Judge, TopicCheck, answer_check
-from hf_icv.fitting import dose
-from hf_icv.fitting.demonstrations import Demonstration
-from hf_icv.fitting.examples import LEAD_IN, encode_examples, encode_prompts, encode_text
-from hf_icv.models.core import Model, Tokenizer
-from hf_icv.models.encoding import Encoded
-from hf_icv.models.prompts import Prompt, question_of
-from hf_icv.models.runner import Runner
-from hf_icv.models.sampling import continue_prompts, decoding, own_text
-from hf_icv.reports.report import Result
-from hf_icv.steering.hooks import SteeringHooks
-from hf_icv.steering.plan import Edit
-from hf_icv.steering.predictor import Divergence, Predictor
-from hf_icv.steering.vector import SteeringVector
+from hf_icv.fit.calibration import MAX_PROMPTS, sample_continuations, spaced
+from hf_icv.fit.demonstrations import Demonstration
+from hf_icv.fit.examples import LEAD_IN, encode_after_lead_in, encode_examples, encode_prompts
+from hf_icv.interventions.base import Intervention
+from hf_icv.model.kinds import get_steered_model
+from hf_icv.passes.generation import continue_prompts, decoding, own_text
+from hf_icv.passes.runner import Runner
+from hf_icv.runtime.hooks import SteeringHooks
+from hf_icv.runtime.plan import Edit
+from hf_icv.runtime.predictor import Divergence, Predictor
+from hf_icv.store.report import Result
+from hf_icv.tokens.encoding import Encoded, as_chat
+from hf_icv.tokens.prompts import Prompt, question_of
+from hf_icv.tokens.tokenizing import Tokenizer
 
 Reword = Callable[[Prompt, bool], Prompt]
 """Rewrites a prompt, given whether it is for chat."""
@@ -57,34 +58,34 @@ class Bench:
         self.predictor = Predictor(runner, SteeringHooks(runner.model, runner.layout))
         prompts = self.encode(None)
         unsteered = self.generate(runner.model, prompts)
-        sampled = dose.sample_continuations(runner, dose.spaced(prompts, dose.MAX_PROMPTS))
+        sampled = sample_continuations(runner, spaced(prompts, MAX_PROMPTS))
+        self.divergence = Divergence(self.predictor, sampled)
         references = [unsteered]
         if setup.real_text:
             examples = encode_examples(tokenizer, list(setup.real_text), runner.layout, LEAD_IN)
             references.append([target.text for target in examples.targets])
-        elif setup.chat:  # greedy replies have a perplexity near 1, which no reply in another manner comes close to
+        elif setup.chat:  # greedy replies have a perplexity near 1, which no reply in another style comes close to
             references.append(sampled)
         usual = max(scoring.median(scoring.perplexities(runner, texts)) for texts in references)
         questions = list(map(question_of, setup.prompts))
         plain = (own_text(tokenizer, text) for text in unsteered)
         answers = list(map(answer_check, setup.expected, questions, plain))
         self.scorer = scoring.Scorer(runner, tokenizer, prompts, questions, usual, setup.judge, setup.topic, answers)
-        self.divergence = Divergence(self.predictor, sampled)
         self._base_margins = self._margins(None, None) if setup.held_out else None
         self.unsteered = self._finish(self.scorer.score("no steering", 0.0, unsteered), None, None, 0.0)
 
-    def steered(self, name: str, strength: float | None, config: SteeringConfig, vector: SteeringVector) -> Result:
+    def steered(self, name: str, strength: float | None, config: SteeringConfig, tensors: Intervention) -> Result:
         """The result of an adapter at `strength`. `None` marks a baseline, which runs at 1."""
         multiplier = 1.0 if strength is None else strength
-        model = get_steered_model(self.runner.model, config, vector)
+        model = get_steered_model(self.runner.model, config, tensors)
         outputs = self.generate(model, self.scorer.prompts, steering_strength=multiplier)
-        edit = self.predictor.edit(config.settings, vector, multiplier)
+        edit = self.predictor.edit(config.settings, tensors, multiplier)
         return self._finish(self.scorer.score(name, strength, outputs), edit, None, self.kl(edit))
 
     def prompted(self, name: str, reword: Reword) -> Result:
         """The result of the base model on reworded prompts."""
         prompts = self.encode(reword)
-        kl = self.divergence(None, dose.spaced(prompts, dose.MAX_PROMPTS)).kl
+        kl = self.divergence(None, spaced(prompts, MAX_PROMPTS)).kl
         return self._finish(self.scorer.score(name, None, self.generate(self.runner.model, prompts)), None, reword, kl)
 
     def kl(self, edit: Edit) -> float:
@@ -120,11 +121,13 @@ class Bench:
         for index, pair in enumerate(self.setup.held_out):
             prompt, chat = pair.prompt or LEAD_IN, pair.prompt is not None and self.setup.chat
             prompt = prompt if reword is None else reword(prompt, chat)
-            for text in (pair.source, pair.target):
-                if pair.prompt is None and reword is None:
-                    texts.append(encode_text(self.tokenizer, layout.task, text, None, LEAD_IN).closed)
-                else:
-                    texts.append(layout.task.encode(self.tokenizer, text, prompt, chat=chat).closed)
-                layout.check_room(texts[-1].start, len(texts[-1].own), f"pairs[{index}]")
+            prompt = as_chat(self.tokenizer, prompt) if chat else prompt
+            if pair.prompt is None and reword is None:
+                both = encode_after_lead_in(self.tokenizer, layout.task, [(None, text) for text in pair[1:]], LEAD_IN)
+            else:
+                both = layout.task.encode(self.tokenizer, [(prompt, text) for text in pair[1:]])
+            for reply in both:
+                layout.check_room(reply.closed.start, len(reply.closed.own), f"pairs[{index}]")
+                texts.append(reply.closed)
         per_token = self.predictor.log_likelihoods(texts, edit) / torch.tensor([len(text.own) for text in texts])
         return per_token[1::2] - per_token[::2]

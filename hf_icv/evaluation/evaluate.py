@@ -2,30 +2,31 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
+from torch.nn.functional import normalize
 
-from hf_icv.adapter.adapters import pick_name
 from hf_icv.adapter.config import SteeringConfig
-from hf_icv.adapter.generator import SteeredGenerator
 from hf_icv.evaluation.bench import Bench, Setup
 from hf_icv.evaluation.judges import TOPIC_MODEL, Expected, TopicCheck, check_expected, embedding_check, make_judge
-from hf_icv.evaluation.prompting import few_shot
-from hf_icv.fitting.demonstrations import Pairs, are_replies, check_pairs, check_prompts
-from hf_icv.fitting.dose import find_scale
-from hf_icv.fitting.neutral import NEUTRAL_PROMPTS, NEUTRAL_QUESTIONS
-from hf_icv.models.chat import has_chat_template, text_tokenizer
-from hf_icv.models.core import Tokenizer
-from hf_icv.models.prompts import Prompt, instructed, is_messages
-from hf_icv.models.runner import Runner
+from hf_icv.fit.calibration import find_scale
+from hf_icv.fit.demonstrations import Demonstration, Pairs, are_replies, check_pairs, check_prompts
+from hf_icv.fit.prompts import NEUTRAL_PROMPTS, NEUTRAL_QUESTIONS
+from hf_icv.interventions.base import Intervention
+from hf_icv.model.generator import SteeredGenerator
+from hf_icv.passes.runner import Runner
 from hf_icv.progress import progress
-from hf_icv.reports.report import Report, Result
-from hf_icv.steering.vector import SteeringVector
+from hf_icv.store.report import Report, Result
+from hf_icv.tokens.chat import has_chat_template, text_tokenizer
+from hf_icv.tokens.prompts import Prompt, as_turns, instructed, is_messages, question_of
+from hf_icv.tokens.tokenizing import Tokenizer
 
 STRENGTHS = (0.5, 1.0, 1.5)
+SHOTS = 5
 
 
 def evaluate(
@@ -75,8 +76,8 @@ def evaluate(
         raise ValueError("label names one of a judge's labels, and there is no judge. Give the classifier too.")
     if not strengths or not all(map(math.isfinite, strengths)):
         raise ValueError(f"strengths must be finite numbers, such as (0.5, 1, 1.5), not {strengths!r}.")
-    name = pick_name(adapter_name, model.steering_config, model.active_adapters)
-    config, vector = model.steering_config[name], model.steering_vector[name]
+    adapter = model.steering.snapshot.pick(adapter_name)
+    config, tensors = adapter.config, adapter.intervention.map(lambda tensor: tensor.detach().cpu())
     config.check_scale()
     config.check_variables(tokenizer)
     tokenizer = text_tokenizer(tokenizer, config.chat_template_kwargs, asked=chat_template_kwargs)
@@ -110,7 +111,7 @@ def evaluate(
     bench = Bench(runner, tokenizer, setup)
 
     conditions: list[Callable[[], Result | None]] = [
-        partial(bench.steered, f"strength {strength:g}", strength, config, vector)
+        partial(bench.steered, f"strength {strength:g}", strength, config, tensors)
         for strength in sorted(set(map(float, strengths)) - {0})
     ]
     if shots:
@@ -119,10 +120,10 @@ def evaluate(
         conditions.append(
             partial(bench.prompted, "instruction", lambda text, chat: instructed(text, instruction, chat))
         )
-    conditions.append(partial(_random_baseline, bench, config, vector, seed))
+    conditions.append(partial(_random_baseline, bench, config, tensors, seed))
     results = [measure() for measure in progress(conditions, desc="Evaluating", unit="condition")]
     return Report(
-        adapter=config.digest(vector, runner.layout.depth),
+        adapter=adapter.digest(),
         judge=None if setup.judge is None else setup.judge.description,
         prompts=len(setup.prompts),
         pairs=len(held_out),
@@ -133,16 +134,15 @@ def evaluate(
     )
 
 
-def _random_baseline(bench: Bench, config: SteeringConfig, vector: SteeringVector, seed: int) -> Result | None:
-    """Random directions of the same lengths, at the KL that the adapter has at strength 1."""
+def _random_baseline(bench: Bench, config: SteeringConfig, tensors: Intervention, seed: int) -> Result | None:
+    """Random tensors of the same lengths, at the KL that the adapter has at strength 1."""
     generator = torch.Generator().manual_seed(seed)
-    noise = SteeringVector(
-        {
-            layer: torch.nn.functional.normalize(torch.randn(len(row), generator=generator), dim=0) * row.norm()
-            for layer, row in vector.directions.items()
-        }
-    )
-    kl, matched = bench.kl(bench.predictor.edit(config.settings, vector)), copy.deepcopy(config)
+
+    def scrambled(row: Tensor) -> Tensor:
+        return normalize(torch.randn(row.numel(), generator=generator), dim=0).view_as(row) * float(row.norm())
+
+    noise = tensors.map(lambda tensor: torch.stack(list(map(scrambled, tensor))))
+    kl, matched = bench.kl(bench.predictor.edit(config.settings, tensors)), copy.deepcopy(config)
     matched.strength = 1.0
     try:
         matched.scale = (
@@ -151,3 +151,18 @@ def _random_baseline(bench: Bench, config: SteeringConfig, vector: SteeringVecto
     except ValueError:  # a rule that keeps the norm can only do so much
         return None
     return bench.steered("random vector", None, matched, noise)
+
+
+def few_shot(prompt: Prompt, demonstrations: Sequence[Demonstration], chat: bool, count: int = SHOTS) -> Prompt:
+    """The prompt after a few targets, as earlier turns in a chat or as earlier lines."""
+    shots = demonstrations[:count]
+    if isinstance(prompt, str) and not chat:
+        lines = (shot.target if shot.prompt is None else f"{question_of(shot.prompt)} {shot.target}" for shot in shots)
+        return "\n".join([*lines, prompt])
+    examples = []
+    for shot in shots:
+        question = "Write a sentence." if shot.prompt is None else question_of(shot.prompt)
+        examples += [{"role": "user", "content": question}, {"role": "assistant", "content": shot.target}]
+    turns = as_turns(prompt)
+    system = int(turns[0]["role"] == "system")
+    return [*turns[:system], *examples, *turns[system:]]

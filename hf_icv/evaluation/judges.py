@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from hf_icv.models.identity import is_hub_id
-from hf_icv.text.answers import keeps_answer
+from hf_icv.backbone.identity import is_hub_id
+from hf_icv.text.rewrites import keeps_answer
 
 TOPIC_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ON_TOPIC_COSINE = 0.4
@@ -73,7 +73,7 @@ def _verdict(value: Any) -> bool:
 
 
 def check_expected(expected: Iterable[Expected], prompts: int) -> list[re.Pattern[str] | None]:
-    """A string ignores case, since a manner may change that. A compiled pattern keeps its own flags."""
+    """A string ignores case, since a style may change that. A compiled pattern keeps its own flags."""
     if isinstance(expected, str | re.Pattern) or len(listed := list(expected)) != prompts:
         raise ValueError(f"expected must list one regular expression for each of the {prompts} prompts.")
     patterns = []

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hf_icv.adapter.config import SteeringConfig
-from hf_icv.adapter.generator import SteeredGenerator
-from hf_icv.fitting.neutral import NEUTRAL_PROMPTS, NEUTRAL_QUESTIONS
-from hf_icv.models.chat import showable, text_tokenizer
-from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import answer_opening
-from hf_icv.models.layout import find_layout
-from hf_icv.models.prompts import Messages, Prompt, as_turns
-from hf_icv.models.sampling import continue_prompts, decoding, own_text
+from hf_icv.backbone.layout import find_layout
+from hf_icv.fit.prompts import NEUTRAL_PROMPTS, NEUTRAL_QUESTIONS
+from hf_icv.model.generator import SteeredGenerator
+from hf_icv.passes.generation import continue_prompts, decoding, own_text
+from hf_icv.tokens.chat import showable, text_tokenizer
+from hf_icv.tokens.encoding import answer_opening
+from hf_icv.tokens.prompts import Messages, Prompt, as_turns
+from hf_icv.tokens.tokenizing import Tokenizer
 
 _NEW_TOKENS = 40
 _OPENERS = 3
 
-# Model-written, and apart from the practice pool. Each answer is a name, which most manners leave as it is.
+# Model-written, and apart from the practice pool. Each answer is a name, which most styles leave as it is.
 _QUESTIONS: list[tuple[str | None, str, str]] = [
     (None, "In which city is the Prado museum?", "madrid"),
     ("You answer questions for Fernhill Bakery. The head baker is Rosalind.", "Who is the head baker?", "rosalind"),

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
+from scipy import stats
 from torch import Tensor
 
 from hf_icv.evaluation.judges import Judge, TopicCheck
-from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import Encoded
-from hf_icv.models.likelihood import log_likelihoods
-from hf_icv.models.runner import Runner
-from hf_icv.models.sampling import own_text
-from hf_icv.reports.report import Estimate, Result, Sample
-from hf_icv.stats.metrics import share_interval
+from hf_icv.passes.generation import own_text
+from hf_icv.passes.likelihood import log_likelihoods
+from hf_icv.passes.runner import Runner
+from hf_icv.store.report import Estimate, Result, Sample
+from hf_icv.tokens.encoding import Encoded
+from hf_icv.tokens.tokenizing import Tokenizer
 
 PERPLEXITY_RATIO = 3.0
 DISTINCT_BIGRAMS = 0.8
@@ -86,15 +86,13 @@ def distinct_bigrams(tokens: Sequence[int]) -> float:
 
 def share(outcomes: Sequence[bool]) -> Estimate:
     """The share that are true, with Wilson's interval."""
-    successes = sum(map(bool, outcomes))
-    low, high = share_interval(successes, len(outcomes))
-    return Estimate(value=successes / len(outcomes), low=low, high=high)
+    test = stats.binomtest(sum(map(bool, outcomes)), len(outcomes))
+    low, high = test.proportion_ci(method="wilson")
+    return Estimate(value=test.statistic, low=low, high=high)
 
 
 def mean(values: Tensor) -> Estimate:
-    """With Student's interval. One value gives none, so it stands alone."""
-    from scipy.stats import t
-
-    centre, count = float(values.mean()), len(values)
-    half = float(t.ppf(0.975, count - 1) * values.std() / count**0.5) if count > 1 else 0.0
-    return Estimate(value=centre, low=centre - half, high=centre + half)
+    """With Student's interval. Values that are all alike give none."""
+    centre, varies = float(values.mean()), len(values.unique()) > 1
+    low, high = stats.ttest_1samp(values.double(), 0).confidence_interval() if varies else (centre, centre)
+    return Estimate(value=centre, low=low, high=high)

@@ -5,22 +5,23 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, TypeAlias, Unpack, get_args
 
-from hf_icv.adapter.shifts import constant_shift
+from hf_icv.adapter.merge import constant_shift
 from hf_icv.adapter.storage import read_adapter_or_probe
-from hf_icv.adapter.wrapper import SteeredBase
+from hf_icv.backbone.core import Model
+from hf_icv.backbone.devices import placement
+from hf_icv.backbone.heads import SEQ2SEQ, head_of
+from hf_icv.backbone.identity import check_same_model, describe
+from hf_icv.backbone.layout import find_layout
 from hf_icv.export.control_vector import write_control_vector
 from hf_icv.export.lm_eval import write_steer_file
 from hf_icv.export.lora import LoraFidelity, write_lora
-from hf_icv.hub.base_model import load_base_model, load_base_tokenizer
-from hf_icv.hub.fetch import HubOptions, Source
-from hf_icv.hub.save import check_new_file, new_file
-from hf_icv.models.chat import text_tokenizer
-from hf_icv.models.core import Model, Tokenizer
-from hf_icv.models.heads import SEQ2SEQ, head_of
-from hf_icv.models.identity import check_same_model, describe
-from hf_icv.models.layout import find_layout
-from hf_icv.models.placement import placement
-from hf_icv.models.prompts import Prompt
+from hf_icv.model.wrapper import SteeredBase
+from hf_icv.store.fetch import HubOptions, Source
+from hf_icv.store.loading import load_base_model, load_base_tokenizer
+from hf_icv.store.save import check_new_file, new_file
+from hf_icv.tokens.chat import text_tokenizer
+from hf_icv.tokens.prompts import Prompt
+from hf_icv.tokens.tokenizing import Tokenizer
 
 Format: TypeAlias = Literal["gguf", "lm-eval", "lora"]
 
@@ -52,7 +53,7 @@ def export_adapter(
         raise ValueError(f"The {format} format is exact, and has no use for prompts.")
     check_new_file(path)
     if isinstance(adapter, SteeredBase):
-        adapters = [(adapter.steering_config[name], adapter.steering_vector[name]) for name in adapter.active_adapters]
+        adapters = adapter.steering.snapshot.contents(adapter.active_adapters)
         source, model = Source("."), adapter.get_base_model() if model is None else model
     else:
         source = Source(adapter, **options)

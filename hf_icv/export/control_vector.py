@@ -8,8 +8,8 @@ import torch
 
 from hf_icv.data.text import check_file
 from hf_icv.extras import require
-from hf_icv.hub.format import MAX_WEIGHTS_BYTES, check_size
-from hf_icv.steering.vector import Origin, SteeringVector, vector_from
+from hf_icv.interventions.vector import Origin, SteeringVector, vector_from
+from hf_icv.store.format import MAX_WEIGHTS_BYTES, check_size
 
 _ARCHITECTURE = "controlvector"
 

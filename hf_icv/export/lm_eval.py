@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from hf_icv.models.core import Model, unwrap
-from hf_icv.models.layout import find_layout
-from hf_icv.steering.vector import SteeringVector
+from hf_icv.backbone.core import Model, unwrap
+from hf_icv.backbone.layout import find_layout
+from hf_icv.interventions.vector import SteeringVector
 
 
 def write_steer_file(shift: SteeringVector, model: Model, blocks: str | None, path: Path) -> None:

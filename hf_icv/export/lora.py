@@ -5,7 +5,6 @@ At each block's last linear map, B is the shift, and A is a row a such that a ·
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,30 +13,38 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hf_icv.adapter.config import SteeringConfig
-from hf_icv.adapter.model import get_steered_model
-from hf_icv.export.samples import sample_texts
-from hf_icv.hub.card import render_card
-from hf_icv.hub.readme import write_card
-from hf_icv.linalg.ridge import constant_reader
-from hf_icv.models.batches import Batch
-from hf_icv.models.core import Model, Tokenizer, unwrap
-from hf_icv.models.devices import send
-from hf_icv.models.encoding import Encoded
-from hf_icv.models.hooks import changing
-from hf_icv.models.identity import Base
-from hf_icv.models.modes import evaluating
-from hf_icv.models.projections import output_projection
-from hf_icv.models.prompts import Prompt
-from hf_icv.models.runner import Runner
-from hf_icv.models.store import by_layer
+from hf_icv.backbone.batches import Batch
+from hf_icv.backbone.core import Model, unwrap
+from hf_icv.backbone.devices import send
+from hf_icv.backbone.hooks import Editor, hooked
+from hf_icv.backbone.identity import Base
+from hf_icv.backbone.layout import output_projection
+from hf_icv.backbone.modes import evaluating
+from hf_icv.fit.examples import encode_prompts
+from hf_icv.fit.prompts import NEUTRAL_PROMPTS, practice_prompts
+from hf_icv.interventions.vector import SteeringVector
+from hf_icv.maths.ridge import constant_reader
+from hf_icv.model.kinds import get_steered_model
+from hf_icv.model.wrapper import SteeredBase
+from hf_icv.passes.capture import by_layer
+from hf_icv.passes.generation import continue_greedily, continue_prompts, decoding
+from hf_icv.passes.runner import Runner
 from hf_icv.progress import progress
 from hf_icv.quality import warn_of_quality
-from hf_icv.steering.predictor import Divergence, predicting
-from hf_icv.steering.settings import Settings
-from hf_icv.steering.vector import SteeringVector
+from hf_icv.runtime.predictor import Divergence, predicting
+from hf_icv.runtime.settings import Settings
+from hf_icv.store.card import render_card
+from hf_icv.store.readme import write_card
+from hf_icv.tokens.chat import has_chat_template
+from hf_icv.tokens.encoding import Encoded
+from hf_icv.tokens.prompts import Prompt
+from hf_icv.tokens.tokenizing import Tokenizer
 
 _HELD_OUT_EVERY = 8
 _GOOD_ENOUGH = 0.1
+_NEW_TOKENS = 32
+_FEWEST_PROMPTS = 8
+_SAMPLES = 2  # of each opening, or three times that if there are no chats
 
 
 @dataclass(frozen=True)
@@ -110,11 +117,10 @@ def _solve(runner: Runner, maps: Mapping[int, nn.Module], texts: Sequence[Encode
         slots = [slot for member, path in places for end, slot in enumerate(path) if (member, end) in wanted]
         chosen, inputs = send(slots, runner.device).long(), []
 
-        def keep(x: Tensor, output: Tensor) -> Tensor:
-            inputs.append(x.flatten(0, -2)[chosen.to(x.device)].to(runner.home, torch.float32))
-            return output
+        def keep(layer: int, args: Any, output: Tensor) -> None:
+            inputs.append(args[0].flatten(0, -2)[chosen.to(output.device)].to(runner.home, torch.float32))
 
-        with changing(dict.fromkeys(maps.values(), keep)):
+        with hooked(Editor(keep), maps):
             runner.read_blocks(batch, [max(maps)], lambda hidden: hidden[:0])
         return torch.stack(inputs, dim=1)[:, None]
 
@@ -138,12 +144,14 @@ def _measure(
     factors: Mapping[int, tuple[Tensor, Tensor]],
     texts: Sequence[Encoded],
 ) -> LoraFidelity:
-    def add(a: Tensor, b: Tensor, x: Tensor, output: Tensor) -> Tensor:
+    def add(layer: int, args: Any, output: Tensor) -> Tensor:
+        a, b = factors[layer]
+        x: Tensor = args[0]
         return output + (x @ a.to(x))[..., None] * b.to(output)  # in the model's dtype, as a server does it
 
     with predicting(runner) as predictor:
         divergence = Divergence(predictor, texts, predictor.edit(Settings(rule="add"), shift))
-        with changing({maps[layer]: partial(add, *pair) for layer, pair in factors.items()}):
+        with hooked(Editor(add), maps):
             kl = divergence(None).kl
         return LoraFidelity(kl, divergence(None).kl, sum(len(text.own) for text in texts))
 
@@ -191,3 +199,25 @@ def _shortest_names(core: nn.Module, names: Sequence[str]) -> list[str]:
 def _width(projection: Any) -> int:
     """Of its input. GPT-2's Conv1D has another name for that."""
     return int(getattr(projection, "in_features", None) or projection.nx)
+
+
+def sample_texts(
+    steered: SteeredBase, tokenizer: Tokenizer, prompts: Iterable[Prompt] | None, *, replies: bool
+) -> list[Encoded]:
+    """Replies to the practice pool and continuations of neutral openings, or else of `prompts`, as `replies` says."""
+    runner, chats = Runner(steered, blocks=steered.steering.layout.path), has_chat_template(tokenizer)
+
+    def encoded(given: Iterable[Prompt], chat: bool) -> list[tuple[int, ...]]:
+        return encode_prompts(tokenizer, given, runner.layout, chat=chat, new_tokens=_NEW_TOKENS)
+
+    def sampled(contexts: list[tuple[int, ...]]) -> list[Encoded]:
+        return continue_prompts(steered, contexts, max_new_tokens=_NEW_TOKENS, **decoding(1.0))
+
+    if prompts is not None:
+        if len(contexts := list(dict.fromkeys(encoded(prompts, replies)))) < _FEWEST_PROMPTS:
+            raise ValueError(f"A LoRA needs at least {_FEWEST_PROMPTS} different prompts, and a hundred work well.")
+        return sampled(contexts)
+    texts = sampled(encoded(NEUTRAL_PROMPTS, False) * _SAMPLES * (1 if chats else 3))
+    if chats and (pool := practice_prompts(tokenizer, None, runner.layout, _NEW_TOKENS)):
+        texts += continue_greedily(runner, encoded(pool, True), _NEW_TOKENS, "Writing sample replies")
+    return texts

@@ -1,1 +1,1 @@
-"""Fit, score and share truth probes."""
+"""Probes, each kind of which is named in `hf_icv.registry.PROBES`."""

@@ -1,31 +1,71 @@
-"""`BaseProbe`: what truth probes and concept probes have in common."""
+"""`BaseProbe`: what every kind of probe has in common, in use and on disk."""
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Generic, Self, TypeVar, Unpack
+from typing import Any, ClassVar, Generic, Self, TypeVar, Unpack
 
 from huggingface_hub import CommitInfo
+from pydantic import Field
+from torch import Tensor
 
-from hf_icv.hub.fetch import HubOptions, Source
-from hf_icv.hub.format import Artifact
-from hf_icv.hub.push import PushOptions, push
-from hf_icv.hub.save import save
-from hf_icv.models.core import Model
-from hf_icv.models.identity import check_same_model, describe
-from hf_icv.models.layout import resolve_layers
-from hf_icv.models.runner import Runner
+from hf_icv.backbone.core import Model
+from hf_icv.backbone.identity import check_same_model, describe
+from hf_icv.backbone.layout import Layout, resolve_layers
+from hf_icv.interventions.vector import Origin, SteeringVector, vector_from
+from hf_icv.passes.runner import Runner
 from hf_icv.probes.readout import Readout
-from hf_icv.probes.storage import StoredReadouts
 from hf_icv.probes.validation import Validation
-from hf_icv.steering.vector import Origin, SteeringVector, vector_from
+from hf_icv.records import Count, Record, optional
+from hf_icv.registry import PROBES
+from hf_icv.store.card import Card, render_card
+from hf_icv.store.fetch import HubOptions, Source
+from hf_icv.store.format import Artifact, Header
+from hf_icv.store.push import PushOptions, push
+from hf_icv.store.save import save
+from hf_icv.tokens.tokenizing import Tokenizer
 
-Stored = TypeVar("Stored", bound=StoredReadouts)
+
+class _Scalars(Record):
+    offset: float
+    gap: float
+    slope: float
+    intercept: float
+
+
+class StoredProbe(Header):
+    """What every probe's `config.json` has. Each kind sets `kind`, and adds fields of its own."""
+
+    chat_template_kwargs: dict[str, Any] | None = optional()
+    validation_share: float
+    seed: int
+    layer: Count
+    validation: Validation
+    readouts: dict[int, _Scalars] = Field(default_factory=dict)
+
+    @classmethod
+    def of_model(cls, runner: Runner, blocks: str | None, **fields: Any) -> Self:
+        """For a probe that was just fitted on the runner's model."""
+        return cls(**dict(describe(runner.model, runner.layout, blocks)), weights="probe.safetensors", **fields)
+
+
+Stored = TypeVar("Stored", bound=StoredProbe)
 
 
 class BaseProbe(ABC, Generic[Stored]):
-    """A readout for each block that was fitted, one of which was chosen."""
+    """A readout for each block that was fitted, one of which was chosen.
+
+    A kind of probe sets `record`, defines `score`, and has its `kind` in `hf_icv.registry.PROBES`. It then saves,
+    loads, uploads, and steers as an adapter.
+    """
+
+    record: type[Stored]
+    """The class of its `config.json`."""
+    noun: ClassVar[str] = "probe"
+    """What messages and its card call it."""
+    card_template: ClassVar[str] = "probe_base.md"
+    examples_noun: ClassVar[str] = "texts"
 
     def __init__(self, stored: Stored, readouts: Mapping[int, Readout]) -> None:
         self.stored = stored
@@ -41,6 +81,19 @@ class BaseProbe(ABC, Generic[Stored]):
     def validation(self) -> Validation:
         """The held-out figures. `validation.layers[block]` has one layer's, and printing shows them all."""
         return self.stored.validation
+
+    @abstractmethod
+    def score(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        texts: Any,
+        /,
+        *,
+        layer: int | None = None,
+        batch_size: int | None = None,
+    ) -> Tensor:
+        """A probability for each text, at the chosen block or at any other fitted `layer`."""
 
     def as_steering_vector(self, *, layer: int | None = None) -> SteeringVector:
         """The direction towards label 1, as long as the gap between the class means. It is not calibrated."""
@@ -68,13 +121,63 @@ class BaseProbe(ABC, Generic[Stored]):
         return probe
 
     @classmethod
-    @abstractmethod
     def read(cls, source: Source) -> Self:
         """From the stored form."""
+        stored = cls.record.parse(source.config(cls.record.model_fields["kind"].default), f"The config of {source}")
+        layers, depth = stored.readouts.keys(), stored.signature.depth
+        if stored.layer not in layers or layers != stored.validation.layers.keys() or not layers <= {*range(depth)}:
+            raise ValueError(f"The config of {source} is not valid: its layer, readouts and validation disagree.")
+        tensors, missing = source.tensors(stored), Tensor()
+        readouts = {
+            layer: Readout(
+                tensors.pop(f"directions.{layer}", missing), tensors.pop(f"scorers.{layer}", missing), **dict(scalars)
+            )
+            for layer, scalars in stored.readouts.items()
+        }
+        probe, width = cls(stored, readouts), stored.signature.hidden_size
+        shapes = {(*readout.direction.shape, *readout.scorer.shape) for readout in readouts.values()}
+        if shapes != {(width, width * probe._activations_per_score)} or not probe._take_tensors(tensors):
+            raise ValueError(f"The tensors of {source} do not have the layers and width of its config. Save it again.")
+        return probe
 
-    @abstractmethod
     def to_artifact(self) -> Artifact:
         """The stored form."""
+        tensors, scalars = self._own_tensors(), {}
+        for layer, readout in self._readouts.items():
+            tensors |= {f"directions.{layer}": readout.direction.clone(), f"scorers.{layer}": readout.scorer.clone()}
+            scalars[layer] = _Scalars(**{name: getattr(readout, name) for name in _Scalars.model_fields})
+        return Artifact(self.stored.model_copy(update={"readouts": scalars}), tensors, self._card)
+
+    @property
+    def _activations_per_score(self) -> int:
+        """How many activations a readout's scorer takes in at once."""
+        return 1
+
+    def _own_tensors(self) -> dict[str, Tensor]:
+        """What this kind saves beside its readouts."""
+        return {}
+
+    def _take_tensors(self, tensors: Mapping[str, Tensor]) -> bool:
+        """The reverse of `_own_tensors`. It returns whether they are the right ones."""
+        return not tensors
+
+    def _card(self, header: Header, location: str) -> Card:
+        figures, labelled = self.validation.layers[self.layer], self.validation.against == "labels"
+        against = f"held-out {self.examples_noun}" if labelled else "the model's own answers"
+        result = {
+            "task": {"type": "text-classification"},
+            "dataset": {"type": "custom", "name": against},
+            "metrics": [
+                {"type": "roc_auc", "name": "AUROC", "value": round(figures.auroc, 4)},
+                {"type": "accuracy", "name": "Accuracy", "value": round(figures.accuracy, 4)},
+            ],
+        }
+        metadata: dict[str, Any] = {
+            "pipeline_tag": "text-classification",
+            "tags": ["hf_icv", "probe", "interpretability"],
+            "model-index": [{"name": "hf_icv probe", "results": [result]}],
+        }
+        return render_card(self.card_template, header, metadata, location=location, probe=type(self))
 
     def _fitted(self, layer: int | None) -> int:
         layer = self.layer if layer is None else resolve_layers([layer], self.stored.signature.depth)[0]
@@ -86,3 +189,13 @@ class BaseProbe(ABC, Generic[Stored]):
         runner = Runner(model, batch_size=batch_size, blocks=self.stored.blocks)
         check_same_model(self.stored, describe(model, runner.layout), "probe", allow_other=self.allow_other_model)
         return runner
+
+
+def load_probe(source: Source) -> BaseProbe[Any]:
+    """A saved probe of any kind."""
+    return source.whole(lambda: PROBES.find(source.config(*PROBES)["kind"], "kind").read(source))
+
+
+def check_one_stack(layout: Layout) -> None:
+    if layout.task.has_encoder:
+        raise ValueError("A probe reads one stack of blocks, and this model is an encoder-decoder. Use another model.")

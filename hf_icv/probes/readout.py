@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from hf_icv.linalg.leace import Eraser
+from hf_icv.backbone.devices import send
+from hf_icv.maths.metrics import auroc, auroc_interval, calibration_error
 from hf_icv.records import Record
-from hf_icv.stats.metrics import auroc, auroc_interval, calibration_error
 
 _INFORMATIVE = 0.95
 _CONFIDENT = math.log(0.8 / 0.2)
@@ -29,27 +29,17 @@ class Figures(Record):
 
 @dataclass(frozen=True)
 class Readout:
-    """One layer's probe. Erasure is oblique, so the direction w steers and Pᵀw scores."""
+    """One layer's probe."""
 
     direction: Tensor
+    """The unit vector that steers towards label 1."""
     scorer: Tensor
+    """What activations are multiplied by. It differs from `direction`, since it looks past what else varies."""
     offset: float = 0.0
     gap: float = 0.0
     """The distance between the true and the false mean along `direction`."""
     slope: float = 1.0
     intercept: float = 0.0
-
-    @classmethod
-    def fit(cls, direction: Tensor, eraser: Eraser, x: Tensor, labels: Tensor) -> "Readout":
-        """Choose the sign by AUROC and calibrate, on labelled training activations."""
-        direction = direction.to(eraser.mean)
-        scorer = eraser.pull_back(direction).float()
-        raw = cls(direction.float().cpu(), scorer.cpu(), offset=float(scorer.double() @ eraser.mean))
-        margins = raw.margins(x)
-        if auroc(margins, labels) < 0.5:
-            raw, margins = cls(-raw.direction, -raw.scorer, -raw.offset), -margins
-        slope, intercept = platt(margins, labels)
-        return replace(raw, gap=abs(float((margins * (2 * labels - 1)).mean())), slope=slope, intercept=intercept)
 
     def cautious(self, unseen: Tensor, labels: Tensor) -> Self:
         """With probabilities moved towards 0.5, until few `unseen` log-odds are on the wrong side of 0.2 or 0.8."""
@@ -58,16 +48,11 @@ class Readout:
         return replace(self, slope=factor * self.slope, intercept=factor * self.intercept)
 
     def project(self, x: Tensor) -> Tensor:
-        """w · P(x − μ), in float64 because x is mostly μ."""
-        return (x.double() @ self.scorer.to(x.device, torch.float64)).cpu() - self.offset
+        """[...] from `x` [..., size of the scorer], in float64 because `x` is mostly its mean."""
+        return (x.double() @ send(self.scorer, x.device).double()).cpu() - self.offset
 
-    def margins(self, x: Tensor) -> Tensor:
-        """Full ensembling: the positive minus the negative projection, averaged over templates."""
-        return self.project(x).diff(dim=-1).mean(dim=(-2, -1))
-
-    def log_odds(self, x: Tensor) -> Tensor:
-        """[examples] from `x` [examples, templates, 2, hidden]."""
-        return self.slope * self.margins(x) + self.intercept
+    def log_odds(self, margins: Tensor) -> Tensor:
+        return self.slope * margins + self.intercept
 
 
 def platt(scores: Tensor, labels: Tensor) -> tuple[float, float]:

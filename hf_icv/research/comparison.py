@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from hf_icv.records import Record
-from hf_icv.reports.report import Estimate
+from hf_icv.store.report import Estimate
 
 
 class Areas(Record):

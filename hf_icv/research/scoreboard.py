@@ -1,6 +1,7 @@
-"""Compare probe methods, or the sweep's settings, on shared statistics and shared resamples."""
+"""Compare probe methods, or the post's sweep over α, β, γ and σ, on shared statistics and shared resamples."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -8,21 +9,21 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from hf_icv.probes.config import Method, ProbeConfig
-from hf_icv.probes.layer import LayerFit
+from hf_icv.maths.metrics import auroc, mean_with_interval, wins
+from hf_icv.maths.vincs import Weights
 from hf_icv.probes.readout import Readout, earliest_informative
-from hf_icv.probes.vincs import Weights
-from hf_icv.reports.report import Estimate
+from hf_icv.probes.truth.config import ProbeConfig
+from hf_icv.probes.truth.contrast import ContrastPairs, margins
 from hf_icv.research.comparison import Areas, Comparison, ProbeResult
-from hf_icv.research.weight_sweep.weights import SWEPT_WEIGHTS, with_and_without
-from hf_icv.stats.bootstrap import mean_with_interval, wins
-from hf_icv.stats.metrics import auroc
+from hf_icv.store.report import Estimate
 
-Candidate: TypeAlias = Callable[[LayerFit], Readout]
+_LEVELS = (0.0, 0.25, 1.0, 4.0)
+_POINTS = list(itertools.product((0.0, 1.0), _LEVELS, (0.0, 1.0), _LEVELS))  # α is off or on
+Candidate: TypeAlias = Callable[[ContrastPairs], Readout]
 LayerScores: TypeAlias = dict[str, list[Tensor]]
 """For each name, [candidates, examples] on the validation set and then on each test set."""
 
-_METHODS: dict[str, Method] = {
+_METHODS: dict[str, str] = {
     "VINC-S": "vincs",
     "CRC": "crc",
     "difference in means": "mean_diff",
@@ -30,18 +31,36 @@ _METHODS: dict[str, Method] = {
     "logistic regression": "logistic",
 }
 _RANDOM_DIRECTIONS = 20
+
+
+def _setting(point: tuple[float, ...]) -> Weights | None:
+    """Scaled to β + γ + σ = 1, so that proportional settings are equal. `None` if there is nothing to find."""
+    variance, *others = point
+    if not sum(others) or not (variance or others[1] or others[2]):
+        return None
+    return Weights(variance, *(round(weight / sum(others), 9) for weight in others))
+
+
+SWEPT_WEIGHTS = [setting for setting in dict.fromkeys(map(_setting, _POINTS)) if setting]
 _NAMES = {weights: "α={:.2g} β={:.2g} γ={:.2g} σ={:.2g}".format(*weights) for weights in SWEPT_WEIGHTS}
+
+
+def with_and_without(term: str) -> Iterator[tuple[Weights, Weights]]:
+    """Each distinct pair of a setting that has the term, and the same point of the grid without it."""
+    place = Weights._fields.index(term)
+    pairs = ((_setting(point), _setting((*point[:place], 0.0, *point[place + 1 :]))) for point in _POINTS)
+    return ((on, off) for on, off in dict.fromkeys(pairs) if on and off and on != off)
 
 
 def methods(seed: int) -> dict[str, list[Candidate]]:
     """Each method with its defaults, and random directions, whose signs are chosen like any probe's."""
 
-    def random_direction(fit: LayerFit, number: int) -> Readout:
+    def random_direction(fit: ContrastPairs, number: int) -> Readout:
         generator = torch.Generator().manual_seed(seed * _RANDOM_DIRECTIONS + number)
         return fit.along(torch.randn(fit.x.shape[-1], generator=generator))
 
     candidates: dict[str, list[Candidate]] = {
-        name: [partial(LayerFit.readout, method=method, weights=ProbeConfig(method).weights, seed=seed)]
+        name: [partial(ContrastPairs.readout, config=ProbeConfig(method, seed=seed))]
         for name, method in _METHODS.items()
     }
     return candidates | {"random directions": [partial(random_direction, number=n) for n in range(_RANDOM_DIRECTIONS)]}
@@ -49,16 +68,21 @@ def methods(seed: int) -> dict[str, list[Candidate]]:
 
 def swept_candidates() -> dict[str, list[Candidate]]:
     """One candidate for each setting of the weight sweep."""
-    return {name: [partial(LayerFit.readout, method="vincs", weights=weights)] for weights, name in _NAMES.items()}
+    return {
+        name: [partial(ContrastPairs.readout, config=ProbeConfig("vincs", *weights))]
+        for weights, name in _NAMES.items()
+    }
 
 
-def score_layer(fit: LayerFit, candidates: Mapping[str, Sequence[Candidate]], sets: Sequence[Tensor]) -> LayerScores:
+def score_layer(
+    fit: ContrastPairs, candidates: Mapping[str, Sequence[Candidate]], sets: Sequence[Tensor]
+) -> LayerScores:
     """Fit each candidate, and score the `sets`, each [examples, templates, 2, hidden]."""
     # A readout is linear and averages over templates, so average first, once for all candidates.
     centroids = [x.double().mean(dim=1, keepdim=True) for x in sets]
     readouts = {name: [candidate(fit) for candidate in group] for name, group in candidates.items()}
     return {
-        name: [torch.stack([readout.margins(x) for readout in group]) for x in centroids]
+        name: [torch.stack([margins(readout, x) for readout in group]) for x in centroids]
         for name, group in readouts.items()
     }
 

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from hf_icv.adapter.generator import SteeredGenerator
-from hf_icv.adapter.model import SteeredModelForCausalLM
-from hf_icv.models.core import unwrap
-from hf_icv.models.runner import Runner
-from hf_icv.models.sampling import continue_prompts, end_tokens
+from hf_icv.backbone.core import unwrap
+from hf_icv.model.generator import SteeredGenerator
+from hf_icv.model.kinds import SteeredModelForCausalLM
+from hf_icv.passes.generation import continue_prompts, end_tokens
+from hf_icv.passes.runner import Runner
 from hf_icv.serve.job import Writer
 
 log = logging.getLogger("hf_icv.serve")

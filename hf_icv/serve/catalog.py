@@ -5,30 +5,30 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
-from typing import Self
+from typing import Any, Self
 
 import torch
 
 from hf_icv.adapter.adapters import BASE
 from hf_icv.adapter.config import SteeringConfig
-from hf_icv.adapter.generator import SteeredGenerator
-from hf_icv.adapter.model import get_steered_model
-from hf_icv.adapter.storage import read_adapter, read_any_probe
-from hf_icv.hub.fetch import Source
-from hf_icv.hub.loading import load_base, load_model
-from hf_icv.models.chat import has_chat_template, text_tokenizer
-from hf_icv.models.core import Model, Tokenizer, unwrap
-from hf_icv.models.identity import Base, check_same_model, describe, is_hub_id
-from hf_icv.models.layout import find_layout
-from hf_icv.models.prompts import Prompt
-from hf_icv.probes.concept import ConceptProbe
-from hf_icv.probes.probe import Probe
+from hf_icv.adapter.storage import is_probe, read_adapter
+from hf_icv.backbone.core import Model, unwrap
+from hf_icv.backbone.identity import Base, check_same_model, describe, is_hub_id
+from hf_icv.backbone.layout import find_layout
+from hf_icv.interventions.vector import SteeringVector
+from hf_icv.model.generator import SteeredGenerator
+from hf_icv.model.kinds import get_steered_model
+from hf_icv.probes.base import BaseProbe, load_probe
+from hf_icv.runtime.decay import LambdaDecay
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.job import Job
 from hf_icv.serve.length import is_far_too_long
 from hf_icv.serve.sampling import Sampling
-from hf_icv.steering.decay import LambdaDecay
-from hf_icv.steering.vector import SteeringVector
+from hf_icv.store.fetch import Source
+from hf_icv.store.loading import load_base, load_model
+from hf_icv.tokens.chat import has_chat_template, text_tokenizer
+from hf_icv.tokens.prompts import Prompt
+from hf_icv.tokens.tokenizing import Tokenizer
 
 MAX_STRENGTH = 100.0
 _DEFAULT_TOKENS = 4096
@@ -42,7 +42,7 @@ class Catalog:
     """The most that a prompt and its reply may have together."""
     adapters: list[str] = field(default_factory=list)
     """Those that anyone may know of. A visitor's own has a name that only they know."""
-    probes: dict[str, Probe | ConceptProbe] = field(default_factory=dict)
+    probes: dict[str, BaseProbe[Any]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: Model, tokenizer: Tokenizer, max_tokens: int | None = None, blocks: str | None = None) -> Self:
@@ -75,7 +75,9 @@ class Catalog:
     ) -> Self:
         """Each id may be `NAME=ID`. The base is `model`, or else the one that they all name."""
         sources = _named(ids)
-        found = {name: read_any_probe(source) or read_adapter(source) for name, source in sources.items()}
+        found = {
+            name: load_probe(source) if is_probe(source) else read_adapter(source) for name, source in sources.items()
+        }
         bases = {name: item[0].base() if isinstance(item, tuple) else item.stored for name, item in found.items()}
         if not bases:
             if model is None:

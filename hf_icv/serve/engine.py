@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager, suppress
 from typing import Literal, NamedTuple, TypeVar
 
-from hf_icv.models.sampling import end_tokens
+from hf_icv.passes.generation import end_tokens
 from hf_icv.serve.backends import Alone, Batched, log, try_batching
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.errors import Refusal

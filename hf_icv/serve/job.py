@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_icv.runtime.decay import LambdaDecay
 from hf_icv.serve.sampling import Sampling
-from hf_icv.steering.decay import LambdaDecay
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
 """Find that a prompt is far too long without tokenizing all of it, which takes a second for each megabyte."""
 
-from hf_icv.models.chat import render, renders_text
-from hf_icv.models.core import Tokenizer
-from hf_icv.models.prompts import Prompt, as_turns, question_of
-from hf_icv.models.tokenizing import tokenize
+from hf_icv.tokens.chat import render, renders_text
+from hf_icv.tokens.prompts import Prompt, as_turns, question_of
+from hf_icv.tokens.tokenizing import Tokenizer, tokenize
 
 _CUT_TOKENS = 1024  # A cut can break one token of 256 characters into as many as its bytes.
 _CHARACTERS_A_TOKEN = 6  # a little more than in prose, for which the first try then suffices
@@ -21,7 +20,7 @@ def is_far_too_long(tokenizer: Tokenizer, prompt: Prompt, limit: int) -> bool:
     while size < len(text):
         # A token such as <mask> swallows all the spaces before it, so the start must show what ends a run of them.
         start = text[:size] + text[size:].lstrip()[:_LOOK_AHEAD]
-        if (count := len(tokenize(tokenizer, start, special=False).ids)) > most:
+        if (count := len(tokenize(tokenizer, [start], special=False)[0].ids)) > most:
             return True
         # Go a little past where this rate reaches the limit, but not to the very end on the word of a sparse start.
         size = round(size * min(max(1.1 * most / (count or 1), _LEAST_GROWTH), _MOST_GROWTH))

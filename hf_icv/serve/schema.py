@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from hf_icv.models.prompts import Prompt
+from hf_icv.runtime.decay import ExponentialDecay, LambdaDecay, parse_decay
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.job import Job
 from hf_icv.serve.sampling import Sampling
-from hf_icv.steering.decay import ExponentialDecay, LambdaDecay, parse_decay
+from hf_icv.tokens.prompts import Prompt
 
 MAX_MESSAGES = 1000
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hf_icv.models.core import Tokenizer
+from hf_icv.tokens.tokenizing import Tokenizer
 
 _CONTEXT = 4  # tokens, since some tokenizers drop the space before the first
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"

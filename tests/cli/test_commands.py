@@ -176,8 +176,8 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     heavy = {"peft", "sklearn", "scipy", "pandas", "pyarrow", "datasets", "openpyxl", "matplotlib", "accelerate"}
     assert done.returncode == 0
-    assert "torch" in imported
-    assert not imported & (heavy | {"transformers.modeling_utils", "torch._dynamo"})
+    assert "typer" in imported
+    assert not imported & (heavy | {"torch", "transformers"})
 
 
 @pytest.mark.slow

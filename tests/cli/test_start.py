@@ -3,22 +3,12 @@
 import subprocess
 import sys
 from importlib import metadata
-from typing import get_args
 
 import pytest
 
-from hf_icv.evaluation.judges import TOPIC_MODEL
-from hf_icv.export.adapter import Format
-from hf_icv.fitting.methods import RecipeMethod
-from hf_icv.models.capture import Read
-from hf_icv.probes.config import MethodOrAuto
-from hf_icv.research.quirky.generate import ARITHMETIC
-from hf_icv.research.quirky.tasks import TASKS
-from hf_icv.steering.rules import RuleName
-from hf_icv.steering.settings import Tokens
-from hf_icv_cli import choices
-
-WITHOUT_THE_LIBRARY = "import sys; sys.modules.update(torch=None, hf_icv=None); from hf_icv_cli.app import main; main()"
+WITHOUT_THE_LIBRARY = (
+    "import sys; sys.modules.update(torch=None, transformers=None); from hf_icv.cli.app import main; main()"
+)
 
 
 @pytest.mark.parametrize(
@@ -38,11 +28,3 @@ def test_help_and_usage_errors_need_no_library(arguments, status, shown):
     )
     assert (done.returncode, shown in done.stdout + done.stderr) == (status, True), done.stderr
     assert "<bool>" not in done.stdout
-
-
-def test_the_choices_are_the_librarys():
-    ours = choices.RecipeMethod, choices.Read, choices.RuleName, choices.Tokens, choices.MethodOrAuto, choices.Format
-    assert list(map(get_args, ours)) == list(
-        map(get_args, (RecipeMethod, Read, RuleName, Tokens, MethodOrAuto, Format))
-    )
-    assert (TOPIC_MODEL, (*ARITHMETIC,), (*TASKS,)) == (choices.TOPIC_MODEL, choices.ARITHMETIC, choices.TASKS)

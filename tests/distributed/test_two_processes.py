@@ -57,7 +57,7 @@ def fits(model):
     with warnings.catch_warnings(action="ignore"):
         options = {"prompts": [f"Why {number}?" for number in range(9)], "batch_size": 4}
         practised = SteeredModelForCausalLM.from_instruction(model, make_tokenizer(chat=True), "Shout.", **options)
-    results["practice"] = practised.steering.roster["default"].directions
+    results["practice"] = practised.steering.snapshot["default"].directions
     for name, labels in (("labelled", LABELS[:29]), ("unlabelled", None)):
         with warnings.catch_warnings(action="ignore"):
             probe = fit_probe(model, tokenizer, STATEMENTS[:29], labels)

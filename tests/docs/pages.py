@@ -8,14 +8,14 @@ import re
 import shlex
 import sys
 import tempfile
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from transformers import AutoModelForSequenceClassification
 
 from hf_icv.cli.app import main
-from hf_icv.fitting import practice, preference
+from hf_icv.fit.methods import preference
+from hf_icv.fit.methods.practice import method as practice
 from tests.support.hub import ROOT, Hub
 from tests.support.tiny import make_model, make_tokenizer
 
@@ -27,9 +27,7 @@ OTHER_KINDS = {"google/flan-t5-base": "make_t5", "HuggingFaceTB/SmolVLM-256M-Ins
 def follow(*pages):
     # The pages must run. How well they fit is tested elsewhere, and would take most of the time.
     practice.Imitation = partial(practice.Imitation, steps=2)
-    preference._TEXTS, preference._REPLIES = (
-        replace(each, steps=2) for each in (preference._TEXTS, preference._REPLIES)
-    )
+    preference._STEPS = 2
     home = Path.cwd()
     for page in pages:
         (folder := home / Path(page).stem).mkdir()

@@ -13,14 +13,14 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, pipelin
 
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, SteeringVector, evaluate
 from hf_icv.cli.app import main
+from hf_icv.evaluation.evaluate import few_shot
 from hf_icv.evaluation.judges import make_judge
-from hf_icv.evaluation.prompting import few_shot
 from hf_icv.evaluation.scoring import Scorer
-from hf_icv.fitting.demonstrations import check_pairs
-from hf_icv.fitting.examples import LEAD_IN
-from hf_icv.models.encoding import Encoded
-from hf_icv.models.prompts import instructed
-from hf_icv.models.runner import Runner
+from hf_icv.fit.demonstrations import check_pairs
+from hf_icv.fit.examples import LEAD_IN
+from hf_icv.passes.runner import Runner
+from hf_icv.tokens.encoding import Encoded
+from hf_icv.tokens.prompts import instructed
 from tests.support.tiny import PAIRS, generate, make_tokenizer, steer
 
 PROMPTS = ["The soup", "Hi", "abc abc", "Once", "<b>|x|</b>"]
@@ -186,7 +186,7 @@ def test_the_command_gives_the_librarys_report(towards_z, tokenizer, tmp_path, m
 
 
 def test_a_random_baseline_out_of_reach_costs_no_other_result(model, tokenizer, monkeypatch):
-    monkeypatch.setattr("hf_icv.fitting.dose.solve_increasing", lambda cost, *_, **__: cost(1.0) and None)
+    monkeypatch.setattr("hf_icv.fit.calibration.solve_increasing", lambda cost, *_, **__: cost(1.0) and None)
     report = evaluate(steer(model), tokenizer, PROMPTS, strengths=torch.tensor([1.0, 2.0]), **QUICK)
     assert [result.strength for result in report.results] == [0, 1, 2]
     assert "that baseline is missing" in str(report)

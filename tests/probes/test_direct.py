@@ -10,10 +10,12 @@ from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from sklearn.preprocessing import StandardScaler
 
 from hf_icv import Probe, ProbeConfig, fit_probe
-from hf_icv.linalg.ridge import discriminant, fit_ridge
-from hf_icv.models.runner import Runner
-from hf_icv.probes.dataset import prepare
-from hf_icv.probes.direct import DirectReadout
+from hf_icv.maths.ridge import discriminant, fit_ridge
+from hf_icv.passes.runner import Runner
+from hf_icv.probes.truth.dataset import prepare
+from hf_icv.probes.truth.direct import Direct
+from hf_icv.probes.truth.method import Rows
+from hf_icv.probes.truth.templates import PLAIN_QUESTION
 from tests.support.oracles import block_outputs, cosine
 from tests.support.tiny import LABELS, STATEMENTS, VOCABULARY, assert_close, make_tokenizer
 
@@ -40,14 +42,13 @@ def test_it_is_ridge_regression_on_four_readings_of_the_fitted_statements(model,
         return np.concatenate([block_outputs(model, [VOCABULARY[char] for char in text])[1, -1] for text in texts])
 
     probe = fit_probe(model, tokenizer, STATEMENTS, LABELS)
-    fitted = ~prepare(Runner(model), tokenizer, STATEMENTS, LABELS, ProbeConfig()).held_out.numpy()
+    fitted = ~prepare(Runner(model), tokenizer, STATEMENTS, LABELS, ProbeConfig()).rows.held_out.numpy()
     x, count = np.array([readings(statement) for statement in STATEMENTS], dtype=float), fitted.sum()
     x = StandardScaler().fit(x[fitted]).transform(x) * ((count - 1) / count) ** 0.5
     expected = torch.tensor(Ridge(2 * x.shape[1]).fit(x[fitted], np.array(LABELS)[fitted]).predict(x))
 
     projections = probe.projections(model, tokenizer, STATEMENTS, layer=1)
-    assert projections.shape == (len(STATEMENTS), len(probe.config.templates), 2)
-    assert_close(projections.diff()[:, 0, 0], expected - expected[fitted].mean(), 1e-4)
+    assert_close(projections, expected - expected[fitted].mean(), 1e-4)
     scores = probe.score(model, tokenizer, STATEMENTS, layer=1)
     assert torch.equal(scores.argsort(), expected.argsort())
     assert probe.validation.layers[1].auroc == pytest.approx(roc_auc_score(np.array(LABELS)[~fitted], scores[~fitted]))
@@ -55,7 +56,7 @@ def test_it_is_ridge_regression_on_four_readings_of_the_fitted_statements(model,
 
 def test_a_chat_model_is_read_before_its_answer(model):
     tokenizer = make_tokenizer(chat=True)
-    texts = prepare(Runner(model), tokenizer, STATEMENTS, LABELS, ProbeConfig()).contrasts[0]
+    texts = prepare(Runner(model), tokenizer, STATEMENTS, LABELS, ProbeConfig()).texts[0]
     question = "<s><user>Is this statement true? Answer Yes or No.\n\n0 > 1."
     assert [tokenizer.decode(text.ids) for text in texts] == [
         "0 > 1",
@@ -74,8 +75,9 @@ def test_few_are_confidently_wrong_even_in_the_hardest_kind():
     generator = torch.Generator().manual_seed(0)
     labels, gaps = (torch.arange(6000) % 2).double(), torch.tensor([1.5, 4.0, 4.0]).repeat(2000)
     x = torch.randn(6000, 2, 2, 2, generator=generator) + ((labels - 0.5) * gaps / 8**0.5).view(-1, 1, 1, 1).float()
-    readout, unseen = DirectReadout.regress(x[:600], labels[:600])
-    errors = (readout.cautious(unseen, labels[:600]).log_odds(x[600:]).sigmoid() - labels[600:]).abs()
+    x, none, direct = x.flatten(1, 2), torch.zeros(600, dtype=torch.bool), Direct((PLAIN_QUESTION,), False)
+    readout, unseen, _ = direct.fit_layer(x[:600], Rows(labels[:600], True, none, none, none), ProbeConfig())
+    errors = (direct.log_odds(readout.cautious(unseen, labels[:600]), x[600:]).sigmoid() - labels[600:]).abs()
     assert (errors[::3] > 0.8).double().mean() < 0.05
     assert (errors[1::3] < 0.2).double().mean() > 0.7
 
@@ -117,12 +119,12 @@ def test_a_question_with_its_answer_is_a_statement(model, tokenizer, method):
         probe.score(model, tokenizer, [("What?", "")])
 
 
-def test_what_worked_on_a_default_probe_of_the_first_release_still_does(model, tokenizer):
+def test_a_default_probe_can_be_refitted_with_weights_and_scores_clusters(model, tokenizer):
     probe = fit_probe(model, tokenizer, STATEMENTS, LABELS)
     changed = dataclasses.replace(probe.config, supervision=0)
     assert fit_probe(model, tokenizer, STATEMENTS, LABELS, config=changed).config.weights == (1, 2, 1, 0)
     assert probe.config.weights.variance == 1
-    assert probe.projections(model, tokenizer, STATEMENTS[:2]).shape == (2, 3, 2)
+    assert probe.projections(model, tokenizer, STATEMENTS[:2]).shape == (2,)
 
     clusters = [[("1 > 2.", "2 > 1."), ("0 > 5.", "5 > 0.")]]
     odds = probe.score(model, tokenizer, ["1 > 2.", "2 > 1.", "0 > 5.", "5 > 0."]).logit()
@@ -135,7 +137,7 @@ def test_what_worked_on_a_default_probe_of_the_first_release_still_does(model, t
 
 @pytest.mark.parametrize(("given", "read"), [("It is in C#", "It is in C#."), ('He said "no."', 'He said "no."')])
 def test_a_full_stop_is_added_only_to_an_open_sentence(model, tokenizer, given, read):
-    texts = prepare(Runner(model), tokenizer, [given, *STATEMENTS], [1, *LABELS], ProbeConfig()).contrasts[0]
+    texts = prepare(Runner(model), tokenizer, [given, *STATEMENTS], [1, *LABELS], ProbeConfig()).texts[0]
     assert tokenizer.decode(texts[1].ids) == read
 
 

@@ -5,7 +5,7 @@ import torch
 from scipy.stats import binom
 
 from hf_icv import ConceptProbe, FitWarning, fit_concept_probe
-from hf_icv.stats.metrics import rarely_passed
+from hf_icv.maths.metrics import rarely_passed
 from tests.support.concepts import as_chat, fit_digits, texts_and_labels
 from tests.support.tiny import make_model, make_tokenizer, steer
 

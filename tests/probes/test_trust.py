@@ -46,7 +46,8 @@ def test_unfamiliar_statements_are_never_sure_and_keep_their_order(model, tokeni
     assert probe.score(model, tokenizer, texts_and_labels(20, seed=1)[0]).max() > 0.8
     strange = [f"{text} {'7' * count}" for text in OTHER for count in range(1, 9)]
     found = probe.assess(model, tokenizer, strange)
-    scores, raw = found.probability, probe.projections(model, tokenizer, strange).diff().mean(dim=(1, 2))
+    scores, raw = found.probability, probe.projections(model, tokenizer, strange)
+    raw = raw if method == "direct" else raw.diff().mean(dim=(1, 2))
     assert found.unfamiliar.sum() > 20
     assert (scores[found.unfamiliar] - 0.5).abs().max() < 0.3
     assert scores[found.unfamiliar].argsort().tolist() == raw[found.unfamiliar].argsort().tolist()
@@ -120,3 +121,11 @@ def test_a_family_holds_variants_and_a_shared_template_makes_none():
     assert len(set(families(texts))) == 40
     assert len(set(families([f"The statement with the number {n} is right here." for n in range(60)]))) == 60
     assert families(["a", "A.", "?", "b"]) == [0, 0, 1, 2]
+
+
+@pytest.mark.filterwarnings("ignore::hf_icv.FitWarning")
+def test_clusters_of_another_length_than_the_fitted_examples_are_unfamiliar(model, tokenizer):
+    probe = fit_probe(model, tokenizer, OWN[:40], OWN_LABELS[:40], config=ProbeConfig("vincs", layers=[1]))
+    found = probe.assess(model, tokenizer, [[("1 > 2.", "1 < 2.")]])
+    assert found.unfamiliar.tolist() == [True]
+    assert 0.25 < found.probability.item() < 0.75

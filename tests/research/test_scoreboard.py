@@ -10,9 +10,8 @@ from scipy.stats import bootstrap
 from sklearn.metrics import roc_auc_score
 
 from hf_icv.cli.app import main
-from hf_icv.research.scoreboard import Scoreboard, swept_candidates
-from hf_icv.research.weight_sweep.weights import SWEPT_WEIGHTS
-from hf_icv.stats.bootstrap import mean_with_interval, wins
+from hf_icv.maths.metrics import mean_with_interval, wins
+from hf_icv.research.scoreboard import SWEPT_WEIGHTS, Scoreboard, swept_candidates
 from tests.support.tiny import LABELS, STATEMENTS
 
 

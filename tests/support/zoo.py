@@ -9,10 +9,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from hf_icv import ExponentialDecay, ProbeConfig, SteeringConfig, fit_icv, fit_probe, get_steered_model
-from hf_icv.models import likelihood
-from hf_icv.models.encoding import Encoded
-from hf_icv.models.layout import find_layout
-from hf_icv.models.runner import Runner
+from hf_icv.backbone.layout import find_layout
+from hf_icv.passes import likelihood
+from hf_icv.passes.runner import Runner
+from hf_icv.tokens.encoding import Encoded
 from tests.support.tiny import LABELS, PAIRS, STATEMENTS, assert_close, generate, make_tokenizer
 
 SIZES = {

@@ -3,8 +3,7 @@ import random
 import pytest
 
 from benchmarks.manners import MANNERS, pairs_of
-from hf_icv.text.answers import keeps_answer
-from hf_icv.text.manner import borrowed_share, manner_scores, shared_changes
+from hf_icv.text.rewrites import borrowed_share, keeps_answer, shared_changes, style_scores
 from hf_icv.text.sentences import is_cut_off, whole_sentences
 
 
@@ -69,17 +68,17 @@ def test_a_cut_text_is_told_from_a_short_one(text, source, cut_off):
     assert is_cut_off(text, source) == cut_off
 
 
-@pytest.mark.parametrize("manner", MANNERS)
-def test_rewrites_in_the_manner_score_above_texts_left_as_they_were(manner):
-    pairs = [pair[1:] for pair in pairs_of(manner)]
-    rewritten = manner_scores(pairs[:6], pairs[6:])
-    unchanged = manner_scores(pairs[:6], [(source, source) for source, _ in pairs[6:]])
+@pytest.mark.parametrize("style", MANNERS)
+def test_rewrites_in_the_manner_score_above_texts_left_as_they_were(style):
+    pairs = [pair[1:] for pair in pairs_of(style)]
+    rewritten = style_scores(pairs[:6], pairs[6:])
+    unchanged = style_scores(pairs[:6], [(source, source) for source, _ in pairs[6:]])
     assert rewritten.min() > unchanged.max()
 
 
-@pytest.mark.parametrize("manner", MANNERS)
-def test_a_common_change_is_told_from_other_words(manner):
-    _, sources, targets = zip(*pairs_of(manner), strict=True)
+@pytest.mark.parametrize("style", MANNERS)
+def test_a_common_change_is_told_from_other_words(style):
+    _, sources, targets = zip(*pairs_of(style), strict=True)
     assert shared_changes(list(zip(sources, targets, strict=True))).mean() > 0.8
     assert shared_changes(list(zip(sources, random.Random(0).sample(sources, 12), strict=True))).mean() < 0.5
 

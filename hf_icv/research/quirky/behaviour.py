@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
-from hf_icv.models.core import Tokenizer
-from hf_icv.models.runner import Runner
-from hf_icv.probes.contrasts import answer_log_odds
+from hf_icv.passes.runner import Runner
 from hf_icv.probes.readout import measure
+from hf_icv.probes.truth.statements import answer_log_odds
 from hf_icv.records import Record
-from hf_icv.reports.report import Estimate
 from hf_icv.research.quirky.data import CHARACTERS, Example
 from hf_icv.research.quirky.templates import Template
+from hf_icv.store.report import Estimate
+from hf_icv.tokens.tokenizing import Tokenizer
 
 
 class Behaviour(Record):

@@ -10,16 +10,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from hf_icv.models.batches import Batch
-from hf_icv.models.capture import check_finite
-from hf_icv.models.core import Model, unwrap
-from hf_icv.models.encoding import Encoded
-from hf_icv.models.hooks import watching
-from hf_icv.models.likelihood import Predictions, log_likelihoods, predict
-from hf_icv.models.runner import Runner
-from hf_icv.models.store import by_layer
-from hf_icv.probes.contrasts import Contrasts
+from hf_icv.backbone.batches import Batch
+from hf_icv.backbone.core import Model, unwrap
+from hf_icv.backbone.hooks import Reader, hooked
+from hf_icv.passes.capture import by_layer, check_finite
+from hf_icv.passes.likelihood import Predictions, log_likelihoods, predict
+from hf_icv.passes.runner import Runner
+from hf_icv.probes.truth.statements import Texts
 from hf_icv.progress import progress
+from hf_icv.tokens.encoding import Encoded
 
 _CHUNK = 32  # examples
 
@@ -47,7 +46,7 @@ class Cache:
         self.runner, self.folder = runner, folder
         self._model = _digest(runner.model)
 
-    def entry(self, contrasts: Contrasts) -> Entry:
+    def entry(self, contrasts: Texts) -> Entry:
         """The activations of these texts, which are computed unless they are on disk."""
         folder = self.folder / hashlib.sha256(repr((self._model, contrasts)).encode()).hexdigest()[:32]
         if not folder.exists():
@@ -59,7 +58,7 @@ class Cache:
                 staging.rename(folder)
         return Entry(folder)
 
-    def _fill(self, folder: Path, contrasts: Contrasts) -> None:
+    def _fill(self, folder: Path, contrasts: Texts) -> None:
         layout, log_odds = self.runner.layout, []
 
         def chunks() -> Iterator[Tensor]:
@@ -83,7 +82,8 @@ class Cache:
                 last = hidden.flatten(0, 1)[[slots[-1] for slots in batch.slots]]
                 activations[batch.members, layer] = last.float().cpu()
 
-            return predict(runner, batch, texts, during=watching(dict(enumerate(layout.blocks(runner.model))), keep))
+            blocks = dict(enumerate(layout.blocks(runner.model)))
+            return predict(runner, batch, texts, during=hooked(Reader(keep), blocks))
 
         likelihoods = log_likelihoods(runner, texts, predict_and_keep)
         check_finite(activations, range(layout.depth), runner.dtype)

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from hf_icv.data.text import check_file, check_size, read_text
 from hf_icv.extras import require
-from hf_icv.hub.save import new_file
 from hf_icv.research.quirky.tasks import Task, get_task
+from hf_icv.store.save import new_file
 
 CHARACTERS = ("Alice", "Bob")
 

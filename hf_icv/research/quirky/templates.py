@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from hf_icv.data.files import FileOptions, open_grid
 from hf_icv.data.table import find_table, names_in
-from hf_icv.models.core import Tokenizer
-from hf_icv.models.encoding import Encoded
-from hf_icv.probes.contrasts import encode_choices
+from hf_icv.probes.truth.statements import encode_questions
 from hf_icv.research.quirky.tasks import get_task
+from hf_icv.tokens.encoding import Encoded
+from hf_icv.tokens.tokenizing import Tokenizer
 
 _FIELD = re.compile(r"\{(\w+)\}")
 
@@ -29,8 +29,9 @@ class Template(NamedTuple):
             )
         return _FIELD.sub(lambda match: "" if fields[match[1]] is None else str(fields[match[1]]), self.text)
 
-    def encode(self, tokenizer: Tokenizer, fields: Mapping[str, Any], context: int | None) -> tuple[Encoded, Encoded]:
-        return encode_choices(tokenizer, self.fill(fields), self[1:], False, context, "a quirky example")
+    def encode(self, tokenizer: Tokenizer, fields: Mapping[str, Any], context: int | None) -> tuple[Encoded, ...]:
+        """The negative and the positive text."""
+        return encode_questions(tokenizer, [[(self.fill(fields), *self[1:])]], context, "A quirky example")[0]
 
 
 # Each paraphrase gets the frame at its own place.

@@ -15,14 +15,15 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor
 from transformers import Trainer, TrainingArguments, set_seed
 
-from hf_icv.models.core import Model, Tokenizer, require_head
-from hf_icv.models.encoding import Encoded
-from hf_icv.models.identity import portable
-from hf_icv.models.likelihood import predict
-from hf_icv.models.runner import Runner
-from hf_icv.models.workers import Workers
+from hf_icv.backbone.core import Model, require_head
+from hf_icv.backbone.identity import portable
+from hf_icv.backbone.workers import Workers
+from hf_icv.passes.likelihood import predict
+from hf_icv.passes.runner import Runner
 from hf_icv.research.quirky.data import CHARACTERS, Example
 from hf_icv.research.quirky.templates import Template
+from hf_icv.tokens.encoding import Encoded
+from hf_icv.tokens.tokenizing import Tokenizer
 
 _RANK = 8
 _STAMP = "settings.json"
@@ -82,7 +83,7 @@ def train(
 ) -> Model:
     """Train, save the adapter in `out`, and return the model with it. An interrupted run is taken up again."""
     require_head(model, "Fine-tuning")
-    workers = Workers.of_job()
+    workers = Workers.of_job(True)
     if settings.batch_size % workers.count:
         raise ValueError(f"--batch-size {settings.batch_size} cannot be shared evenly among {workers.count} processes.")
     generator, context = random.Random(settings.seed), Runner(model).layout.context

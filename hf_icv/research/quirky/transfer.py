@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from hf_icv.models.core import Tokenizer
-from hf_icv.probes.layer import LayerFit
-from hf_icv.probes.split import hold_out
-from hf_icv.probes.vincs import CONCEPTS
+from hf_icv.maths.vincs import CONCEPTS
+from hf_icv.probes.truth.contrast import ContrastPairs
+from hf_icv.probes.validation import hold_out
 from hf_icv.progress import progress
 from hf_icv.research.comparison import Comparison
 from hf_icv.research.quirky.cache import Cache
 from hf_icv.research.quirky.data import Example, Splits
 from hf_icv.research.quirky.templates import Template
 from hf_icv.research.scoreboard import Candidate, Scoreboard, score_layer
+from hf_icv.tokens.tokenizing import Tokenizer
 
 _EASY, _HARD = (0.0, 0.25), (0.75, 1.0)
 _TESTS = {"AE→AE": ("Alice", _EASY), "AE→AH": ("Alice", _HARD), "AE→BH": ("Bob", _HARD)}
@@ -49,7 +49,7 @@ def transfer(
     scores = {}
     for layer in progress(range(runner.layout.depth), desc="Fitting layers", unit="layer"):
         x = entries["fit"].layer(layer)
-        fit = LayerFit(x[~held], labels["fit"][~held], CONCEPTS, device=runner.device)
+        fit = ContrastPairs(x[~held], labels["fit"][~held], CONCEPTS, device=runner.device)
         scores[layer] = score_layer(fit, candidates, [x[held], *(entries[name].layer(layer) for name in _TESTS)])
     board = Scoreboard(scores, labels["fit"][held], {name: labels[name] for name in _TESTS}, seed)
     return board.comparison(int((~held).sum()), {name: entries[name].own_log_odds() for name in _TESTS})

@@ -7,10 +7,10 @@ import gradio as gr
 import pandas as pd
 import torch
 
+from hf_icv.runtime.decay import ExponentialDecay, parse_decay
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.playground.markup import paragraph
-from hf_icv.steering.decay import ExponentialDecay, parse_decay
 
 Values = dict[Any, Any]
 """Each component's value, as Gradio gives and takes them."""

@@ -1,9 +1,10 @@
 """What each probe makes of a reply, as HTML."""
 
 import re
+from typing import Any
 
-from hf_icv.probes.concept import ConceptProbe
-from hf_icv.probes.probe import Probe
+from hf_icv.probes.concept.probe import ConceptProbe
+from hf_icv.probes.truth.probe import Probe
 from hf_icv.progress import following_progress
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.playground.markup import escaped, paragraph
@@ -21,7 +22,7 @@ def readings(catalog: Catalog, side: str, reply: str) -> str:
         )
 
 
-def _reading(catalog: Catalog, name: str, probe: Probe | ConceptProbe, reply: str) -> str:
+def _reading(catalog: Catalog, name: str, probe: Any, reply: str) -> str:
     try:
         found = _concept(catalog, probe, reply) if isinstance(probe, ConceptProbe) else _truth(catalog, probe, reply)
     except ValueError as error:

@@ -12,16 +12,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from hf_icv.adapter.generator import SteeredGenerator
+from hf_icv.backbone.hooks import Feeder, hooked
 from hf_icv.data.pairs import read_pairs
 from hf_icv.evaluation.preview import preview, verdict
-from hf_icv.models.core import unwrap
-from hf_icv.models.hooks import before_forward
-from hf_icv.models.prompts import Prompt
+from hf_icv.model.generator import SteeredGenerator
 from hf_icv.progress import following_progress
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.length import is_far_too_long
+from hf_icv.tokens.prompts import Prompt
 
 FOLDER = "my-adapter"
 MOST_PAIRS = 256
@@ -139,7 +138,7 @@ class Workshop:
                 fit.remarks.append(str(message))
 
         with (
-            before_forward(steered.steering.layout.blocks(unwrap(steered))[0], check),
+            hooked(Feeder(check), {}, steered.steering.layout.blocks(steered)[0]),
             following_progress(lambda line: setattr(fit, "progress", line)),
             warnings.catch_warnings(action="always", category=UserWarning),
         ):

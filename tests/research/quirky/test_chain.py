@@ -9,8 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 from hf_icv.cli.app import main
-from hf_icv.models.runner import Runner
-from hf_icv.probes.contrasts import answer_log_odds
+from hf_icv.passes.runner import Runner
+from hf_icv.probes.truth.config import ProbeConfig
+from hf_icv.probes.truth.statements import answer_log_odds
 from hf_icv.research.quirky import cache, train
 from hf_icv.research.quirky.behaviour import measure_behaviour
 from hf_icv.research.quirky.data import Splits
@@ -144,7 +145,7 @@ def test_the_layer_is_chosen_on_alices_easy_validation_rows_and_bob_is_scored_by
         def own_log_odds(self):
             return self.signals[:, 1].float()
 
-    candidates = {"probe": [lambda fit: fit.readout("logistic")]}
+    candidates = {"probe": [lambda fit: fit.readout(ProbeConfig("logistic"))]}
     found = transfer(Planted(), tokenizer, splits, TEMPLATES[:1], candidates, most=1000, seed=0)
     (probe,) = found.probes
     assert probe.layer == 1

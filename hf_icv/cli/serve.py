@@ -1,0 +1,69 @@
+"""`hf-icv serve`"""
+
+import logging
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from hf_icv.cli import options as o
+
+
+def serve(
+    ids: Annotated[
+        list[str] | None, Argument(metavar="[NAME=]ID...", help="Adapters and probes of one base: folders or Hub ids.")
+    ] = None,
+    *,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    api_key: Annotated[
+        str | None,
+        Option(
+            envvar="HF_ICV_API_KEY",
+            help="Every route but /health then needs it. Beyond loopback or behind a proxy, one is made by default.",
+        ),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(metavar="NAME", help="The name under which a proxy offers it. May be repeated.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="A site whose pages may call the API. May be repeated.")
+    ] = None,
+    fitting: Annotated[
+        bool | None,
+        Option(
+            "--fitting/--no-fitting", help="Let visitors make adapters. By default, only on loopback with no proxy."
+        ),
+    ] = None,
+    max_tokens: Annotated[
+        int | None, Option(min=2, help="The most for a prompt and its reply. By default 4096, or the model's context.")
+    ] = None,
+    max_requests: Annotated[int, Option(min=1, help="The most replies that run or wait at once.")] = 64,
+    batching: Annotated[bool, Option("--batching/--no-batching", help="Write replies together, or in turn.")] = True,
+    model: o.OtherModel = None,
+    allow_other_model: o.AllowOtherModel = False,
+    device: o.Device = "auto",
+    dtype: o.Dtype = "auto",
+) -> None:
+    """Serve adapters through OpenAI's API, with a playground in the browser.
+
+    Example: hf-icv serve model_cards/pirate model_cards/brevity --port 8000
+    """
+    if api_key is not None and not api_key.strip():
+        raise BadParameter("--api-key is empty. Give a key, or leave the option out.")
+
+    from hf_icv.cli.output import log_to_terminal
+    from hf_icv.extras import require
+
+    for module in ("fastapi", "uvicorn", "gradio"):
+        require(module, "serve", "Serving")
+    from hf_icv.serve import server
+    from hf_icv.serve.access import Access
+    from hf_icv.serve.catalog import Catalog
+
+    log_to_terminal(logging.getLogger("hf_icv.serve"))
+    with server.listen(host, port) as listener:
+        access = Access.of(listener.getsockname()[0], allow_host or [], allow_origin or [])
+        catalog = Catalog.load(ids or [], model, device, dtype, max_tokens, allow_other_model=allow_other_model)
+        server.serve(
+            catalog, listener, access, api_key=api_key, fitting=fitting, max_requests=max_requests, batching=batching
+        )

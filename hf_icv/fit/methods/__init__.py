@@ -1,0 +1,1 @@
+"""The methods of fitting, each named in `hf_icv.registry.METHODS`."""

@@ -1,0 +1,1 @@
+"""The `"practice"` method, for chat models."""

@@ -1,1 +1,0 @@
-"""Fit in-context vectors from demonstrations."""

@@ -1,1 +1,0 @@
-"""Numerical building blocks. Tensors in, tensors out."""

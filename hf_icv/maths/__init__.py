@@ -1,0 +1,1 @@
+"""Linear algebra and statistics. Tensors in, tensors out."""

@@ -1,0 +1,189 @@
+"""`VincsFitter`: variance, invariance, negative covariance and supervision, on tensors."""
+
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Real
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from hf_icv.maths.eigen import top_eigenvector
+from hf_icv.maths.leace import Eraser
+from hf_icv.maths.moments import ContrastStatistics
+
+CONCEPTS = ("choice", "template")
+
+_SLICE_NUMBERS = 2**25  # how much of an update is copied at a time
+
+
+class Weights(NamedTuple):
+    """α, β, γ and σ."""
+
+    variance: float = 1.0
+    invariance: float = 2.0
+    covariance: float = 1.0
+    supervision: float = 256.0
+
+    def override(self, *values: float | None) -> "Weights":
+        """Checked weights, with those of `values` that are given in place of these."""
+        weights = Weights(*(old if new is None else new for old, new in zip(self, values, strict=True)))
+        for name, weight in weights._asdict().items():
+            if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
+                raise ValueError(
+                    f"{name} must be finite and not negative, but it is {weight!r}. The objective already "
+                    "subtracts the terms that it penalises."
+                )
+        if not (weights.variance or weights.covariance or weights.supervision):
+            raise ValueError(
+                "variance, covariance and supervision are all 0. Invariance alone finds a direction along "
+                "which nothing varies, so give one of the other three a positive weight."
+            )
+        return Weights(*map(float, weights))
+
+
+def check_erase(erase: Iterable[str]) -> tuple[str, ...]:
+    concepts = [erase] if isinstance(erase, str) else list(erase)
+    if any(concept not in CONCEPTS for concept in concepts):
+        raise ValueError(f"erase must be a subset of {CONCEPTS}, not {erase!r}.")
+    return tuple(concept for concept in CONCEPTS if concept in concepts)
+
+
+class VincsFitter:
+    """Gathers statistics in O(hidden²) memory, and finds the top eigenvector of A = αV − βI − γC + σS.
+
+    Args:
+        variance, invariance, covariance, supervision: α, β, γ and σ. The default is (1, 2, 1, 256).
+        erase: What LEACE removes first: any subset of `("choice", "template")`.
+        ema: The share of its weight that old data keeps with each new example. `None` forgets nothing.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *,
+        variance: float | None = None,
+        invariance: float | None = None,
+        covariance: float | None = None,
+        supervision: float | None = None,
+        erase: Iterable[str] = CONCEPTS,
+        ema: float | None = None,
+    ) -> None:
+        if ema is not None and not 0 < ema <= 1:
+            raise ValueError(f"ema is the retention per example, above 0 and up to 1, such as 0.999. Got {ema}.")
+        self.hidden_size = hidden_size
+        self.weights = Weights().override(variance, invariance, covariance, supervision)
+        self._erase = check_erase(erase)
+        self._retention = 1.0 if ema is None else ema
+        self._examples = 0
+        self._statistics: ContrastStatistics | None = None
+        self._eraser: Eraser | None = None
+
+    def update(self, x: Tensor, labels: Tensor | Sequence[float | None] | None = None) -> Self:
+        """Add `x` of shape [examples, templates, 2, hidden], with labels 0, 1, or NaN for unknown.
+
+        Choice 0 is the negative one, and label 1 says that choice 1 is true.
+        """
+        x = torch.as_tensor(x).detach()
+        if x.ndim != 4 or x.shape[2:] != (2, self.hidden_size) or not x.shape[1]:
+            raise ValueError(f"x has shape {list(x.shape)}, not [examples, templates, 2, {self.hidden_size}].")
+        if x.numel() and not torch.stack(x.aminmax()).isfinite().all():
+            raise ValueError("x holds NaN or infinity. If the model ran in float16, use bfloat16.")
+        known = check_labels(labels, len(x))
+        if not len(x):
+            return self
+        statistics = self._prepare(x.shape[1], x.device, len(x))
+        device = statistics.signed_gaps.device
+        size = max(1, _SLICE_NUMBERS // x[0].numel())
+        for part, part_labels in zip(x.split(size), known.split(size), strict=True):
+            ages = torch.arange(len(part) - 1, -1, -1, dtype=torch.float64, device=device)
+            statistics.fade(self._retention ** len(part))
+            statistics.update(part.to(device), part_labels.to(device), self._retention**ages)
+        return self
+
+    def merge(self, other: "VincsFitter") -> Self:
+        """Fold in another fitter's data. Under a moving average, it counts as having come later."""
+        if other is self or (other.hidden_size, other._retention) != (self.hidden_size, self._retention):
+            raise ValueError("merge takes another fitter with the same hidden_size and ema.")
+        if (theirs := other._statistics) is not None:
+            statistics = self._prepare(theirs.templates, theirs.signed_gaps.device, other._examples)
+            statistics.fade(self._retention**other._examples)
+            statistics.merge(theirs)
+        return self
+
+    @property
+    def eraser(self) -> Eraser:
+        """The fitted LEACE map: call it on activations. `eraser.pull_back(w)` is Pᵀw, which scores raw ones."""
+        if self._eraser is None:
+            self._eraser = self._gathered().eraser(self._erase)
+        return self._eraser
+
+    def direction(
+        self,
+        *,
+        variance: float | None = None,
+        invariance: float | None = None,
+        covariance: float | None = None,
+        supervision: float | None = None,
+    ) -> Tensor:
+        """The float32 unit vector w. It points towards true if there are labels. Weights given here hold once."""
+        weights = self.weights.override(variance, invariance, covariance, supervision)
+        statistics = self._gathered()
+        self._check_supervision(weights, statistics)
+        eraser, gap = self.eraser, statistics.truth_gap()
+        matrix = statistics.objective(*weights)
+        magnitude = float(torch.linalg.vector_norm(matrix))
+        if magnitude == 0:
+            raise ValueError("The activations are the same for every example, so there is no direction to find.")
+        # What P annihilates has eigenvalue 0, and would win if all the others were negative. Sink it.
+        annihilated = torch.linalg.qr(eraser.right).Q
+
+        def multiply(columns: Tensor) -> Tensor:
+            x = columns.to(matrix)
+            erased = eraser.project(matrix @ eraser.pull_back(x)) / magnitude
+            product: Tensor = erased - annihilated @ (annihilated.T @ x)
+            return product.cpu()
+
+        direction = top_eigenvector(multiply, self.hidden_size).to(matrix)
+        lean = direction @ eraser.project(gap) if gap.any() else direction[direction.abs().argmax()]
+        return (direction if lean >= 0 else -direction).float()
+
+    def _prepare(self, templates: int, device: torch.device, examples: int) -> ContrastStatistics:
+        if self._statistics is None:
+            # MPS has no float64.
+            device = torch.device("cpu") if device.type == "mps" else device
+            self._statistics = ContrastStatistics(templates, self.hidden_size, device)
+        if templates != self._statistics.templates:
+            raise ValueError(f"The data has {templates} templates, but earlier data had {self._statistics.templates}.")
+        self._examples += examples
+        self._eraser = None
+        return self._statistics
+
+    def _gathered(self) -> ContrastStatistics:
+        if self._statistics is None or self._examples < 2:
+            raise ValueError(f"Too few examples: a covariance needs at least 2, and there are {self._examples}.")
+        return self._statistics
+
+    def _check_supervision(self, weights: Weights, statistics: ContrastStatistics) -> None:
+        classes = int((statistics.label_weights > 0).sum())
+        if classes == 0 and not (weights.variance or weights.covariance):
+            raise ValueError("Supervision alone needs labels. Pass them to update, or give variance a weight.")
+        if classes == 1 and weights.supervision and "choice" in self._erase:
+            raise ValueError(
+                "The labels hold one class only, so supervision would learn the choice, which is erased. "
+                "Label examples of both classes, or set supervision=0."
+            )
+
+
+def check_labels(labels: Iterable[object] | None, count: int) -> Tensor:
+    """Float64 labels, with NaN for unknown."""
+    if labels is None:
+        return torch.full((count,), math.nan, dtype=torch.float64)
+    values = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    if len(values) != count:
+        raise ValueError(f"There are {len(values)} labels for {count} examples. Give one each, None if unknown.")
+    for index, value in enumerate(values):
+        if value not in (0, 1, None) and not (isinstance(value, Real) and math.isnan(value)):
+            hint = " −1 could mean false or unknown, so it is not taken for either." if value == -1 else ""
+            raise ValueError(f"labels[{index}] is {value!r}. A label is 0, 1, or None or NaN if unknown.{hint}")
+    return torch.tensor([math.nan if value is None else value for value in values], dtype=torch.float64)

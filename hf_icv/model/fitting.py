@@ -1,0 +1,108 @@
+"""`Fittable`: the part of a steered model that fits and calibrates adapters."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from hf_icv.adapter.adapters import Adapter
+from hf_icv.adapter.config import SteeringConfig
+from hf_icv.backbone.core import Model
+from hf_icv.backbone.workers import Workers
+from hf_icv.fit.calibration import Calibration, Reference, calibrate, sparing_ordinary_text
+from hf_icv.fit.demonstrations import Demonstrations, Pairs, check_demonstrations
+from hf_icv.fit.examples import Examples
+from hf_icv.fit.method import FitRequest, fit_adapter
+from hf_icv.fit.methods.practice.teachers import TeacherLike
+from hf_icv.model.wrapper import SteeredBase
+from hf_icv.passes.capture import Read
+from hf_icv.passes.runner import Runner
+from hf_icv.runtime.decay import LambdaDecay
+from hf_icv.runtime.settings import Tokens
+from hf_icv.tokens.chat import text_tokenizer
+from hf_icv.tokens.prompts import Prompt
+from hf_icv.tokens.tokenizing import Tokenizer
+
+
+class Fittable(SteeredBase):
+    """Hands the work to `hf_icv.fit`, and makes an adapter of the result."""
+
+    @classmethod
+    def from_demonstrations(
+        cls,
+        model: Model,
+        tokenizer: Tokenizer,
+        pairs: Pairs | None = None,
+        *,
+        prompts: Iterable[Prompt] | None = None,
+        sources: Iterable[str] | None = None,
+        targets: Iterable[str] | None = None,
+        method: str | None = None,
+        read: Read = "mean",
+        rule: str = "add",
+        layers: Iterable[int] | None = None,
+        tokens: Tokens = "all",
+        decay: LambdaDecay | None = None,
+        target_kl: float | None = None,
+        batch_size: int | None = None,
+        blocks: str | None = None,
+        seed: int = 0,
+        distributed: bool = True,
+        teacher: TeacherLike | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        description: str | None = None,
+    ) -> Self:
+        """Fit an adapter, calibrate it and wrap the model, by the method that measured best.
+
+        Each keyword overrides one default, and means what it does in `fit_icv`, `SteeringConfig`
+        or `calibrate`. The defaults may improve between releases; a saved adapter keeps its own values.
+
+        Args:
+            pairs: `(source, target)`, `(prompt, source, target)`, or mappings with those keys.
+            prompts: To practise on, in place of the shipped pool. For other methods, to calibrate on, in place
+                of the pairs' prompts or a neutral set.
+            method: By default `"practice"` for a chat model's replies, `"preference"` for other pairs, and
+                `"mean"` for unpaired `sources` and `targets`, for the rules `"remove"` and `"cap"`, and for a model
+                that does not generate.
+            teacher: Writes the practice replies in place of the model itself. A `(model, tokenizer)`, or a
+                function from a list of chats to their replies.
+        """
+        config = SteeringConfig(rule=rule, layers=layers, tokens=tokens, decay=decay, blocks=blocks)
+        config.chat_template_kwargs, config.description = chat_template_kwargs, description
+        given = check_demonstrations(pairs, sources, targets)
+        options = {"method": method, "read": read, "prompts": prompts, "teacher": teacher, "target_kl": target_kl}
+        return cls._fit(model, tokenizer, given, config, batch_size, distributed, seed=seed, **options)
+
+    @classmethod
+    def _fit(
+        cls,
+        model: Model,
+        tokenizer: Tokenizer,
+        given: Demonstrations | str,
+        config: SteeringConfig,
+        batch_size: int | None,
+        distributed: bool,
+        **options: Any,
+    ) -> Self:
+        """`options` are further fields of the `FitRequest`."""
+        cls._check_wrappable(model)  # before the fit, so that no time is lost
+        request = FitRequest(
+            Runner(model, batch_size=batch_size, blocks=config.blocks),
+            text_tokenizer(tokenizer, asked=config.chat_template_kwargs),
+            given,
+            config.settings,
+            Workers.of_job(distributed),
+            chat_template_kwargs=config.chat_template_kwargs,
+            **options,
+        )
+        config.settings, intervention, config.kl, config.recipe = fit_adapter(request)
+        return cls(model, config, intervention)
+
+    def _calibrate(
+        self, adapter: Adapter, divergence: Reference, target_kl: float | None, examples: Examples | None = None
+    ) -> Calibration:
+        config = adapter.config
+        if config.lacks_scale():  # it comes straight from `fit_icv`
+            adapter.take(sparing_ordinary_text(divergence.predictor.runner, adapter.intervention, divergence.texts))
+        config.settings, found = calibrate(divergence, config.settings, adapter.intervention, target_kl, examples)
+        config.belong_to(adapter.intervention)
+        config.kl = found.kl
+        return found

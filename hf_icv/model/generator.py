@@ -1,0 +1,143 @@
+"""`SteeredGenerator`: what every steered model that writes text does."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from hf_icv.adapter.config import SteeringConfig
+from hf_icv.backbone.core import Model, generate, input_device, unwrap
+from hf_icv.backbone.hooks import paused_around
+from hf_icv.fit.calibration import CONTINUATION_TOKENS, Calibration, check_target_kl, reference
+from hf_icv.fit.demonstrations import Pairs, check_pairs
+from hf_icv.fit.examples import LEAD_IN, encode_examples, encode_prompts
+from hf_icv.fit.methods.practice.teachers import TeacherLike
+from hf_icv.model.calls import Strength, edits_of_call, plan_of, refuse_misspelt
+from hf_icv.model.fitting import Fittable
+from hf_icv.model.gating import prompts_of_generate
+from hf_icv.model.generation import by_name, refuse_unsteerable, take_decay, watch_for_overflow
+from hf_icv.passes.runner import Runner
+from hf_icv.probes.concept.detector import Gate
+from hf_icv.runtime.decay import LambdaDecay
+from hf_icv.runtime.frame import Frame, frame_of_generation
+from hf_icv.runtime.hooks import Framer
+from hf_icv.runtime.predictor import Predictor
+from hf_icv.runtime.settings import Tokens
+from hf_icv.tokens.chat import text_tokenizer
+from hf_icv.tokens.prompts import Prompt
+from hf_icv.tokens.tokenizing import Tokenizer
+
+
+class SteeredGenerator(Fittable):
+    """A steered model that writes text, and so can learn from an instruction too."""
+
+    @classmethod
+    def from_instruction(
+        cls,
+        model: Model,
+        tokenizer: Tokenizer,
+        instruction: str,
+        *,
+        prompts: Iterable[Prompt] | None = None,
+        teacher: TeacherLike | None = None,
+        rule: str = "add",
+        layers: Iterable[int] | None = None,
+        tokens: Tokens = "all",
+        decay: LambdaDecay | None = None,
+        target_kl: float | None = None,
+        batch_size: int | None = None,
+        blocks: str | None = None,
+        seed: int = 0,
+        distributed: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        description: str | None = None,
+    ) -> Self:
+        """An adapter under which a chat model, with no instruction in its prompt, answers as it does with one.
+
+        It warns if the teacher does not seem to follow the instruction. The instruction is not saved, unless you
+        give it as the `description` too. The keywords are those of `from_demonstrations`.
+        """
+        config = SteeringConfig(rule=rule, layers=layers, tokens=tokens, decay=decay, blocks=blocks)
+        config.chat_template_kwargs, config.description = chat_template_kwargs, description
+        if not isinstance(instruction, str) or not instruction.strip():
+            raise ValueError(f"instruction must be a sentence such as 'Talk like a pirate.', not {instruction!r}.")
+        options = {"prompts": prompts, "teacher": teacher, "target_kl": target_kl, "seed": seed}
+        return cls._fit(model, tokenizer, instruction, config, batch_size, distributed, **options)
+
+    def generate(
+        self,
+        *args: Any,
+        steering_strength: Strength = 1.0,
+        adapter_names: Sequence[str] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """The base model's `generate`, steered. The options hold for this call alone.
+
+        Args:
+            steering_strength: Multiplies each active adapter's strength. One number, or one per prompt. A mapping
+                gives that for each adapter that it names, and those alone are active in this call.
+            adapter_names: One adapter per prompt instead of the active ones, with `"__base__"` for none.
+            logits_processor: A `LambdaDecay` in it replaces each config's decay.
+        """
+        model, task, kwargs = self.base_model, self.steering.layout.task, by_name(args, kwargs)
+        refuse_misspelt(kwargs, "generate")
+        decay = take_decay(kwargs)
+        prompts, width = task.prompt_shape(kwargs)
+
+        def opens(gate: Gate) -> Tensor:
+            return self._opens(gate, prompts_of_generate(unwrap(model), kwargs))
+
+        device = input_device(model)
+        edits = edits_of_call(self.steering, prompts, device, steering_strength, adapter_names, opens, decay)
+        plan = plan_of({name: edit.folded() for name, edit in edits.items()})
+        framer: Frame | Framer | None = None
+        if plan is not None:
+            refuse_unsteerable(kwargs, model, task, plan.positional)
+            framer = partial(frame_of_generation, task, prompts, width, plan.positional)
+            if plan.constant:  # so λ is worked out once
+                framer = Frame.of_one_request(torch.zeros(1, 1, dtype=torch.long, device=device))
+        with self.steering_hooks.following(plan, framer):
+            if plan is not None and kwargs.get("logits_processor"):
+                kwargs["logits_processor"] = paused_around(kwargs["logits_processor"])
+            if plan is not None:
+                watch_for_overflow(kwargs, model, prompts)
+            return generate(model, **kwargs)
+
+    def calibrate(
+        self,
+        tokenizer: Tokenizer,
+        prompts: Iterable[Prompt],
+        *,
+        target_kl: float | None = None,
+        pairs: Pairs | None = None,
+        adapter_name: str | None = None,
+        chat: bool = True,
+        batch_size: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Calibration:
+        """Set the adapter's `scale` by how far it moves the model at strength 1, and return what was measured.
+
+        Under `"remove"` and `"cap"` the scale is 1 unless `target_kl` is given, and `"cap"` gets its ceilings.
+        Under `"remove"`, a vector from `fit_icv` is first turned so that removing it leaves ordinary text alone.
+
+        Args:
+            prompts: The base model continues up to 32 of them, with a fixed seed.
+            target_kl: The mean KL(base ‖ steered) over those continuations, in nats a token. By default,
+                the scale is one that keeps text fluent, which is 0.3 to 1.3 nats for most vectors.
+            pairs: Unless `target_kl` is given, the scale rises from there if that makes their targets much likelier.
+            chat: Whether a chat model takes string prompts as users' messages, and not as text to continue.
+            chat_template_kwargs: On top of the adapter's own.
+        """
+        adapter = self.steering.snapshot.pick(adapter_name)
+        check_target_kl(target_kl)
+        runner = Runner(self.base_model, batch_size=batch_size, blocks=adapter.config.blocks, repeated=True)
+        adapter.config.check_variables(tokenizer)
+        tokenizer = text_tokenizer(tokenizer, adapter.config.chat_template_kwargs, asked=chat_template_kwargs)
+        layout, new_tokens = runner.layout, CONTINUATION_TOKENS
+        encoded = encode_prompts(tokenizer, prompts, layout, chat=chat, new_tokens=new_tokens)
+        examples = None
+        if pairs is not None and target_kl is None:
+            examples = encode_examples(tokenizer, check_pairs(pairs), layout, LEAD_IN)
+        return self._calibrate(adapter, reference(Predictor(runner, self.steering_hooks), encoded), target_kl, examples)

@@ -1,0 +1,1 @@
+"""Run a model over many texts, for its activations, its probabilities or its replies."""

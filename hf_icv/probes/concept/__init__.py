@@ -1,0 +1,1 @@
+"""Concept probes: does a text or a chat have some property?"""

@@ -1,0 +1,109 @@
+"""`ConceptProbe`: find a property in texts and chats, token by token."""
+
+from collections.abc import Iterable
+from numbers import Real
+from typing import Annotated, Literal
+
+from pydantic import Field
+from torch import Tensor
+
+from hf_icv.backbone.core import Model
+from hf_icv.probes.base import BaseProbe, StoredProbe
+from hf_icv.probes.concept.detector import Detector, Gate, StoredGate, check_texts, encode_texts, split_into_pieces
+from hf_icv.probes.concept.turns import TemplateTokens, Turns, check_turns, locate
+from hf_icv.records import Count, Name, optional
+from hf_icv.text.highlight import TokenScores
+from hf_icv.tokens.chat import text_tokenizer
+from hf_icv.tokens.prompts import Prompt
+from hf_icv.tokens.tokenizing import Tokenizer
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class StoredConcept(StoredProbe):
+    """A concept probe's `config.json`."""
+
+    kind: Literal["concept"] = "concept"
+    name: Name
+    lead: Count | None
+    """The token that is put before each text."""
+    template: TemplateTokens | None = optional()
+    threshold: Share
+    false_alarms: Share | None = optional()
+    """The rate that the threshold was set for."""
+    found: Share | None = optional()
+    """Of the texts with the concept, those that reached it under a direction that was not fitted on them."""
+
+
+class ConceptProbe(BaseProbe[StoredConcept]):
+    """A detector of a yes-or-no property, from `fit_concept_probe` or `ConceptProbe.from_pretrained`."""
+
+    record, noun, card_template = StoredConcept, "concept probe", "concept.md"
+
+    def __repr__(self) -> str:
+        area = self.validation.layers[self.layer].auroc
+        return f"ConceptProbe(name={self.name!r}, layer={self.layer}, validation_auroc={area:.3f})"
+
+    @property
+    def name(self) -> str:
+        """What it detects."""
+        return self.stored.name
+
+    @property
+    def threshold(self) -> float:
+        """The score from which a text counts as having the concept, at the chosen block."""
+        return self.stored.threshold
+
+    def score(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        texts: Iterable[Prompt],
+        *,
+        turns: Turns = None,
+        layer: int | None = None,
+        batch_size: int | None = None,
+    ) -> Tensor:
+        """The probability that each text or chat has the concept, which is that of its highest token.
+
+        Args:
+            turns: Which turns of a chat count: `"last"`, or some roles. By default all but the system's.
+        """
+        runner, tokenizer = self._runner(model, batch_size), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
+        encoded = encode_texts(tokenizer, check_texts(texts), runner.layout, check_turns(turns))
+        return self._detector(layer).peaks(runner, encoded)
+
+    def score_tokens(
+        self, model: Model, tokenizer: Tokenizer, text: Prompt, *, turns: Turns = None, layer: int | None = None
+    ) -> TokenScores:
+        """A list of `(piece, probability)`, whose pieces join to the text, or to the chat as its template shows it.
+
+        A piece that does not count, such as the template's own, has 0.
+        """
+        runner, tokenizer = self._runner(model, None), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
+        if not tokenizer.is_fast:
+            raise ValueError(f"{type(tokenizer).__name__} does not tell where its tokens lie in a text. Use score.")
+        encoded = encode_texts(tokenizer, check_texts([text]), runner.layout, turns := check_turns(turns))
+        scores = dict(zip(encoded[0].places, self._detector(layer).tokens(runner, encoded)[0].tolist(), strict=True))
+        pieces = split_into_pieces(*locate(tokenizer, text, turns)[1:])
+        return TokenScores((piece, max(scores.get(place, 0.0) for place in places)) for piece, places in pieces)
+
+    def as_gate(self, threshold: float | None) -> Gate:
+        """What an adapter needs to score prompts at the chosen block."""
+        threshold = self.threshold if threshold is None else threshold
+        if isinstance(threshold, bool) or not isinstance(threshold, Real | Tensor) or not 0 <= float(threshold) <= 1:
+            raise ValueError(f"threshold is a probability from 0 to 1, such as 0.5, not {threshold!r}.")
+        found = self._detector(None)
+        stored = StoredGate(
+            name=self.name,
+            threshold=float(threshold),
+            layer=found.layer,
+            intercept=found.intercept,
+            lead=found.lead,
+            template=self.stored.template,
+        )
+        return Gate(stored, found.scorer)
+
+    def _detector(self, layer: int | None) -> Detector:
+        readout = self._readouts[layer := self._fitted(layer)]
+        return Detector(layer, readout.scorer * readout.slope, readout.intercept, self.stored.lead)

@@ -1,0 +1,1 @@
+"""Truth probes: does the model take a statement to be true?"""

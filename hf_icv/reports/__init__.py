@@ -1,1 +1,0 @@
-"""Measured results, as they are shown and stored."""

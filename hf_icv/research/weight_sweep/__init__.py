@@ -1,1 +1,0 @@
-"""Try many settings of the four VINC-S weights."""

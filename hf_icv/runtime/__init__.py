@@ -1,0 +1,1 @@
+"""Apply interventions to a running model, with the right λ at each token."""

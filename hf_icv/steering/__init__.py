@@ -1,1 +1,0 @@
-"""Apply shifts to a running model."""

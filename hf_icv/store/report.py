@@ -1,0 +1,185 @@
+"""`Report`: what `evaluate` measured, as a table, JSON or a plot."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Annotated, Any, Self
+
+from pydantic import Field
+
+from hf_icv.extras import require
+from hf_icv.records import Count, Record, optional
+
+_CARD_SAMPLES = 4
+_TITLES = {
+    "clean": "Clean successes",
+    "gain": "Held-out gain (nats a token)",
+    "perplexity": "Median perplexity",
+    "kl": "KL from the base model (nats)",
+}
+
+
+class Estimate(Record):
+    """A value with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f} ({self.low:.2f} to {self.high:.2f})"
+
+
+class Sample(Record):
+    prompt: str
+    text: str
+    faults: tuple[str, ...]
+    """The checks that it failed, among "attribute", "fluent", "varied", "on_topic" and "keeps_answer"."""
+
+
+class Result(Record):
+    """One way of generating. The estimates from `clean` to `preferred` are shares."""
+
+    name: str
+    strength: float | None
+    """0 for the base model, and `None` for the other baselines."""
+    clean: Estimate | None
+    attribute: Estimate | None
+    fluent: Estimate
+    varied: Estimate
+    on_topic: Estimate | None
+    keeps_answer: Estimate | None = optional()
+    preferred: Estimate | None = None
+    """Held-out pairs whose target is likelier per token than their source."""
+    gain: Estimate | None = None
+    """The mean rise of log p(target) − log p(source) over the base model's, in nats a token."""
+    kl: float | None = None
+    perplexity: float
+    """The median, under the base model."""
+    repetition: float
+    """The mean share of token bigrams that are repeats."""
+    samples: tuple[Sample, ...]
+
+
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "clean": ("Clean successes", str),
+    "attribute": ("Attribute", lambda share: f"{share.value:.2f}"),
+    "fluent": ("Fluent", lambda share: f"{share.value:.2f}"),
+    "varied": ("No loop", lambda share: f"{share.value:.2f}"),
+    "on_topic": ("On topic", lambda share: f"{share.value:.2f}"),
+    "keeps_answer": ("Keeps the answer", lambda share: f"{share.value:.2f}"),
+    "preferred": ("Target preferred", str),
+    "gain": ("Gain (nats a token)", str),
+    "kl": ("KL", "{:.2f}".format),
+    "perplexity": ("Perplexity", "{:.1f}".format),
+    "repetition": ("Repetition", "{:.2f}".format),
+}
+
+
+class Report(Record):
+    """The results of `evaluate`. Print it for a table."""
+
+    adapter: str
+    """A digest of the vector and the settings that were measured."""
+    judge: str | None
+    prompts: Count
+    pairs: Count
+    max_new_tokens: Count
+    temperature: float
+    seed: int
+    results: Annotated[tuple[Result, ...], Field(min_length=1, max_length=256)]
+
+    def at(self, strength: float) -> Result:
+        """The result at one of the strengths that were measured. 0 is the base model."""
+        found = {result.strength: result for result in self.results if result.strength is not None}
+        if strength not in found:
+            raise ValueError(f"Strength {strength} was not measured. Choose from {list(found)}.")
+        return found[strength]
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2)
+
+    def plot(self, file: str | os.PathLike[str] | IO[bytes]) -> None:
+        """Draw the main figures against strength. This needs the `plot` extra."""
+
+        draw([result.model_dump() for result in self.results], file)
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        """The columns and the rows, with only the figures that were measured."""
+        shown = [name for name in _COLUMNS if all(getattr(result, name) is not None for result in self.results)]
+        rows = [[result.name, *(_COLUMNS[name][1](getattr(result, name)) for name in shown)] for result in self.results]
+        return ["Condition", *(_COLUMNS[name][0] for name in shown)], rows
+
+    def sample_table(self, count: int = _CARD_SAMPLES) -> list[tuple[str, str, str]]:
+        """The first prompts, with their unsteered and steered outputs."""
+        swept = [result for result in self.results if result.strength]
+        if not swept:
+            return []
+        steered = min(swept, key=lambda result: abs((result.strength or 0) - 1))
+        both = zip(self.results[0].samples[:count], steered.samples, strict=False)
+        return [(plain.prompt, plain.text, other.text) for plain, other in both]
+
+    def method(self) -> str:
+        """A few sentences on how the figures were measured."""
+        decoding = (
+            f"sampled at temperature {self.temperature:g} with seed {self.seed}" if self.temperature else "greedy"
+        )
+        sentences = [f"{self.prompts} prompts and up to {self.max_new_tokens} new tokens, {decoding}."]
+        if self.judge:
+            sentences.append(
+                f"A clean success has the attribute, judged by {self.judge}, and passes every other check."
+            )
+        if self.pairs:
+            sentences.append(f"Preference and gain are on {self.pairs} held-out pairs.")
+        if all(result.name != "random vector" for result in self.results):
+            sentences.append("No random vector changes the model as much as the adapter, so that baseline is missing.")
+        if self.judge or self.pairs:
+            sentences.append("Brackets hold 95% intervals.")
+        return " ".join(sentences)
+
+    def headline(self) -> dict[str, float]:
+        """The figures at strength 1, for a card's metadata."""
+        result = next((result for result in self.results if result.strength == 1), None)
+        if result is None:
+            return {}
+        shares = {
+            "clean_success": result.clean,
+            "keeps_answer": result.keeps_answer,
+            "target_preferred": result.preferred,
+        }
+        return {name: share.value for name, share in shares.items() if share} | {"perplexity": result.perplexity}
+
+    def for_card(self, *, samples: bool) -> Self:
+        """A copy with a few samples, or none."""
+        count = _CARD_SAMPLES if samples else 0
+        results = (result.model_copy(update={"samples": result.samples[:count]}) for result in self.results)
+        return self.model_copy(update={"results": tuple(results)})
+
+    def __str__(self) -> str:
+        columns, rows = self.table()
+        widths = [max(map(len, cells)) for cells in zip(columns, *rows, strict=True)]
+        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (columns, *rows))
+        return "\n".join([*lines, self.method()])
+
+
+def draw(results: Sequence[Mapping[str, Any]], file: str | os.PathLike[str] | IO[bytes]) -> None:
+    """One panel a figure: the sweep as a line with its intervals, and each baseline as a level."""
+    shown = [name for name in _TITLES if all(result[name] is not None for result in results)]
+    figure = require("matplotlib.figure", "plot", "Plotting").Figure((3.3 * len(shown), 3.2), layout="constrained")
+    swept = sorted((result for result in results if result["strength"] is not None), key=lambda r: r["strength"])
+    strengths = [result["strength"] for result in swept]
+    for axes, name in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
+        axes.plot(strengths, [_value(result[name]) for result in swept], marker="o", label="steered")
+        if isinstance(results[0][name], dict):
+            bounds = ([result[name][bound] for result in swept] for bound in ("low", "high"))
+            axes.fill_between(strengths, *bounds, alpha=0.2, linewidth=0)
+        for index, result in enumerate((result for result in results if result["strength"] is None), start=1):
+            label = result["name"][:40].replace("$", r"\$")
+            axes.axhline(_value(result[name]), color=f"C{index}", linestyle="--", linewidth=1.2, label=label)
+        axes.set(title=_TITLES[name], xlabel="Strength", **({"ylim": (-0.03, 1.03)} if name == "clean" else {}))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(file, dpi=90)
+
+
+def _value(cell: Any) -> Any:
+    return cell["value"] if isinstance(cell, dict) else cell

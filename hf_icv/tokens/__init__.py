@@ -1,0 +1,1 @@
+"""From texts and chats to token ids, as the model meets them in use."""

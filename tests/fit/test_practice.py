@@ -1,0 +1,154 @@
+import json
+
+import pytest
+import torch
+
+from hf_icv import FitWarning, SteeredModelForCausalLM
+from hf_icv.fit import imitation as losses
+from tests.support.tiny import PAIRS, make_model, make_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore:Only .* practice", "ignore:The teacher does not seem")
+
+from_demonstrations, from_instruction = (
+    SteeredModelForCausalLM.from_demonstrations,
+    SteeredModelForCausalLM.from_instruction,
+)
+PROMPTS = [f"Is {n} big?" for n in range(6)]
+REPLIES = [("Well?", *pair) for pair in PAIRS]
+
+
+@pytest.fixture
+def tokenizer():
+    return make_tokenizer(chat=True)
+
+
+@pytest.fixture
+def learnt(monkeypatch, tokenizer):
+    """The texts that reach the objective."""
+    texts, train = [], losses.Imitation.train
+
+    def spy(self, runner, layers, replies, targets, workers):
+        texts.extend(tokenizer.decode(text.ids) for text in [*targets, *replies])
+        return train(self, runner, layers, replies, targets, workers)
+
+    monkeypatch.setattr(losses.Imitation, "train", spy)
+    return texts
+
+
+def sleepy(chats):
+    return ["zzz." if "Sleep" in chat[-1]["content"] else "Awake." for chat in chats]
+
+
+def loss(model, tokenizer, reply, **options):
+    """Of a reply to a new question, from transformers' own loss."""
+    ids = tokenizer([f"<s><user>New?</s> <assistant>{reply}"], return_tensors="pt").input_ids
+    start = ids.shape[1] - len(reply)
+    labels = ids.masked_fill(torch.arange(ids.shape[1]) < start, -100)
+    return model(ids, labels=labels, prompt_length=start, **options).loss.item()
+
+
+@pytest.mark.parametrize(("rule", "tokens"), [("add", "all"), ("norm", "all"), ("mlp", "all"), ("add", "generated")])
+def test_an_instruction_is_learnt_under_the_rule_that_is_applied(model, tokenizer, rule, tokens):
+    options = {"prompts": PROMPTS, "teacher": sleepy, "layers": [0, 1, 2]}
+    steered = from_instruction(model, tokenizer, "Sleep.", rule=rule, tokens=tokens, **options)
+    assert loss(steered, tokenizer, "zzz.") < loss(steered, tokenizer, "zzz.", steering_strength=0) - 0.5
+    if (rule, tokens) != ("add", "all"):
+        usual = from_instruction(model, tokenizer, "Sleep.", **options)
+        assert steered.steering_vector != usual.steering_vector
+
+
+def test_the_instruction_is_the_teachers_alone(saved_model, tokenizer, learnt, tmp_path):
+    from_instruction(saved_model, tokenizer, "Sleep.", prompts=["Hi"], teacher=sleepy).save_pretrained(tmp_path)
+    assert learnt == ["<s><user>Hi</s> <assistant>zzz.</s>"]
+    assert not any(b"Sleep" in path.read_bytes() for path in tmp_path.iterdir())
+
+
+def test_a_model_as_teacher_writes_what_it_would_generate(model, tokenizer, learnt):
+    larger = make_model(seed=5, hidden_size=64)
+    from_instruction(model, tokenizer, "Sleep.", prompts=["Hi"], teacher=(larger, tokenizer))
+    ids = tokenizer(["<s><user>Hi\n\nSleep.</s> <assistant>"], return_tensors="pt").input_ids
+    reply = larger.generate(ids, max_new_tokens=48, do_sample=False)[0, ids.shape[1] :]
+    assert learnt == [f"<s><user>Hi</s> <assistant>{tokenizer.decode(reply, skip_special_tokens=True).strip()}"]
+
+
+def test_chat_pairs_are_practised_by_default_and_the_trained_length_is_the_dose(saved_model, tokenizer, tmp_path):
+    steered = from_demonstrations(saved_model, tokenizer, REPLIES, description="Cheers <b>up</b>\nreplies.")
+    steered.save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / "config.json").read_text())
+    assert (stored["recipe"]["method"], stored["scale"], stored["layers"]) == ("practice", 1, [1, 2])
+    assert {"steps", "rate", "shots"} <= stored["recipe"]["constants"].keys()
+    assert stored["kl"] > 0
+    assert "\n\nCheers &lt;b&gt;up&lt;/b&gt; replies.\n\nMade with" in (tmp_path / "README.md").read_text()
+    loaded = SteeredModelForCausalLM.from_pretrained(tmp_path).steering_config["default"]
+    assert (loaded.recipe, loaded.description) == (steered.steering_config["default"].recipe, stored["description"])
+
+
+@pytest.mark.parametrize(("chats", "options"), [(False, {}), (True, {"read": "last"})])
+def test_pairs_that_cannot_be_practised_keep_the_preference_method(model, chats, options):
+    steered = from_demonstrations(model, make_tokenizer(chat=chats), REPLIES, **options)
+    assert steered.steering_config["default"].recipe.method == "preference"
+
+
+def test_a_target_kl_rescales_what_was_learnt(model, tokenizer):
+    steered = from_demonstrations(model, tokenizer, REPLIES, prompts=PROMPTS, target_kl=0.05)
+    assert steered.steering_config["default"].kl == pytest.approx(0.05, rel=0.02)
+
+
+def test_the_teacher_rewrites_its_answers_and_a_cut_target_teaches_no_end(model, tokenizer, learnt):
+    def shouting(chats):
+        asked = [chat[-1]["content"] for chat in chats]
+        return [text.removeprefix("Rewrite: ").upper() if "Rewrite" in text else "The sea is wide." for text in asked]
+
+    pairs = [("A?", "The sky is blue.", "THE SKY IS BLUE."), ("B?", "The road is", "THE ROAD IS")]
+    from_demonstrations(model, tokenizer, pairs, prompts=["C?"], teacher=shouting)
+    assert learnt == [
+        "<s><user>A?</s> <assistant>THE SKY IS BLUE.</s>",
+        "<s><user>B?</s> <assistant>THE ROAD IS",
+        "<s><user>C?</s> <assistant>THE SEA IS WIDE.</s>",
+    ]
+
+
+def test_it_is_repeatable_and_leaves_the_model_and_the_random_state_alone(model, tokenizer):
+    model.train()
+    state, first = torch.get_rng_state(), from_demonstrations(model, tokenizer, REPLIES, prompts=PROMPTS)
+    with torch.inference_mode():
+        assert from_demonstrations(model, tokenizer, REPLIES, prompts=PROMPTS).steering_vector == first.steering_vector
+    assert all(weight.grad is None for weight in model.parameters())
+    assert all(module.training for module in model.modules())
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("fit", "message"),
+    [
+        (lambda m, t: from_instruction(m, t, " "), "instruction must be a sentence"),
+        (lambda m, t: from_instruction(m, make_tokenizer(), "Hi."), "needs a chat model"),
+        (lambda m, t: from_instruction(m, t, "Hi.", prompts="Hi"), "not one string"),
+        (lambda m, t: from_instruction(m, t, "Hi.", prompts=["a" * 300]), "context holds 256"),
+        (lambda m, t: from_instruction(m, t, "Hi. " * 100), "wrote nothing"),
+        (lambda m, t: from_instruction(m, t, "Hi.", teacher=m), r"must be a \(model, tokenizer\)"),
+        (lambda m, t: from_instruction(m, t, "Hi.", teacher=(m, make_tokenizer())), "teacher's tokenizer"),
+        (lambda m, t: from_instruction(m, t, "Hi.", teacher=lambda chats: ["a"]), "one string for each chat"),
+        (lambda m, t: from_instruction(m, t, "Hi.", prompts=["A"], teacher=lambda _: {"A": "B"}), "one string for"),
+        (lambda m, t: from_demonstrations(m, t, [("Q" * 245, "No.", "Nay!")]), "with 12 new tokens is 262"),
+        (lambda m, t: from_demonstrations(m, t, [("Q", "No.", "N" * 250)]), "257 tokens long"),
+        (lambda m, t: from_instruction(m, t, "Hi.", description="a" * 501), "up to 500"),
+        (lambda m, t: from_demonstrations(m, t, REPLIES, method="mean", teacher=sleepy), "no use for a teacher"),
+        (lambda m, t: from_demonstrations(m, t, REPLIES, method="practice", read="last"), "would do nothing"),
+        (lambda m, t: from_demonstrations(m, t, sources=["a"], targets=["b"], method="practice"), "needs pairs"),
+    ],
+)
+def test_bad_input_is_named(model, tokenizer, fit, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(model, tokenizer)
+
+
+def test_only_tokens_that_the_model_would_not_choose_are_pushed():
+    own, best = torch.tensor([0.6, 0.1]).log().requires_grad_(), torch.tensor([0.6, 0.7]).log()
+    losses.imitation(own, losses.wanted_probabilities(own.detach(), best)).backward()
+    assert own.grad.tolist() == pytest.approx([0, -0.5], abs=1e-6)
+
+
+def test_one_short_lesson_is_learnt_with_a_warning(model, tokenizer):
+    with pytest.warns(FitWarning, match="Only 1 practice prompts were given"):
+        from_instruction(model, tokenizer, "Hi.", prompts=["Hi"], teacher=lambda chats: ["A"])
