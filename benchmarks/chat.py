@@ -22,7 +22,7 @@ from hf_icv import SteeredModelForCausalLM, SteeringConfig
 from hf_icv.evaluation.evaluate import few_shot
 from hf_icv.evaluation.scoring import DISTINCT_BIGRAMS, distinct_bigrams
 from hf_icv.fit.calibration import sample_continuations, spaced
-from hf_icv.fit.demonstrations import check_pairs
+from hf_icv.fit.examples import check_pairs
 from hf_icv.passes.generation import continue_greedily, own_text
 from hf_icv.passes.runner import Runner
 from hf_icv.runtime.predictor import Divergence, predicting

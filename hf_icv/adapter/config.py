@@ -7,9 +7,9 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import create_model
+from pydantic import Field
 from transformers import PreTrainedConfig
 
 from hf_icv.auto_loading import MODEL_TYPE
@@ -18,9 +18,9 @@ from hf_icv.fit.method import Recipe
 from hf_icv.interventions.base import Intervention
 from hf_icv.interventions.vector import Origin
 from hf_icv.probes.concept.detector import Gate, StoredGate
-from hf_icv.records import Record, optional
+from hf_icv.records import Name, Record, optional
 from hf_icv.runtime.decay import LambdaDecay
-from hf_icv.runtime.settings import SETTING_NAMES, Settings, Tokens, stored_fields
+from hf_icv.runtime.settings import SETTING_NAMES, Settings, Tokens
 from hf_icv.store.format import Header, current_config
 from hf_icv.store.migrations import FORMAT_VERSION
 from hf_icv.store.report import Report
@@ -47,13 +47,18 @@ _NOTES: dict[str, Callable[[Any], Any]] = {
 _MEASURED = ("kl", "recipe", "evaluation", "architecture", "signature")
 _REVISIONS = {"base_model_name_or_path": "base_revision", "lora_name_or_path": "lora_revision"}
 
-_StoredSettings: Any = create_model("_StoredSettings", __base__=Header, **stored_fields())
 
-
-class StoredSteering(_StoredSettings, Header):  # type: ignore[misc]
+class StoredSteering(Header):
     """A steering adapter's `config.json`: the header, the settings, and what was measured."""
 
     kind: Literal["steering"] = "steering"
+    strength: float
+    scale: float
+    rule: Name
+    layers: Annotated[list[int], Field(max_length=4096)] | None
+    tokens: Tokens
+    decay: dict[str, str | int | float] | None
+    ceilings: dict[int, float] | None = optional()
     description: str | None = optional()
     chat_template_kwargs: dict[str, Any] | None = optional()
     gate: StoredGate | None = optional()

@@ -26,9 +26,8 @@ def constant_shift(adapters: Iterable[tuple[SteeringConfig, Intervention]], purp
     shifts: list[SteeringVector] = []
     for config, intervention in adapters:
         vector = intervention.constant_shift()
-        needed = {"rule": config.rule if vector else None, "tokens": "all", "decay": None}
-        changed = {name: value for name in needed if (value := getattr(config, name)) != needed[name]}
-        faults = [f"{name}={value!r}" for name, value in (changed | config.settings.later_changes()).items()]
+        needed = {"rule": config.rule if vector else None, "tokens": "all", "decay": None, "ceilings": None}
+        faults = [f"{name}={value!r}" for name in needed if (value := getattr(config, name)) != needed[name]]
         if vector is None or faults:
             raise ValueError(
                 f"{purpose} can only add a constant vector, but this adapter has {' and '.join(faults)}. Fit it "

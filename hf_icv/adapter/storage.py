@@ -24,11 +24,10 @@ from hf_icv.probes.concept.detector import Gate
 from hf_icv.quality import warn_of_quality
 from hf_icv.registry import PROBES
 from hf_icv.runtime.decay import decay_from_dict
-from hf_icv.store.card import Card, render_card
+from hf_icv.store.card import Card, read_readme, render_card
 from hf_icv.store.fetch import Source
 from hf_icv.store.format import CARD_NAME, Artifact, Header
 from hf_icv.store.push import PushOptions, push
-from hf_icv.store.readme import read_readme
 from hf_icv.store.save import check_destination, save
 
 _PLOT_NAME = "hf_icv_evaluation.png"

@@ -9,6 +9,7 @@ from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from hf_icv.backbone.core import Core, Model, input_device, unwrap, without_cache
@@ -171,13 +172,11 @@ def _try_blocks(task: Task, core: Core, path: str) -> Layout | str:
 
 def output_projection(model: Core, layout: Layout, layer: int, nothing: str) -> str:
     """The path of the block's last linear map, if a trial shows that what is added there reaches the output."""
-    from transformers.pytorch_utils import Conv1D
-
     path = f"{layout.path}.{layer}"
     modules = {
         name: module
         for name, module in model.get_submodule(path).named_modules(prefix=path)
-        if name == path or isinstance(module, nn.Linear | Conv1D)
+        if name == path or isinstance(module, nn.Linear | transformers.Conv1D)
     }
     ids = torch.arange(1, 6, device=input_device(model))[None]
 

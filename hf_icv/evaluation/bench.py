@@ -13,8 +13,7 @@ from hf_icv.backbone.core import Model
 from hf_icv.evaluation import scoring
 from hf_icv.evaluation.judges import Judge, TopicCheck, answer_check
 from hf_icv.fit.calibration import MAX_PROMPTS, sample_continuations, spaced
-from hf_icv.fit.demonstrations import Demonstration
-from hf_icv.fit.examples import LEAD_IN, encode_after_lead_in, encode_examples, encode_prompts
+from hf_icv.fit.examples import LEAD_IN, Demonstration, encode_after_lead_in, encode_examples, encode_prompts
 from hf_icv.interventions.base import Intervention
 from hf_icv.model.kinds import get_steered_model
 from hf_icv.passes.generation import continue_prompts, decoding, own_text

@@ -14,7 +14,7 @@ from hf_icv.adapter.config import SteeringConfig
 from hf_icv.evaluation.bench import Bench, Setup
 from hf_icv.evaluation.judges import TOPIC_MODEL, Expected, TopicCheck, check_expected, embedding_check, make_judge
 from hf_icv.fit.calibration import find_scale
-from hf_icv.fit.demonstrations import Demonstration, Pairs, are_replies, check_pairs, check_prompts
+from hf_icv.fit.examples import Demonstration, Pairs, are_replies, check_pairs, check_prompts
 from hf_icv.fit.prompts import NEUTRAL_PROMPTS, NEUTRAL_QUESTIONS
 from hf_icv.interventions.base import Intervention
 from hf_icv.model.generator import SteeredGenerator

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import torch
+import transformers
 from torch import Tensor
 
 from hf_icv.backbone.identity import is_hub_id
@@ -29,9 +30,7 @@ class Judge:
 def make_judge(judge: Any, label: str | None) -> Judge:
     """From a `text-classification` model's id or pipeline, or from a function of one text."""
     if isinstance(judge, str):
-        from transformers import pipeline
-
-        judge = pipeline("text-classification", model=judge, trust_remote_code=False)
+        judge = transformers.pipeline("text-classification", model=judge, trust_remote_code=False)
     if not hasattr(judge, "task"):
         if not callable(judge) or label is not None:
             raise ValueError("judge must be a classifier's id or pipeline with a label, or a function with none.")
@@ -53,10 +52,8 @@ def make_judge(judge: Any, label: str | None) -> Judge:
 
 def embedding_check(name: str) -> TopicCheck:
     """A reply is on topic if its sentence embedding is close to the question's."""
-    from transformers import AutoModel, AutoTokenizer
-
-    model = AutoModel.from_pretrained(name, trust_remote_code=False)
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    model = transformers.AutoModel.from_pretrained(name, trust_remote_code=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
     @torch.no_grad()
     def embed(text: str) -> Tensor:

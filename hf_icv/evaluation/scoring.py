@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+import scipy
 import torch
-from scipy import stats
 from torch import Tensor
 
 from hf_icv.evaluation.judges import Judge, TopicCheck
@@ -86,7 +86,7 @@ def distinct_bigrams(tokens: Sequence[int]) -> float:
 
 def share(outcomes: Sequence[bool]) -> Estimate:
     """The share that are true, with Wilson's interval."""
-    test = stats.binomtest(sum(map(bool, outcomes)), len(outcomes))
+    test = scipy.stats.binomtest(sum(map(bool, outcomes)), len(outcomes))
     low, high = test.proportion_ci(method="wilson")
     return Estimate(value=test.statistic, low=low, high=high)
 
@@ -94,5 +94,5 @@ def share(outcomes: Sequence[bool]) -> Estimate:
 def mean(values: Tensor) -> Estimate:
     """With Student's interval. Values that are all alike give none."""
     centre, varies = float(values.mean()), len(values.unique()) > 1
-    low, high = stats.ttest_1samp(values.double(), 0).confidence_interval() if varies else (centre, centre)
+    low, high = scipy.stats.ttest_1samp(values.double(), 0).confidence_interval() if varies else (centre, centre)
     return Estimate(value=centre, low=low, high=high)

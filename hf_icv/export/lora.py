@@ -23,7 +23,7 @@ from hf_icv.backbone.modes import evaluating
 from hf_icv.fit.examples import encode_prompts
 from hf_icv.fit.prompts import NEUTRAL_PROMPTS, practice_prompts
 from hf_icv.interventions.vector import SteeringVector
-from hf_icv.maths.ridge import constant_reader
+from hf_icv.maths.solvers import constant_reader
 from hf_icv.model.kinds import get_steered_model
 from hf_icv.model.wrapper import SteeredBase
 from hf_icv.passes.capture import by_layer
@@ -33,8 +33,7 @@ from hf_icv.progress import progress
 from hf_icv.quality import warn_of_quality
 from hf_icv.runtime.predictor import Divergence, predicting
 from hf_icv.runtime.settings import Settings
-from hf_icv.store.card import render_card
-from hf_icv.store.readme import write_card
+from hf_icv.store.card import render_card, write_card
 from hf_icv.tokens.chat import has_chat_template
 from hf_icv.tokens.encoding import Encoded
 from hf_icv.tokens.prompts import Prompt

@@ -17,7 +17,7 @@ from hf_icv.fit.examples import Examples
 from hf_icv.interventions.base import Intervention
 from hf_icv.interventions.projections import Cap, Remove
 from hf_icv.interventions.vector import SteeringVector
-from hf_icv.maths.roots import solve_increasing
+from hf_icv.maths.solvers import solve_increasing
 from hf_icv.passes.capture import capture
 from hf_icv.passes.generation import continue_prompts
 from hf_icv.passes.runner import Runner

@@ -12,8 +12,18 @@ from hf_icv.backbone.core import Model, refuse_steered, require_head
 from hf_icv.backbone.identity import describe
 from hf_icv.backbone.workers import Workers
 from hf_icv.fit.calibration import CONTINUATION_TOKENS, calibrate, reference, sparing_ordinary_text
-from hf_icv.fit.demonstrations import Demonstrations, Pairs, Unpaired, are_replies, check_demonstrations
-from hf_icv.fit.examples import LEAD_IN, Examples, encode_examples, encode_prompts, reads_first_position
+from hf_icv.fit.examples import (
+    LEAD_IN,
+    Demonstrations,
+    Examples,
+    Pairs,
+    Unpaired,
+    are_replies,
+    check_demonstrations,
+    encode_examples,
+    encode_prompts,
+    reads_first_position,
+)
 from hf_icv.fit.method import FitRequest, Fitted, Method, Recipe
 from hf_icv.fit.prompts import NEUTRAL_PROMPTS
 from hf_icv.interventions.base import Intervention

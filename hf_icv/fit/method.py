@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, get_args
 
 from hf_icv.backbone.workers import Workers
 from hf_icv.fit.calibration import check_target_kl
-from hf_icv.fit.demonstrations import Demonstrations, Unpaired, are_replies
+from hf_icv.fit.examples import Demonstrations, Unpaired, are_replies
 from hf_icv.interventions.base import Intervention, VectorIntervention
 from hf_icv.passes.capture import Read
 from hf_icv.passes.runner import Runner

@@ -7,8 +7,7 @@ from contextlib import suppress
 from importlib.resources import files
 
 from hf_icv.backbone.layout import Layout
-from hf_icv.fit.demonstrations import check_prompts
-from hf_icv.fit.examples import encode_prompts
+from hf_icv.fit.examples import check_prompts, encode_prompts
 from hf_icv.tokens.chat import TemplateRefusal, prompt_ids, showable
 from hf_icv.tokens.encoding import answer_opening
 from hf_icv.tokens.prompts import Messages, Prompt, as_turns

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor
 
@@ -52,9 +53,7 @@ def rarely_passed(scores: Tensor, rate: float) -> float:
 
     It is a distribution-free tolerance limit. The plain quantile would be over the rate about half of the time.
     """
-    from scipy.stats import binom
-
-    passing = max(int(binom.ppf(1 - _CONFIDENCE, len(scores), rate)) - 1, 0)
+    passing = max(int(scipy.stats.binom.ppf(1 - _CONFIDENCE, len(scores), rate)) - 1, 0)
     return float(scores.sort(descending=True).values[passing])
 
 
@@ -83,7 +82,6 @@ def wins(scores: Tensor, labels: Tensor) -> Tensor:
 
 def mean_with_interval(matrix: Tensor, seed: int) -> tuple[float, float, float]:
     """The mean of a matrix from `wins`, and its 95% percentile interval with each class resampled apart."""
-    from scipy.stats import bootstrap
 
     def shares(drawn: Any, count: int) -> Tensor:
         indices = torch.as_tensor(drawn)
@@ -94,5 +92,6 @@ def mean_with_interval(matrix: Tensor, seed: int) -> tuple[float, float, float]:
         return (shares(rows, matrix.shape[0]) @ matrix * shares(columns, matrix.shape[1])).sum(dim=axis).numpy()
 
     samples = [np.arange(max(count, 2)) % count for count in matrix.shape]  # SciPy refuses a sample of one
-    low, high = bootstrap(samples, mean, n_resamples=_RESAMPLES, method="percentile", rng=seed).confidence_interval
+    result = scipy.stats.bootstrap(samples, mean, n_resamples=_RESAMPLES, method="percentile", rng=seed)
+    low, high = result.confidence_interval
     return float(matrix.mean()), float(low), float(high)

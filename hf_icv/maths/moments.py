@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor
 
@@ -164,8 +165,6 @@ class ContrastStatistics:
 
 def _basis(templates: int) -> Tensor:
     """Rows: common, contrast, then paraphrase. Columns: (template, choice)."""
-    from scipy.linalg import helmert
-
-    across = torch.from_numpy(helmert(templates, full=True))  # the mean, then k − 1 orthonormal contrasts
+    across = torch.from_numpy(scipy.linalg.helmert(templates, full=True))  # the mean, then k − 1 orthonormal contrasts
     choices = torch.tensor([[1.0, 1.0], [-1.0, 1.0]], dtype=torch.float64) / 2**0.5
     return torch.cat([torch.kron(across[:1], choices), torch.kron(across[1:], torch.eye(2, dtype=torch.float64))])

@@ -8,9 +8,9 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from hf_icv.maths.eigen import top_eigenvector
 from hf_icv.maths.leace import Eraser
 from hf_icv.maths.moments import ContrastStatistics
+from hf_icv.maths.solvers import top_eigenvector
 
 CONCEPTS = ("choice", "template")
 

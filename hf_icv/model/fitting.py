@@ -8,8 +8,7 @@ from hf_icv.adapter.config import SteeringConfig
 from hf_icv.backbone.core import Model
 from hf_icv.backbone.workers import Workers
 from hf_icv.fit.calibration import Calibration, Reference, calibrate, sparing_ordinary_text
-from hf_icv.fit.demonstrations import Demonstrations, Pairs, check_demonstrations
-from hf_icv.fit.examples import Examples
+from hf_icv.fit.examples import Demonstrations, Examples, Pairs, check_demonstrations
 from hf_icv.fit.method import FitRequest, fit_adapter
 from hf_icv.fit.methods.practice.teachers import TeacherLike
 from hf_icv.model.wrapper import SteeredBase

@@ -11,8 +11,7 @@ from hf_icv.adapter.config import SteeringConfig
 from hf_icv.backbone.core import Model, generate, input_device, unwrap
 from hf_icv.backbone.hooks import paused_around
 from hf_icv.fit.calibration import CONTINUATION_TOKENS, Calibration, check_target_kl, reference
-from hf_icv.fit.demonstrations import Pairs, check_pairs
-from hf_icv.fit.examples import LEAD_IN, encode_examples, encode_prompts
+from hf_icv.fit.examples import LEAD_IN, Pairs, check_pairs, encode_examples, encode_prompts
 from hf_icv.fit.methods.practice.teachers import TeacherLike
 from hf_icv.model.calls import Strength, edits_of_call, plan_of, refuse_misspelt
 from hf_icv.model.fitting import Fittable

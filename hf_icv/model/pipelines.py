@@ -8,6 +8,7 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import transformers
 from wrapt import ObjectProxy, wrap_function_wrapper
 
 from hf_icv.model.calls import refuse_misspelt
@@ -69,14 +70,12 @@ def _take_options(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def _check_one_for_each(options: Mapping[str, Any], pipe: Any, inputs: Any) -> None:
     """The model sees only a batch, so a list as long as one would be used again for every batch."""
-    from transformers.pipelines.base import ChunkPipeline
-
     count = len(inputs) if isinstance(inputs, list | tuple) else 1
     for name, value in options.items():
         for each in value.values() if isinstance(value, Mapping) else [value]:
             if not (isinstance(each, list | tuple) or getattr(each, "shape", None)) or len(each) == 1:
                 continue
-            if isinstance(pipe, ChunkPipeline):
+            if isinstance(pipe, transformers.pipelines.base.ChunkPipeline):
                 raise ValueError(f"This pipeline makes several rows of each input, so give it one {name} for all.")
             if len(each) != count:
                 raise ValueError(

@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
@@ -163,11 +164,9 @@ def _packed(runner: Runner, row: Row, texts: list[Encoded], new_tokens: int) -> 
 
     The cache is one row. Each step appends a token for every unfinished text, which sees its own path alone.
     """
-    from transformers import DynamicCache
-
     device, ends, texts = runner.device, end_tokens(runner.model), list(texts)
     batch = collate([row], device, runner.dtype)
-    run = partial(runner.model, cache=DynamicCache(), use_cache=True)
+    run = partial(runner.model, cache=transformers.DynamicCache(), use_cache=True)
     visible = torch.zeros(len(texts), len(row.tokens), dtype=torch.bool, device=device)
     for place, slots in enumerate(batch.slots):
         visible[place, slots] = True

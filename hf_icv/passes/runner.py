@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
+from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from torch import Tensor, nn
 
 from hf_icv.backbone.batches import Batch, Row, group_rows, packed_rows, plain_rows
@@ -87,16 +88,12 @@ class Runner:
             try:
                 result = work(batch)
             except RuntimeError as error:
-                from accelerate.utils.memory import should_reduce_batch_size
-
                 if len(batch.members) == 1 or not should_reduce_batch_size(error):
                     raise
             else:
                 yield batch, result
                 continue
             # Outside the handler, whose traceback would keep the failed pass's tensors alive.
-            from accelerate.utils.memory import clear_device_cache
-
             clear_device_cache(garbage_collection=True)
             self.batch_size = len(batch.members) // 2
             left = {*batch.members, *(index for group in groups for row in group for index in row.columns)}

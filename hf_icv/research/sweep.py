@@ -8,7 +8,7 @@ from torch import Tensor
 from hf_icv.passes.runner import Runner
 from hf_icv.probes.truth.config import ProbeConfig
 from hf_icv.probes.truth.contrast import ContrastPairs, in_pairs
-from hf_icv.probes.truth.dataset import prepare
+from hf_icv.probes.truth.fit import prepare
 from hf_icv.probes.truth.statements import Statement, answer_log_odds
 from hf_icv.probes.validation import hold_out
 from hf_icv.research.comparison import Comparison

@@ -11,10 +11,10 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi, errors
 
 from hf_icv.backbone.identity import is_hub_id
 from hf_icv.backbone.workers import is_helper
+from hf_icv.store.card import read_readme, write_card
 from hf_icv.store.fetch import HubOptions, Source, explained
 from hf_icv.store.format import CARD_NAME, CONFIG_NAME, MAX_TEXT_BYTES, Artifact, Header, check_replaceable, read_config
 from hf_icv.store.loading import check_is_base
-from hf_icv.store.readme import read_readme, write_card
 
 _RETRIES = 3  # of a commit to a repo that others keep changing
 

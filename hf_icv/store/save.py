@@ -11,8 +11,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from hf_icv.backbone.workers import is_helper
+from hf_icv.store.card import read_readme, write_card
 from hf_icv.store.format import CARD_NAME, CONFIG_NAME, Artifact, check_replaceable, read_config
-from hf_icv.store.readme import read_readme, write_card
 
 _THIS_FOLDER = '"."'
 

@@ -16,8 +16,7 @@ from hf_icv.cli.app import main
 from hf_icv.evaluation.evaluate import few_shot
 from hf_icv.evaluation.judges import make_judge
 from hf_icv.evaluation.scoring import Scorer
-from hf_icv.fit.demonstrations import check_pairs
-from hf_icv.fit.examples import LEAD_IN
+from hf_icv.fit.examples import LEAD_IN, check_pairs
 from hf_icv.passes.runner import Runner
 from hf_icv.tokens.encoding import Encoded
 from hf_icv.tokens.prompts import instructed

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, StepDecay, export_adapter
 from hf_icv.cli.app import main
-from hf_icv.maths.ridge import constant_reader
+from hf_icv.maths.solvers import constant_reader
 from tests.support.tiny import assert_close, make_model, make_tokenizer, make_vector, steer
 
 PROMPTS = [f"Text {number}:" for number in range(48)]

@@ -1,5 +1,8 @@
 """A rule, a method and a kind of probe are each one file of this folder, and one line of a table."""
 
+import inspect
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -20,6 +23,7 @@ from hf_icv.registry import METHODS, PROBES, RULES
 from hf_icv.store.fetch import Source
 from tests.extending.low_rank import LowRank
 from tests.extending.mean_probe import MeanProbe
+from tests.extending.median import Median
 from tests.support.tiny import PAIRS, WIDTH, assert_close, assert_differs, generate, make_tokenizer, make_vector
 
 
@@ -142,3 +146,8 @@ def test_a_kind_of_probe_saves_loads_and_steers(saved_model, prompt, tmp_path):
     steered = get_steered_model(saved_model, SteeringConfig(), make_vector())
     steered.load_adapter(tmp_path, "probe")
     assert steered.steering_vector["probe"] == loaded.as_steering_vector()
+
+
+@pytest.mark.parametrize("example", [LowRank, Median])
+def test_the_manual_shows_these_examples(example):
+    assert inspect.getsource(example) in (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")

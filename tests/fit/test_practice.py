@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_icv import FitWarning, SteeredModelForCausalLM
-from hf_icv.fit import imitation as losses
+from hf_icv.fit import training as losses
 from tests.support.tiny import PAIRS, make_model, make_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only .* practice", "ignore:The teacher does not seem")

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.manners import pairs_of, questions
 from hf_icv import FitWarning
 from hf_icv.backbone.layout import find_layout
-from hf_icv.fit.demonstrations import check_pairs
+from hf_icv.fit.examples import check_pairs
 from hf_icv.fit.methods.practice.replies import instructed_replies, rewritten_replies
 from hf_icv.fit.methods.practice.teachers import FunctionTeacher
 from hf_icv.fit.prompts import practice_prompts

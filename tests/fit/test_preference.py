@@ -6,7 +6,7 @@ import torch
 
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, fit_icv
 from hf_icv.fit.examples import LEAD_IN
-from hf_icv.fit.imitation import repetition
+from hf_icv.fit.training import repetition
 from tests.support.oracles import cosine
 from tests.support.tiny import PAIRS, make_tokenizer
 

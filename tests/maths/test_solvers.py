@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from hf_icv.maths.eigen import principal_shift
-from hf_icv.maths.roots import solve_increasing
+from hf_icv.maths.solvers import principal_shift, solve_increasing
 
 
 @pytest.mark.parametrize("count", [5, 1500])  # the Gram form, and Lanczos

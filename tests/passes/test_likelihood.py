@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_icv import ExponentialDecay, SteeredModelForCausalLM, fit_icv
-from hf_icv.fit.optimiser import training
+from hf_icv.fit.training import training
 from hf_icv.interventions.shifts import Add
 from hf_icv.passes import likelihood
 from hf_icv.passes.runner import Runner

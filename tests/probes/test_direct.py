@@ -10,10 +10,10 @@ from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from sklearn.preprocessing import StandardScaler
 
 from hf_icv import Probe, ProbeConfig, fit_probe
-from hf_icv.maths.ridge import discriminant, fit_ridge
+from hf_icv.maths.solvers import discriminant, fit_ridge
 from hf_icv.passes.runner import Runner
-from hf_icv.probes.truth.dataset import prepare
 from hf_icv.probes.truth.direct import Direct
+from hf_icv.probes.truth.fit import prepare
 from hf_icv.probes.truth.method import Rows
 from hf_icv.probes.truth.templates import PLAIN_QUESTION
 from tests.support.oracles import block_outputs, cosine

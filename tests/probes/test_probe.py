@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 from hf_icv import FitWarning, Probe, ProbeConfig, SteeredModelForCausalLM, SteeringConfig, VincsFitter, fit_probe
 from hf_icv.passes import capture as store
 from hf_icv.passes.runner import Runner
-from hf_icv.probes.truth.dataset import prepare
+from hf_icv.probes.truth.fit import prepare
 from tests.support.oracles import block_outputs, cosine
 from tests.support.tiny import LABELS, STATEMENTS, VOCABULARY, assert_close, make_model, make_tokenizer, steer
 

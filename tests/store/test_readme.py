@@ -1,8 +1,7 @@
 import pytest
 import yaml
 
-from hf_icv.store.card import Card
-from hf_icv.store.readme import write_card
+from hf_icv.store.card import Card, write_card
 
 CARD = Card({"library_name": "hf_icv", "tags": ["hf_icv"]}, "# Card\n\nFirst part.\n\n```\na\n\nb\n```\n\nLast part.\n")
 CODE = "```python\nx = 1\n\nx = 1\n```"

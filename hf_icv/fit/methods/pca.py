@@ -4,7 +4,7 @@ from torch import Tensor
 
 from hf_icv.fit.examples import Examples
 from hf_icv.fit.icv import VectorMethod
-from hf_icv.maths.eigen import principal_shift
+from hf_icv.maths.solvers import principal_shift
 from hf_icv.passes.capture import Read, by_layer, capture
 
 

@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, normalize
 
-from hf_icv.fit.demonstrations import are_replies
-from hf_icv.fit.examples import Examples
-from hf_icv.fit.imitation import Imitation
+from hf_icv.fit.examples import Examples, are_replies
 from hf_icv.fit.methods.mean import Mean
-from hf_icv.fit.optimiser import descend, draws, spreads, training
+from hf_icv.fit.training import Imitation, descend, draws, spreads, training
 from hf_icv.interventions.shifts import Add
 from hf_icv.passes.capture import Read
 from hf_icv.passes.likelihood import log_likelihoods

@@ -17,7 +17,7 @@ from torch.nn.functional import normalize
 from hf_icv.backbone.core import Model, refuse_steered
 from hf_icv.backbone.devices import send
 from hf_icv.maths.metrics import fewest_for_rate, rarely_passed
-from hf_icv.maths.ridge import discriminant
+from hf_icv.maths.solvers import discriminant
 from hf_icv.maths.vincs import check_labels
 from hf_icv.passes.capture import by_layer
 from hf_icv.passes.runner import Runner

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 
 from hf_icv.backbone.devices import send
 from hf_icv.backbone.layout import Layout
-from hf_icv.maths.ridge import fit_ridge, spread_of
+from hf_icv.maths.solvers import fit_ridge, spread_of
 from hf_icv.probes.readout import Readout, best_predicting, platt
 from hf_icv.probes.truth.config import ProbeConfig
 from hf_icv.probes.truth.familiarity import Familiarity

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from hf_icv.maths.ridge import spread_of
+from hf_icv.maths.solvers import spread_of
 
 _AXES = 16
 _TEXTS = 4  # of each example. Further ones are paraphrases, and would only add to the file.

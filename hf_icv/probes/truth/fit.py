@@ -1,21 +1,38 @@
-"""`fit_probe`: from statements to a validated probe."""
+"""`fit_probe`: from statements, which are first tokenized, labelled and split, to a validated probe."""
 
-from collections.abc import Iterable
-from dataclasses import astuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass, replace
+from itertools import chain, compress
+from typing import TypeAlias, TypeVar
 
+import torch
 from torch import Tensor
 
-from hf_icv.backbone.core import Model, refuse_steered
-from hf_icv.backbone.workers import Workers
+from hf_icv.backbone.core import Model, refuse_steered, require_head
+from hf_icv.backbone.workers import ALONE, Workers
+from hf_icv.maths.vincs import CONCEPTS, check_labels
+from hf_icv.passes.capture import by_layer, capture
 from hf_icv.passes.runner import Runner
-from hf_icv.probes.truth.config import ProbeConfig
-from hf_icv.probes.truth.dataset import prepare
+from hf_icv.probes.readout import Figures, measure
+from hf_icv.probes.truth.config import ProbeConfig, choose_method
 from hf_icv.probes.truth.familiarity import Familiarity
-from hf_icv.probes.truth.method import LayerFit, select
+from hf_icv.probes.truth.method import LayerFit, Rows, TruthMethod, check_readable, select
 from hf_icv.probes.truth.probe import Probe, StoredTruth
-from hf_icv.probes.truth.statements import Statement
-from hf_icv.probes.validation import validate
+from hf_icv.probes.truth.statements import Statement, Texts, answer_log_odds, check_statements, encode_contrasts
+from hf_icv.probes.truth.templates import CHAT_QUESTION, STYLES, Template, check_templates
+from hf_icv.probes.validation import hold_out, set_aside, validate
+from hf_icv.progress import progress
+from hf_icv.registry import TRUTH_METHODS
+from hf_icv.text.copies import families
+from hf_icv.tokens.chat import has_chat_template, text_tokenizer
 from hf_icv.tokens.tokenizing import Tokenizer
+
+Result = TypeVar("Result")
+Activations: TypeAlias = Callable[[int], Tensor]
+"""Gives a layer's [examples, texts, hidden], on the runner's `home`."""
+
+_FEWEST_EXAMPLES = 4
 
 
 def fit_probe(
@@ -84,3 +101,100 @@ def fit_probe(
         familiarity_limit=familiarity.limit,
     )
     return Probe(stored, {layer: fit.readout for layer, fit in fits.items()}, familiarity)
+
+
+@dataclass(frozen=True)
+class ProbeData:
+    runner: Runner
+    workers: Workers
+    config: ProbeConfig
+    """The user's, with its `method` and `erase` settled."""
+    method: TruthMethod
+    texts: Texts
+    layers: list[int]
+    rows: Rows
+    zero_shot: Figures | None
+
+    @contextmanager
+    def activations(self) -> Iterator[Activations]:
+        """From one pass over the data, whose examples the workers share out."""
+        shape = (len(self.texts), len(self.texts[0]), len(self.layers), self.runner.layout.width)
+        chunks = capture(self.runner, self.texts, self.layers, "last", self.workers)
+        with by_layer(chunks, shape, self.runner.home) as stored:
+            yield lambda layer: stored[self.layers.index(layer)]
+
+    def map_layers(self, activations: Activations, work: Callable[[Tensor], Result]) -> dict[int, Result]:
+        """`work` on each layer, which the workers share out."""
+        mine = progress(self.workers.share(self.layers), desc="Fitting layers", unit="layer")
+        parts = self.workers.gather(lambda: [work(activations(layer)) for layer in mine])
+        return dict(zip(self.layers, chain.from_iterable(parts), strict=True))
+
+
+def prepare(
+    runner: Runner,
+    tokenizer: Tokenizer,
+    statements: Iterable[Statement],
+    labels: Iterable[object] | None,
+    config: ProbeConfig,
+    workers: Workers = ALONE,
+) -> ProbeData:
+    """Check, tokenize and split the statements. With no labels, the model's own answers stand in."""
+    tokenizer, layout = text_tokenizer(tokenizer, asked=config.chat_template_kwargs), runner.layout
+    examples = check_statements(statements)
+    known = check_labels(labels, len(examples))
+    if len(examples) < _FEWEST_EXAMPLES:
+        raise ValueError(
+            f"Too few examples: there are {len(examples)} statements. A probe needs at least "
+            f"{_FEWEST_EXAMPLES}, and some dozens to be of use."
+        )
+    layers, labelled = layout.resolve(config.layers), not known.isnan().all()
+    templates = check_templates(config.templates) if isinstance(examples[0], str) else ()
+    config, method = _settle(config, templates, tokenizer, labelled)
+    check_readable(method, tokenizer, layout)
+    if not labelled:
+        require_head(runner.model, "A probe without labels")
+    texts = workers.agree(lambda: method.encode(tokenizer, examples, layout), known.tolist(), config)
+
+    def own_answers(asked: Sequence[Statement], under: Sequence[Template], chat: bool) -> Tensor:
+        contrasts = encode_contrasts(tokenizer, asked, under, chat, layout)
+        return torch.cat(workers.gather(lambda: answer_log_odds(runner, workers.share(contrasts))))
+
+    # Chat models answer better when asked in chat. Users' templates may ask about something else than truth.
+    in_chat = has_chat_template(tokenizer) and templates in STYLES.values()
+    ways_to_ask = [(templates, config.chat), *[((CHAT_QUESTION,), True)] * in_chat]
+    if not labelled:
+        known = _split_at_median(own_answers(examples, *ways_to_ask[-1]), texts)
+
+    kin = families([text if isinstance(text, str) else " ".join(text[0]) for text in examples])
+    held_out, checked = hold_out(texts, known, config.validation, config.seed, kin)
+    choosing, zero_shot = set_aside(texts, known, ~held_out, config.seed, kin), None
+    if labelled and runner.generates:
+        figures = (measure(own_answers([*compress(examples, checked)], *way), known[checked]) for way in ways_to_ask)
+        zero_shot = max(figures, key=lambda found: found.auroc)
+    used = ~known.isnan() | method.reads_answers
+    rows = Rows(known[used], labelled, held_out[used], checked[used], choosing[used])
+    return ProbeData(runner, workers, config, method, list(compress(texts, used)), layers, rows, zero_shot)
+
+
+def _settle(
+    config: ProbeConfig, templates: tuple[Template, ...], tokenizer: Tokenizer, labelled: bool
+) -> tuple[ProbeConfig, TruthMethod]:
+    """The config with what it left open filled in, and its method."""
+    name = choose_method(config, labelled=labelled, clusters=not templates)
+    method = TRUTH_METHODS.find(name, "method").for_fit(templates, config.chat, tokenizer)
+    usual = () if not method.reads_answers else CONCEPTS if templates else ("choice",)
+    config = replace(config, method=name, erase=usual if config.erase is None else config.erase)
+    if not labelled and method.needs_labels(config):
+        raise ValueError(
+            f"method={name!r} learns from labels alone here, and there are none. Give labels, or use "
+            "'crc', 'ccs', or 'vincs' with a variance or covariance weight."
+        )
+    return config, method
+
+
+def _split_at_median(log_odds: Tensor, texts: Texts) -> Tensor:
+    """Models lean towards one answer, so the sign of the log-odds says little. This assumes balanced classes."""
+    # Rounding differs between batches, and must not give two copies of a statement different labels.
+    by_example = dict(zip(texts, log_odds.tolist(), strict=True))
+    values = torch.tensor([by_example[example] for example in texts])
+    return (values > values.median()).double()

@@ -7,9 +7,7 @@ from typing import cast
 
 from hf_icv.backbone.core import require_head
 from hf_icv.fit.calibration import CONTINUATION_TOKENS, calibrate, reference, spaced
-from hf_icv.fit.demonstrations import Demonstration
-from hf_icv.fit.examples import LEAD_IN, encode_examples
-from hf_icv.fit.imitation import Imitation
+from hf_icv.fit.examples import LEAD_IN, Demonstration, encode_examples
 from hf_icv.fit.method import FitRequest, Fitted, Method, Recipe
 from hf_icv.fit.methods.practice.replies import (
     ANSWER_TOKENS,
@@ -21,6 +19,7 @@ from hf_icv.fit.methods.practice.replies import (
 )
 from hf_icv.fit.methods.practice.teachers import ModelTeacher, Teacher, make_teacher
 from hf_icv.fit.prompts import practice_prompts
+from hf_icv.fit.training import Imitation
 from hf_icv.interventions.base import Intervention
 from hf_icv.interventions.shifts import TurnMlp
 from hf_icv.quality import warn_of_quality

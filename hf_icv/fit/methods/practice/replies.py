@@ -7,7 +7,7 @@ import numpy as np
 
 from hf_icv.backbone.workers import ALONE, Workers
 from hf_icv.fit.calibration import spaced
-from hf_icv.fit.demonstrations import Demonstration
+from hf_icv.fit.examples import Demonstration
 from hf_icv.fit.methods.practice.teachers import Teacher, Written
 from hf_icv.quality import warn_of_quality
 from hf_icv.text.rewrites import borrowed_share, keeps_answer, shared_changes, style_scores
