@@ -51,16 +51,25 @@ class SteeredBase(AdapterVerbs):
     def __init__(
         self, model: Model, config: SteeringConfig, vector: SteeringVector | Intervention, adapter_name: str = "default"
     ) -> None:
-        nn.Module.__init__(self)
-        checked_config(config)
-        self._check_wrappable(model)
-        layout = find_layout(model, config.blocks)
-        self.training = model.training
-        self.base_model = model
-        self.steering = AdapterSet(layout, config.blocks)
+        self._wrap(model, checked_config(config).blocks)
         self.add_adapter(adapter_name, config, vector)
         self.set_adapter(adapter_name)
-        self.steering_hooks = SteeringHooks(model, layout)
+        self.steering_hooks = SteeringHooks(model, self.steering.layout)  # last, so that a refusal leaves no hooks
+
+    @classmethod
+    def without_adapters(cls, model: Model, blocks: str | None = None) -> Self:
+        """Wrap a model for adapters that are added later. `blocks` is as in `SteeringConfig`."""
+        steered = cls.__new__(cls)
+        steered._wrap(model, blocks)
+        steered.steering_hooks = SteeringHooks(model, steered.steering.layout)
+        return steered
+
+    def _wrap(self, model: Model, blocks: str | None) -> None:
+        nn.Module.__init__(self)
+        self._check_wrappable(model)
+        self.training = model.training
+        self.base_model = model
+        self.steering = AdapterSet(find_layout(model, blocks), blocks)
 
     @classmethod
     def _takes(cls, core: Core) -> bool:
