@@ -7,17 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, Self
 
-import torch
-
 from hf_icv.adapter.adapters import BASE
-from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.storage import is_probe, read_adapter
 from hf_icv.backbone.core import Model, unwrap
 from hf_icv.backbone.identity import Base, check_same_model, describe, is_hub_id
-from hf_icv.backbone.layout import find_layout
-from hf_icv.interventions.vector import SteeringVector
 from hf_icv.model.generator import SteeredGenerator
-from hf_icv.model.kinds import get_steered_model
+from hf_icv.model.kinds import kind_of
 from hf_icv.probes.base import BaseProbe, load_probe
 from hf_icv.runtime.decay import LambdaDecay
 from hf_icv.serve.errors import Refusal
@@ -47,20 +42,18 @@ class Catalog:
     @classmethod
     def of(cls, model: Model, tokenizer: Tokenizer, max_tokens: int | None = None, blocks: str | None = None) -> Self:
         """With no adapters yet."""
-        layout = find_layout(model, blocks)
-        nothing = SteeringVector({layout.resolve(None)[0]: torch.ones(layout.width)})
-        steered = get_steered_model(model, SteeringConfig(blocks=blocks), nothing)
-        if not isinstance(steered, SteeredGenerator):
+        if not issubclass(kind := kind_of(model), SteeredGenerator):
             raise ValueError(f"The base is a {type(unwrap(model)).__name__}, which writes no text. Use it from Python.")
-        steered.delete_adapter("default")
         if unwrap(model).generation_config.watermarking_config is not None:
             raise ValueError(
                 "The model's generation config has a watermarking_config, which transformers applies only after each "
                 "token has been picked here. Serve a copy of the model without it, or call generate from Python."
             )
-        if max_tokens is not None and max_tokens > (layout.context or math.inf):
-            raise ValueError(f"--max-tokens is {max_tokens}, but the model's context holds {layout.context}.")
-        return cls(steered, text_tokenizer(tokenizer), max_tokens or min(layout.context or 2**31, _DEFAULT_TOKENS))
+        steered = kind.without_adapters(model, blocks)
+        context = steered.steering.layout.context
+        if max_tokens is not None and max_tokens > (context or math.inf):
+            raise ValueError(f"--max-tokens is {max_tokens}, but the model's context holds {context}.")
+        return cls(steered, text_tokenizer(tokenizer), max_tokens or min(context or 2**31, _DEFAULT_TOKENS))
 
     @classmethod
     def load(
@@ -75,10 +68,9 @@ class Catalog:
     ) -> Self:
         """Each id may be `NAME=ID`. The base is `model`, or else the one that they all name."""
         sources = _named(ids)
-        found = {
-            name: load_probe(source) if is_probe(source) else read_adapter(source) for name, source in sources.items()
-        }
-        bases = {name: item[0].base() if isinstance(item, tuple) else item.stored for name, item in found.items()}
+        probes = {name: load_probe(source) for name, source in sources.items() if is_probe(source)}
+        adapters = {name: read_adapter(source) for name, source in sources.items() if name not in probes}
+        bases = {name: probes[name].stored if name in probes else adapters[name][0].base() for name in sources}
         if not bases:
             if model is None:
                 raise ValueError("Name an adapter, or a base model with --model.")
@@ -86,19 +78,15 @@ class Catalog:
         first = next(iter(bases))
         if model is None:
             _check_shared(bases)
-        catalog = cls.of(
-            *load_base(bases[first], sources[first], model, device, dtype), max_tokens, bases[first].blocks
-        )
-        for name, item in found.items():
-            if isinstance(item, tuple):
-                item[0].allow_other_model = allow_other_model
-                catalog.steered.add_adapter(name, *item)
-                catalog.adapters.append(name)
-            else:
-                item.allow_other_model = allow_other_model
-                check_same_model(item.stored, catalog.base, "probe", allow_other=allow_other_model)
-                catalog.probes[name] = item
-        return catalog
+        base, tokenizer = load_base(bases[first], sources[first], model, device, dtype)
+        catalog = cls.of(base, tokenizer, max_tokens, bases[first].blocks)
+        for name, (config, intervention) in adapters.items():
+            config.allow_other_model = allow_other_model
+            catalog.steered.add_adapter(name, config, intervention)
+        for probe in probes.values():
+            probe.allow_other_model = allow_other_model
+            check_same_model(probe.stored, catalog.base, "probe", allow_other=allow_other_model)
+        return replace(catalog, adapters=list(adapters), probes=probes)
 
     @property
     def base(self) -> Base:
@@ -147,11 +135,8 @@ class Catalog:
     ) -> Job:
         """A string or tokens are continued, and messages are answered. By default the reply may fill the limit."""
         continues = isinstance(prompt, str | tuple)
-        param, core, task = (
-            "prompt" if continues else "messages",
-            unwrap(self.steered),
-            self.steered.steering.layout.task,
-        )
+        param = "prompt" if continues else "messages"
+        core, task = unwrap(self.steered), self.steered.steering.layout.task
         variables = [self.steered.steering_config[name].chat_template_kwargs for name in strengths]
         try:
             tokenizer = text_tokenizer(self.tokenizer, *variables)
