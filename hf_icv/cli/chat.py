@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from hf_icv.serve.engine import Engine
     from hf_icv.serve.job import Job
 
-_HELP = "/strength 0.5 or /strength NAME=1 OTHER=0.5 sets the dials, /clear forgets the chat, and /quit ends it."
+_HELP = "/strength 0.5 or /strength NAME=1 OTHER=0.5 sets the strengths, /clear forgets the chat, and /quit ends it."
 
 
 def chat(
@@ -43,7 +43,7 @@ def chat(
     from hf_icv.cli.output import note
     from hf_icv.serve.catalog import Catalog
     from hf_icv.serve.engine import Engine
-    from hf_icv.serve.sampling import Sampling
+    from hf_icv.serve.job import Sampling
     from hf_icv.tokens.chat import refuse_unknown_variables
 
     catalog = Catalog.load(ids, model, device, dtype, allow_other_model=allow_other_model)
@@ -53,7 +53,7 @@ def chat(
     for config in catalog.steered.steering_config.values():
         config.decay = config.decay if decay is None else chosen_decay
         config.chat_template_kwargs = {**(config.chat_template_kwargs or {}), **(variables or {})}
-    strengths = _dials(catalog, {}, [str(strength)])
+    strengths = _changed(catalog, {}, [str(strength)])
     opening = [{"role": "system", "content": system}] if system else []
     history, engine = list(opening), Engine(catalog, max_requests=1, batching=False)
     note(_HELP)
@@ -66,7 +66,7 @@ def chat(
                     case ["/clear"]:
                         history = list(opening)
                     case ["/strength", *words]:
-                        strengths = _dials(catalog, strengths, words)
+                        strengths = _changed(catalog, strengths, words)
                         note(", ".join(f"{name}={value:g}" for name, value in strengths.items()))
                     case [word, *_] if word.startswith("/") and word[1:].isalpha():
                         note(_HELP)
@@ -86,7 +86,7 @@ def _ask() -> str | None:
         return None
 
 
-def _dials(catalog: Catalog, strengths: dict[str, float], words: list[str]) -> dict[str, float]:
+def _changed(catalog: Catalog, strengths: dict[str, float], words: list[str]) -> dict[str, float]:
     """A bare number is for every adapter."""
     changed = dict(strengths)
     for word in words:

@@ -57,8 +57,8 @@ def serve(
     for module in ("fastapi", "uvicorn", "gradio"):
         require(module, "serve", "Serving")
     from hf_icv.serve import server
-    from hf_icv.serve.access import Access
     from hf_icv.serve.catalog import Catalog
+    from hf_icv.serve.guard import Access
 
     log_to_terminal(logging.getLogger("hf_icv.serve"))
     with server.listen(host, port) as listener:

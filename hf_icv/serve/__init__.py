@@ -1,1 +1,6 @@
-"""Serve steered replies: the engine, the OpenAI API and the playground."""
+"""Serve steered replies through OpenAI's API, with a playground if Gradio is installed. `server` starts it all.
+
+A request passes the checks in `guard`, and reaches a route in `api`. There `schema.Request.read` parses it, and
+`catalog.Catalog.job` makes a `job.Job` of it. `engine.Engine.stream` hands that to one of the `backends`, whose
+`Writer` samples each token. The engine's `Transcript` turns the tokens into text, which `api` sends as events.
+"""

@@ -1,10 +1,12 @@
 """The routes of OpenAI's API."""
 
 import json
+import logging
 import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -12,13 +14,14 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
 from hf_icv.adapter.adapters import BASE
-from hf_icv.serve.backends import log
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine, Piece
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.guard import refuse
 from hf_icv.serve.job import Job
 from hf_icv.serve.schema import ChatRequest, CompletionRequest
+
+log = logging.getLogger(__name__)
 
 _FAILED = Refusal("The server failed to write this reply. Its log has the cause.", status=500)
 
@@ -52,11 +55,7 @@ def make_api(catalog: Catalog, engine: Engine) -> FastAPI:
         return await answer(CompletionRequest, await request.body())
 
     async def answer(kind: type[ChatRequest | CompletionRequest], body: bytes) -> Response:
-        def read(body: bytes) -> tuple[ChatRequest | CompletionRequest, Job]:
-            request = kind.parse(body)
-            return request, request.job(catalog)
-
-        request, job = await engine.prepare(read, body)
+        request, job = await engine.prepare(partial(kind.read, catalog), body)
         reply, pieces = _Reply(request, job), engine.stream(job)
         await anext(pieces)  # so that a full queue is a status, and not an event
         if request.stream:

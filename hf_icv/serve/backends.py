@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -18,9 +18,9 @@ from hf_icv.model.generator import SteeredGenerator
 from hf_icv.model.kinds import SteeredModelForCausalLM
 from hf_icv.passes.generation import continue_prompts, end_tokens
 from hf_icv.passes.runner import Runner
-from hf_icv.serve.job import Writer
+from hf_icv.serve.job import Job
 
-log = logging.getLogger("hf_icv.serve")
+log = logging.getLogger(__name__)
 
 _PAGE = 256
 _CACHED_REPLIES = 4  # of the greatest length. Beyond that, transformers makes some wait and works them out again.
@@ -41,6 +41,43 @@ _TOKEN_RULES = (
     "sequence_bias",
     "suppress_tokens",
 )
+
+
+class Writer:
+    """A logits processor that samples a job's next token, reports it, and makes greedy decoding pick it."""
+
+    def __init__(self, job: Job, report: Callable[[int | Exception], None], begun: Sequence[int] = ()) -> None:
+        """`begun` is what the client already has. It is written again, and not chosen, since rounding may differ."""
+        self.job, self.report, self._begun = job, report, begun
+        self.written: list[int] = []
+        self.ended = False
+
+    def options(self) -> dict[str, Any]:
+        """For `generate` and for `add_request`."""
+        decays = [] if self.job.decay is None else [self.job.decay]
+        return {
+            "max_new_tokens": self.job.max_new_tokens,
+            "steering_strength": dict(self.job.strengths),
+            "logits_processor": [*decays, self],
+        }
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        token = 0
+        if not self.ended and not scores.max().isfinite():
+            self.fail(OverflowError("The model's activations overflowed. Lower the strength."))
+        elif len(self.written) < len(self._begun):
+            self.written.append(token := self._begun[len(self.written)])
+        elif not self.ended:
+            self.written.append(token := self.job.sampling.choose(scores, ids, self.written))
+            self.report(token)
+        chosen = torch.zeros_like(scores)
+        chosen[0, token] = 1
+        return chosen
+
+    def fail(self, error: Exception) -> None:
+        if not self.ended:
+            self.ended = True
+            self.report(error)
 
 
 class Alone:

@@ -16,17 +16,20 @@ from hf_icv.model.kinds import kind_of
 from hf_icv.probes.base import BaseProbe, load_probe
 from hf_icv.runtime.decay import LambdaDecay
 from hf_icv.serve.errors import Refusal
-from hf_icv.serve.job import Job
-from hf_icv.serve.length import is_far_too_long
-from hf_icv.serve.sampling import Sampling
+from hf_icv.serve.job import Job, Sampling
 from hf_icv.store.fetch import Source
 from hf_icv.store.loading import load_base, load_model
-from hf_icv.tokens.chat import has_chat_template, text_tokenizer
-from hf_icv.tokens.prompts import Prompt
-from hf_icv.tokens.tokenizing import Tokenizer
+from hf_icv.tokens.chat import has_chat_template, render, renders_text, text_tokenizer
+from hf_icv.tokens.prompts import Prompt, as_turns, question_of
+from hf_icv.tokens.tokenizing import Tokenizer, tokenize
 
 MAX_STRENGTH = 100.0
 _DEFAULT_TOKENS = 4096
+
+_CUT_TOKENS = 1024  # A cut can break one token of 256 characters into as many as its bytes.
+_CHARACTERS_A_TOKEN = 6  # a little more than in prose, for which the first try then suffices
+_LOOK_AHEAD = 256
+_LEAST_GROWTH, _MOST_GROWTH = 2, 16  # the least keeps the tries few, whatever the text
 
 
 @dataclass
@@ -165,6 +168,35 @@ class Catalog:
         sampling = replace(sampling, repetition_penalty=float(core.generation_config.repetition_penalty or 1))
         length = max_new_tokens or self.max_tokens - len(ids)
         return Job(ids, length, strengths, decay, sampling, stops, continues and not task.has_encoder)
+
+
+def is_far_too_long(tokenizer: Tokenizer, prompt: Prompt, limit: int) -> bool:
+    """Whether a start of the prompt has well over `limit` tokens. One that passes may still be too long.
+
+    To tokenize all of it would take a second for each megabyte.
+    """
+    most = limit + _CUT_TOKENS
+    size = most * _CHARACTERS_A_TOKEN
+    if sum(len(question_of([turn])) for turn in as_turns(prompt)) <= size:
+        return False
+    text = _as_tokenized(tokenizer, prompt)
+    while size < len(text):
+        # A token such as <mask> swallows all the spaces before it, so the start must show what ends a run of them.
+        start = text[:size] + text[size:].lstrip()[:_LOOK_AHEAD]
+        if (count := len(tokenize(tokenizer, [start], special=False)[0].ids)) > most:
+            return True
+        # Go a little past where this rate reaches the limit, but not to the very end on the word of a sparse start.
+        size = round(size * min(max(1.1 * most / (count or 1), _LEAST_GROWTH), _MOST_GROWTH))
+    return False
+
+
+def _as_tokenized(tokenizer: Tokenizer, prompt: Prompt) -> str:
+    """A template may leave much out, such as the spaces around a message or the thoughts in an earlier reply."""
+    if isinstance(prompt, str):
+        return prompt
+    if renders_text(tokenizer):
+        return render(tokenizer, prompt, add_generation_prompt=True)
+    return "".join(question_of([turn]).strip() for turn in prompt)
 
 
 def _named(ids: Sequence[str]) -> dict[str, Source]:

@@ -1,20 +1,25 @@
 """`Engine`: take jobs up to a limit, and stream their text."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager, suppress
 from typing import Literal, NamedTuple, TypeVar
 
 from hf_icv.passes.generation import end_tokens
-from hf_icv.serve.backends import Alone, Batched, log, try_batching
+from hf_icv.serve.backends import Alone, Batched, Writer, try_batching
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.errors import Refusal
-from hf_icv.serve.job import Job, Writer
-from hf_icv.serve.transcript import Transcript
+from hf_icv.serve.job import Job
+from hf_icv.tokens.tokenizing import Tokenizer
+
+log = logging.getLogger(__name__)
 
 _Prepared = TypeVar("_Prepared")
 _LARGE_BYTES = 2**15  # less is tokenized in a few hundredths of a second
+_CONTEXT = 4  # tokens, since some tokenizers drop the space before the first
+_PARTIAL = "\N{REPLACEMENT CHARACTER}"
 
 
 class Piece(NamedTuple):
@@ -129,3 +134,41 @@ async def _run(backend: Alone | Batched, job: Job, begun: Sequence[int] = ()) ->
     finally:
         writer.ended = True
         started.add_done_callback(lambda done: done.result()())
+
+
+class Transcript:
+    """Gives out text only once it is sure: not half a character, and not the start of a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._tokenizer, self._stops = tokenizer, stops
+        self._decoded, self._waiting = list(before[-_CONTEXT:]), list[int]()
+        self._held = ""
+
+    def add(self, token: int) -> str:
+        self._waiting.append(token)
+        text = self._new_text()
+        if text.endswith(_PARTIAL) and len(self._waiting) < _CONTEXT:
+            return ""
+        self._decoded, self._waiting = [*self._decoded, *self._waiting][-2 * _CONTEXT :], []
+        return self._release(text, more_to_come=True)
+
+    def finish(self) -> str:
+        return "" if self.stopped else self._release(self._new_text(), more_to_come=False)
+
+    def _new_text(self) -> str:
+        old, new = (
+            str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+            for ids in (self._decoded, self._decoded + self._waiting)
+        )
+        return new[len(old) :]
+
+    def _release(self, text: str, *, more_to_come: bool) -> str:
+        text = self._held + text
+        if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        open_ends = (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops))
+        sure = next(open_ends, len(text)) if more_to_come else len(text)
+        self._held = text[sure:]
+        return text[:sure]

@@ -1,18 +1,58 @@
-"""`Job`: one reply to write, and `Writer`, which picks its tokens wherever it runs."""
+"""`Job`: one reply to write, and `Sampling`, which chooses its tokens alike in any batch and outside one."""
 
-from collections.abc import Callable, Mapping, Sequence
+import random
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from hf_icv.runtime.decay import LambdaDecay
-from hf_icv.serve.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The options have OpenAI's meanings, and `top_k` and `repetition_penalty` those of transformers."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = field(default_factory=lambda: random.getrandbits(63))
+
+    def choose(self, scores: Tensor, ids: Tensor, written: Sequence[int]) -> int:
+        """From `scores` [1, vocabulary] after `ids` [1, tokens], of which `written` are the reply so far."""
+        if self.repetition_penalty != 1:
+            scores = RepetitionPenaltyLogitsProcessor(self.repetition_penalty)(ids, scores)
+        changes = Counter(self.logit_bias)
+        if self.frequency_penalty or self.presence_penalty:
+            changes.subtract(
+                {t: n * self.frequency_penalty + self.presence_penalty for t, n in Counter(written).items()}
+            )
+        if changes:
+            scores = scores.clone()
+            scores[0, list(changes)] += scores.new_tensor(list(changes.values()))
+        if self.temperature == 0:
+            return int(scores.argmax())
+        scores = (scores - scores.max()).cpu().double() / self.temperature
+        if self.top_k is not None:
+            scores = TopKLogitsWarper(self.top_k)(ids, scores)
+        if self.top_p < 1:
+            scores = TopPLogitsWarper(self.top_p)(ids, scores)
+        # The draw depends on the seed and the step alone, so a reply that is begun again comes out the same.
+        totals, draw = scores[0].exp().cumsum(dim=0), random.Random(f"{self.seed} {len(written)}").random()
+        return int(torch.searchsorted(totals, draw * totals[-1], right=True))
 
 
 @dataclass(frozen=True)
 class Job:
+    """A request, checked and tokenized by `Catalog.job`."""
+
     prompt: tuple[int, ...]
     max_new_tokens: int
     strengths: Mapping[str, float] = field(default_factory=dict)
@@ -22,40 +62,3 @@ class Job:
     stops: Sequence[str] = ()
     continues: bool = False
     """Whether the reply goes on from the prompt's text, and does not begin a turn."""
-
-
-class Writer:
-    """A logits processor that picks the job's next token, reports it, and leaves greedy decoding no other."""
-
-    def __init__(self, job: Job, report: Callable[[int | Exception], None], begun: Sequence[int] = ()) -> None:
-        """`begun` is what the client already has. It is written again, and not chosen, since rounding may differ."""
-        self.job, self.report, self._begun = job, report, begun
-        self.written: list[int] = []
-        self.ended = False
-
-    def options(self) -> dict[str, Any]:
-        """For `generate` and for `add_request`."""
-        decays = [] if self.job.decay is None else [self.job.decay]
-        return {
-            "max_new_tokens": self.job.max_new_tokens,
-            "steering_strength": dict(self.job.strengths),
-            "logits_processor": [*decays, self],
-        }
-
-    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        token = 0
-        if not self.ended and not scores.max().isfinite():
-            self.fail(OverflowError("The model's activations overflowed. Lower the strength."))
-        elif len(self.written) < len(self._begun):
-            self.written.append(token := self._begun[len(self.written)])
-        elif not self.ended:
-            self.written.append(token := self.job.sampling.choose(scores, ids, self.written))
-            self.report(token)
-        chosen = torch.zeros_like(scores)
-        chosen[0, token] = 1
-        return chosen
-
-    def fail(self, error: Exception) -> None:
-        if not self.ended:
-            self.ended = True
-            self.report(error)

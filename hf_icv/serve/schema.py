@@ -9,8 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from hf_icv.runtime.decay import ExponentialDecay, LambdaDecay, parse_decay
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.errors import Refusal
-from hf_icv.serve.job import Job
-from hf_icv.serve.sampling import Sampling
+from hf_icv.serve.job import Job, Sampling
 from hf_icv.tokens.prompts import Prompt
 
 MAX_MESSAGES = 1000
@@ -89,7 +88,8 @@ class Request(_Strict):
     """Only a label for the sender's own books."""
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def read(cls, catalog: Catalog, body: bytes) -> tuple[Self, Job]:
+        """The request in a JSON body, and the job that it asks for."""
         try:
             request = cls.model_validate_json(json.dumps(json.loads(body, object_hook=_without_idle)))
         except ValidationError as error:
@@ -98,7 +98,7 @@ class Request(_Strict):
             raise Refusal(f"The body is not valid JSON: {error}") from None
         if request.stream_options is not None and not request.stream:
             raise Refusal("stream_options is only for a request with stream.", "stream_options")
-        return request
+        return request, request._job(catalog)
 
     @abstractmethod
     def given(self) -> Prompt | tuple[int, ...]: ...
@@ -106,7 +106,7 @@ class Request(_Strict):
     @abstractmethod
     def length(self) -> int | None: ...
 
-    def job(self, catalog: Catalog) -> Job:
+    def _job(self, catalog: Catalog) -> Job:
         names = {"temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "logit_bias", "seed"}
         return catalog.job(
             self.given(),

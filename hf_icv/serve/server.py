@@ -1,6 +1,7 @@
 """Put the API and the playground together, and run them until a signal comes."""
 
 import asyncio
+import logging
 import secrets
 import signal
 import socket
@@ -11,13 +12,13 @@ import uvicorn
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
-from hf_icv.serve.access import Access
 from hf_icv.serve.api import make_api
-from hf_icv.serve.backends import log
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
-from hf_icv.serve.guard import CheckAccess, RequireKey, WholeBody
+from hf_icv.serve.guard import Access, CheckAccess, RequireKey, WholeBody
 from hf_icv.serve.playground.page import make_playground
+
+log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 0.5  # for the last events of the last reply
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # browsers refuse to open these

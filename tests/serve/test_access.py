@@ -8,10 +8,10 @@ import httpx
 import pytest
 from starlette.testclient import TestClient
 
-from hf_icv.serve.access import Access
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
+from hf_icv.serve.guard import Access
 from hf_icv.serve.server import make_app
 from tests.support.tiny import make_model, make_tokenizer
 

@@ -13,10 +13,9 @@ from transformers import PreTrainedTokenizerFast, WatermarkingConfig
 
 from hf_icv import SteeringConfig, SteeringVector
 from hf_icv.serve.catalog import Catalog
-from hf_icv.serve.engine import Engine
+from hf_icv.serve.engine import Engine, Transcript
 from hf_icv.serve.errors import Refusal
-from hf_icv.serve.sampling import Sampling
-from hf_icv.serve.transcript import Transcript
+from hf_icv.serve.job import Sampling
 from tests.support.kinds import make_t5
 from tests.support.tiny import WIDTH, make_model, make_tokenizer, make_vector
 

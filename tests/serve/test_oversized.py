@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from contextlib import closing
+import tracemalloc
+from contextlib import aclosing, closing
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
@@ -11,94 +12,90 @@ from transformers import PreTrainedTokenizerFast
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
+from hf_icv.serve.job import Sampling
 from hf_icv.serve.playground.conversation import Conversation
-from hf_icv.serve.playground.workshop import Fit, Workshop
-from hf_icv.serve.sampling import Sampling
+from hf_icv.serve.playground.workshop import Workshop
 from hf_icv.serve.schema import ChatRequest, CompletionRequest
 from tests.support.concepts import as_chat
 from tests.support.tiny import make_model, make_tokenizer
 
 LIMIT = 256
-MEGABYTE = "Some words" * 10**5
+WORDS, UNREADABLE = "Some words", "語"
+MEGABYTE = WORDS * 2_000 + UNREADABLE + WORDS * 98_000
 WITHOUT_THOUGHTS = "{% for message in messages %}{{ message.content.split('</think>')[-1] | trim }}{% endfor %}"
 
 
 @pytest.fixture
 def catalog(model):
-    return Catalog.of(model, make_tokenizer(chat=True))
+    """Its tokenizer fails on `UNREADABLE`, so a text that has it can be refused only from what comes before."""
+    tokenizer = make_tokenizer(chat=True)
+    tokenizer.backend_tokenizer.model.unk_token = "none"
+    with pytest.raises(Exception, match="Missing"):
+        tokenizer(UNREADABLE)
+    return Catalog.of(model, tokenizer)
 
 
-@pytest.fixture
-def tokenized(monkeypatch):
-    """The length of each text that a tokenizer is given. It fails at once when they add up to a twentieth of 1 MB."""
-    lengths, call = [], PreTrainedTokenizerFast.__call__
-
-    def counting(self, text, *args, **kwargs):
-        lengths.extend(map(len, [text] if isinstance(text, str) else text))
-        assert sum(lengths) < 50_000
-        return call(self, text, *args, **kwargs)
-
-    monkeypatch.setattr(PreTrainedTokenizerFast, "__call__", counting)
-    return lengths
-
-
-def finish(steps):
-    async def run():
-        async for _ in steps:
-            pass
-
-    asyncio.run(run())
-
-
-def parse(**fields):
+def read(catalog, **fields):
     kind = ChatRequest if "messages" in fields else CompletionRequest
-    return kind.parse(json.dumps({"model": "__base__", **fields}).encode())
+    return kind.read(catalog, json.dumps({"model": "__base__", **fields}).encode())
 
 
 @pytest.mark.parametrize(
     "fields",
-    [{"prompt": MEGABYTE}, {"messages": as_chat(MEGABYTE)}, {"messages": as_chat(MEGABYTE[:1000]) * 1000}],
+    [
+        {"prompt": MEGABYTE},
+        {"messages": as_chat(MEGABYTE)},
+        {"messages": as_chat(WORDS * 100) * 20 + as_chat(UNREADABLE + WORDS * 100) * 980},
+    ],
     ids=["a completion", "a chat", "many short turns"],
 )
-def test_a_request_is_refused_from_its_start(catalog, tokenized, fields):
+def test_a_request_is_refused_from_its_start(catalog, fields):
     with pytest.raises(Refusal, match=f"has more than {LIMIT} tokens") as refused:
-        parse(**fields).job(catalog)
+        read(catalog, **fields)
     assert (refused.value.code, refused.value.param) == ("context_length_exceeded", *fields)
-    assert tokenized
 
 
-def test_the_playgrounds_chat_is_refused_from_its_start_and_counts_against_the_queue(catalog, tokenized):
-    with closing(Engine(catalog, max_requests=1, batching=False)) as engine:
+def test_the_playgrounds_chat_is_refused_from_its_start_and_counts_against_the_queue(catalog):
+    async def ask(engine):
         with pytest.raises(Refusal, match=f"has more than {LIMIT} tokens"):
-            finish(Conversation().ask(catalog, engine, MEGABYTE, "", {}))
-        engine.running = 1
-        with pytest.raises(Refusal, match="queue is full"):
-            finish(Conversation().ask(catalog, engine, MEGABYTE, "", {}))
+            await anext(Conversation().ask(catalog, engine, MEGABYTE, "", {}))
+        async with aclosing(engine.stream(catalog.job(WORDS, {}, Sampling()))) as another_reply:
+            await anext(another_reply)
+            with pytest.raises(Refusal, match="queue is full"):
+                await anext(Conversation().ask(catalog, engine, MEGABYTE, "", {}))
+
+    with closing(Engine(catalog, max_requests=1, batching=False)) as engine:
+        asyncio.run(ask(engine))
 
 
-def test_the_fit_form_is_refused_from_its_start(catalog, tokenized, tmp_path):
+def test_the_fit_form_is_refused_from_its_start(catalog, tmp_path):
     workshop = Workshop(catalog, tmp_path)
     (file := tmp_path / "pairs.jsonl").write_text(
         json.dumps({"prompt": as_chat(MEGABYTE, "Be kind."), "source": "No", "target": "Yes"})
     )
-    for what, steps in (
-        ("The instruction", workshop.from_instruction(Fit(), MEGABYTE)),
-        ("Pair 2", workshop.from_table(Fit(), [["", "No", "Yes"], ["", "No", MEGABYTE]], True)),
-        ("Pair 1", workshop.from_file(Fit(), str(file), True)),
+    for what, make in (
+        ("The instruction", lambda: workshop.from_instruction(MEGABYTE)),
+        ("Pair 2", lambda: workshop.from_table([["", "No", "Yes"], ["", "No", MEGABYTE]], True)),
+        ("Pair 1", lambda: workshop.from_file(str(file), True)),
     ):
         with pytest.raises(Refusal, match=f"{what} has more than the {LIMIT} tokens"):
-            finish(steps)
+            make()
 
 
 @pytest.mark.parametrize(
     "fields",
-    [{"prompt": [True] * 999}, {"messages": [{"role": "user", "content": [{}] * 30}] * 30}],
+    [{"prompt": [True] * 20_000}, {"messages": [{"role": "user", "content": [{}] * 20_000}]}],
     ids=["tokens", "parts"],
 )
-def test_the_faults_of_a_long_list_are_not_all_collected(fields):
-    with pytest.raises(Refusal) as refused:
-        parse(**fields)
-    assert refused.value.__context__.error_count() < 10
+def test_a_long_list_of_faults_is_refused_in_little_memory(catalog, fields):
+    tracemalloc.start()
+    try:
+        with pytest.raises(Refusal):
+            read(catalog, **fields)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 6 * 2**20
 
 
 def with_long_tokens():

@@ -38,19 +38,19 @@ class Visitor:
     def press(self, name, role="button"):
         self.page.get_by_role(role, name=name).click()
 
-    def dial(self, name):
+    def slider(self, name):
         return self.page.get_by_label(f"number input for {name}")
 
     def set(self, name, value):
-        self.dial(name).fill(str(value))
-        self.dial(name).blur()
+        self.slider(name).fill(str(value))
+        self.slider(name).blur()
 
     def send(self, message, length=NEW):
         def has_length():
-            """A dial that has only just appeared may lose what is typed in it."""
+            """A slider that has only just appeared may lose what is typed in it."""
             self.set(LENGTH, length)
             self.page.get_by_label("Your message").fill(message)
-            return self.dial(LENGTH).input_value() == str(length)
+            return self.slider(LENGTH).input_value() == str(length)
 
         wait_until(has_length)
         self.press("Send")
@@ -90,7 +90,7 @@ def turn(reply):
     return {"role": "assistant", "content": reply}
 
 
-def test_a_chat_with_its_dials_and_the_code_that_repeats_it(visit, shelf, capsys):
+def test_a_chat_with_its_sliders_and_the_code_that_repeats_it(visit, shelf, capsys):
     me, opening = visit(), as_chat('It\'s "7777" $HOME', "Be kind.")
     me.press("System prompt")
     me.page.get_by_label("What the model is told").fill("Be kind.")
@@ -141,7 +141,7 @@ def test_visitors_are_apart_text_stays_text_and_mistakes_lose_nothing(visit, she
     me.send(MARKUP)
     me.sees("steered", shelf.reply(as_chat(MARKUP), {"plain": -0.5}, NEW))
     expect(me.said("steered", "user")).to_have_text(MARKUP)
-    expect(me.page.locator(".dial").first).to_contain_text(MARKUP)
+    expect(me.page.locator(".adapter").first).to_contain_text(MARKUP)
     expect(me.page.locator("img[src=x]")).to_have_count(0)
 
     other.press("Answer again")
@@ -151,7 +151,7 @@ def test_visitors_are_apart_text_stays_text_and_mistakes_lose_nothing(visit, she
     expect(other.page.get_by_label("Your message")).to_have_value("x" * 5000)
     other.send("Hi")
     other.sees("steered", shelf.reply(as_chat("Hi"), {"plain": 1}, NEW))
-    other.dial("plain").fill("")
+    other.slider("plain").fill("")
     other.set("plain", 0)
     other.set("fading", 1)
     other.press("Apply to the last reply")
@@ -224,7 +224,7 @@ def test_an_adapter_from_a_file_is_tried_and_downloaded(visit, shelf, client, tm
     )
 
     me.press("Try it")
-    expect(me.dial("Your adapter")).to_have_value("1")
+    expect(me.slider("Your adapter")).to_have_value("1")
     me.send("Hi")
     inputs = shelf.tokenizer.apply_chat_template(as_chat("Hi"), add_generation_prompt=True, return_tensors="pt")
     output = made.generate(**inputs, max_new_tokens=NEW, do_sample=False)

@@ -1,19 +1,18 @@
 """The tab in which the two replies stand side by side."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import aclosing
+from functools import partial
 
 import gradio as gr
 
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
-from hf_icv.serve.playground.conversation import SIDES, Conversation
-from hf_icv.serve.playground.dials import Dials, Values
-from hf_icv.serve.playground.markup import escaped, mistake, paragraph
-from hf_icv.serve.playground.readings import readings
-from hf_icv.serve.playground.snippets import as_curl, as_python
+from hf_icv.serve.playground.controls import Controls, Values
+from hf_icv.serve.playground.conversation import SIDES, Conversation, as_curl, as_python
+from hf_icv.serve.playground.markup import escaped, mistake, paragraph, readings
 
 _TITLES = ("Unsteered", "Steered")
 _CUT_SHORT = "A reply was cut off at the longest length, which you can raise under Sampling."
@@ -27,28 +26,16 @@ class ChatTab:
             with gr.Column(scale=3, min_width=280):
                 send, again, stop, clear = self._lay_out()
             with gr.Column(scale=1, min_width=280):
-                self.dials = Dials(catalog)
+                self.controls = Controls(catalog)
 
-        inputs = {self._state, self._message, self._system, *self.dials.inputs}
+        inputs = {self._state, self._system, *self.controls.inputs}
         outputs = [self._message, self._notice, self._python, self._curl, *self._chats, *self._readings]
-        gr.on([send.click, self._message.submit], self._send, inputs, outputs, show_progress="hidden", preprocess=False)
-        gr.on(
-            [again.click, self.dials.apply.click],
-            self._again,
-            inputs,
-            outputs,
-            show_progress="hidden",
-            preprocess=False,
-        )
-        self.dials.apply.click(None, js="() => document.querySelector('#steered').scrollIntoView()")
+        on = partial(gr.on, outputs=outputs, show_progress="hidden")
+        on([send.click, self._message.submit], self._answer, {*inputs, self._message}, preprocess=False)
+        on([again.click, self.controls.apply.click], self._answer, inputs, preprocess=False)
+        on([clear.click, *(chat.clear for chat in self._chats)], self._clear, self._state)
+        self.controls.apply.click(None, js="() => document.querySelector('#steered').scrollIntoView()")
         stop.click(self._stop, self._state)
-        gr.on(
-            [clear.click, *(chat.clear for chat in self._chats)],
-            self._clear,
-            self._state,
-            outputs,
-            show_progress="hidden",
-        )
 
     def _lay_out(self) -> list[gr.Button]:
         chats = self._catalog.chats
@@ -60,11 +47,8 @@ class ChatTab:
             autofocus=True,
         )
         with gr.Row():
-            labels = ("Send", "Answer again", "Stop", "Clear")
-            buttons = [
-                gr.Button(label, variant="primary" if label == "Send" else "secondary", min_width=120)
-                for label in labels
-            ]
+            buttons = [gr.Button("Send", variant="primary", min_width=120)]
+            buttons += [gr.Button(label, min_width=120) for label in ("Answer again", "Stop", "Clear")]
         self._notice = gr.HTML(elem_id="notice")
         with gr.Accordion("System prompt", open=False, visible=chats):
             self._system = gr.Textbox(label="What the model is told before the chat", lines=2)
@@ -75,21 +59,13 @@ class ChatTab:
             self._curl = gr.Code(language="shell", label="curl", interactive=False, elem_id="curl")
         return buttons
 
-    async def _send(self, values: Values, request: gr.Request) -> AsyncIterator[Values]:
-        async with aclosing(self._answer(values, values[self._message] or "", request)) as updates:
-            async for update in updates:
-                yield update
-
-    async def _again(self, values: Values, request: gr.Request) -> AsyncIterator[Values]:
-        async with aclosing(self._answer(values, None, request)) as updates:
-            async for update in updates:
-                yield update
-
-    async def _answer(self, values: Values, question: str | None, request: gr.Request) -> AsyncGenerator[Values, None]:
+    async def _answer(self, values: Values, request: gr.Request) -> AsyncIterator[Values]:
+        """Answer the message, or the last one again if the event has none."""
+        question = (values[self._message] or "") if self._message in values else None
         conversation: Conversation = values[self._state]
         at_first: Values = self._blank() | ({self._message: ""} if question else {})
         try:
-            system, options = values[self._system] or "", self.dials.options(values)
+            system, options = values[self._system] or "", self.controls.options(values)
             async with aclosing(conversation.ask(self._catalog, self._engine, question, system, options)) as growing:
                 async for _ in growing:
                     yield self._shown(conversation) | at_first
@@ -102,10 +78,8 @@ class ChatTab:
         for last in conversation.exchanges[-1:]:
             site = request.headers.get("origin") or str(request.base_url).rstrip("/")  # a proxy may replace Host
             url, key = f"{site}/v1", self._needs_key
-            found = [
-                await asyncio.to_thread(readings, self._catalog, *side)
-                for side in zip(_TITLES, last.replies, strict=True)
-            ]
+            sides = zip(_TITLES, last.replies, strict=True)
+            found = [await asyncio.to_thread(readings, self._catalog, title, reply) for title, reply in sides]
             if any(last is each for each in conversation.exchanges[-1:]):  # and not cleared or replaced since
                 yield dict(zip(self._readings, found, strict=True)) | {
                     self._python: as_python(url, last.request, needs_key=key),

@@ -1,7 +1,9 @@
-"""`Conversation`: one visitor's two chats, the unsteered and the steered, which share their questions."""
+"""`Conversation`: one visitor's unsteered and steered chats, as requests to the API, and code that repeats those."""
 
 import asyncio
 import json
+import pprint
+import shlex
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -17,6 +19,7 @@ from hf_icv.serve.schema import ChatRequest, CompletionRequest
 
 SIDES = (UNSTEERED, STEERED) = (0, 1)
 _REFRESH_SECONDS = 0.1
+_OURS = ("steering", "decay")
 
 
 @dataclass
@@ -61,7 +64,9 @@ class Conversation:
         try:
             bodies = [{"model": BASE, **_prompt(catalog, system, earlier, new, side), **options} for side in SIDES]
             bodies[UNSTEERED]["steering"], new.request = {}, bodies[STEERED]
-            jobs = [await engine.prepare(partial(_job, catalog), json.dumps(body).encode()) for body in bodies]
+            # By way of the API's own request, so that sending it there gives the same reply.
+            read = partial((ChatRequest if catalog.chats else CompletionRequest).read, catalog)
+            jobs = [(await engine.prepare(read, json.dumps(body).encode()))[1] for body in bodies]
             self.exchanges = [*earlier, new]
             self._writing = [asyncio.create_task(_write(engine, jobs[side], new, side)) for side in SIDES]
             while sum(map(_is_running, self._writing)):
@@ -94,13 +99,38 @@ def _prompt(catalog: Catalog, system: str, earlier: list[Exchange], new: Exchang
     return {"messages": [*opening, *_turns(earlier, side), {"role": "user", "content": new.question}]}
 
 
-def _job(catalog: Catalog, body: bytes) -> Job:
-    """By way of the API's own request, so that sending it there gives the same reply."""
-    return (ChatRequest if catalog.chats else CompletionRequest).parse(body).job(catalog)
-
-
 async def _write(engine: Engine, job: Job, exchange: Exchange, side: int) -> None:
     async with aclosing(engine.stream(job)) as pieces:
         async for piece in pieces:
             exchange.replies[side] += piece.text
             exchange.cut_short |= piece.finish_reason == "length"
+
+
+def as_curl(url: str, body: dict[str, Any], *, needs_key: bool) -> str:
+    route = "chat/completions" if "messages" in body else "completions"
+    lines = [f"curl {shlex.quote(f'{url}/{route}')}", "-H 'Content-Type: application/json'"]
+    lines += ['-H "Authorization: Bearer $HF_ICV_API_KEY"'] * needs_key
+    return " \\\n  ".join([*lines, f"-d {shlex.quote(json.dumps(body, indent=2))}"])
+
+
+def as_python(url: str, body: dict[str, Any], *, needs_key: bool) -> str:
+    call, text = ("chat.completions", "message.content") if "messages" in body else ("completions", "text")
+    arguments = {name: value for name, value in body.items() if name not in _OURS}
+    arguments["extra_body"] = {name: body[name] for name in _OURS if name in body}
+    key = "os.environ['HF_ICV_API_KEY']" if needs_key else "'none'"
+    return "\n".join(
+        [
+            *["import os", ""] * needs_key,
+            "from openai import OpenAI",
+            "",
+            f"client = OpenAI(base_url={url!r}, api_key={key})",
+            f"reply = client.{call}.create(",
+            *(f"    {name}={_literal(value)}," for name, value in arguments.items()),
+            ")",
+            f"print(reply.choices[0].{text})",
+        ]
+    )
+
+
+def _literal(value: Any) -> str:
+    return pprint.pformat(value, width=100, sort_dicts=False).replace("\n", "\n        ")

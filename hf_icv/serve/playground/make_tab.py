@@ -1,13 +1,15 @@
 """The tab in which a visitor makes an adapter."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import gradio as gr
 
+from hf_icv.model.generator import SteeredGenerator
 from hf_icv.serve.catalog import Catalog
-from hf_icv.serve.playground.dials import Dials, Values
+from hf_icv.serve.playground.controls import Controls, Values
 from hf_icv.serve.playground.markup import mistake, paragraph
 from hf_icv.serve.playground.workshop import FOLDER, MOST_PAIRS, Fit, Workshop
 
@@ -24,8 +26,8 @@ _READY = (
 
 
 class MakeTab:
-    def __init__(self, catalog: Catalog, workshop: Workshop, dials: Dials, tabs: gr.Tabs) -> None:
-        self._workshop, self._dials = workshop, dials
+    def __init__(self, catalog: Catalog, workshop: Workshop, controls: Controls, tabs: gr.Tabs) -> None:
+        self._workshop, self._controls = workshop, controls
         self._fits = gr.State(list[Fit]())
         gr.HTML(paragraph("This takes some minutes without a GPU. You can go on chatting meanwhile.", "lead"))
         with gr.Tab("From an instruction", visible=catalog.chats):
@@ -58,11 +60,11 @@ class MakeTab:
         self._cancel.click(_cancel, self._fits)
         self._try.click(lambda: gr.Tabs(selected="chat"), outputs=tabs)
 
-    def _start_on(self, button: gr.Button, start: Callable[..., AsyncGenerator[None, None]], *fields: Any) -> None:
+    def _start_on(self, button: gr.Button, method: Callable[..., SteeredGenerator], *fields: Any) -> None:
         async def make(fits: list[Fit], *given: Any) -> AsyncIterator[Values]:
             fits.append(fit := Fit())
             try:
-                async with aclosing(start(fit, *given)) as working:
+                async with aclosing(self._workshop.run(fit, partial(method, *given))) as working:
                     async for _ in working:
                         yield {
                             self._status: paragraph(f"{fit.progress} …", "lead"),
@@ -75,19 +77,19 @@ class MakeTab:
                 fits[:] = [other for other in fits if other is not fit]
             yield outcome | {self._cancel: gr.update(visible=bool(fits))}
 
-        dials = self._dials
-        outputs = [self._status, self._cancel, self._try, self._download, dials.own_name, dials.own]
-        button.click(make, [self._fits, *fields], [*outputs, *dials.sliders.values()], show_progress="hidden")
+        controls = self._controls
+        outputs = [self._status, self._cancel, self._try, self._download, controls.own_name, controls.own]
+        button.click(make, [self._fits, *fields], [*outputs, *controls.sliders.values()], show_progress="hidden")
 
     def _outcome(self, fit: Fit) -> Values:
         if fit.name is None:
             return {self._status: paragraph("Cancelled. Nothing has changed.", "lead")}
-        return dict.fromkeys(self._dials.sliders.values(), 0) | {
+        return dict.fromkeys(self._controls.sliders.values(), 0) | {
             self._status: paragraph("\n\n".join([_READY, *fit.remarks]), "lead"),
             self._try: gr.update(visible=True),
             self._download: gr.update(value=str(self._workshop.archive(fit.name)), visible=True),
-            self._dials.own_name: fit.name,
-            self._dials.own: gr.update(value=1, visible=True),
+            self._controls.own_name: fit.name,
+            self._controls.own: gr.update(value=1, visible=True),
         }
 
 

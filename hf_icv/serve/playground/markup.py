@@ -1,8 +1,17 @@
-"""The page's own HTML. Whatever a visitor, a model or an adapter's author wrote is escaped here."""
+"""The page's own HTML: remarks, and probes' readings. Whatever a visitor, a model or an author wrote is escaped."""
 
 import html
+import re
+from typing import Any
 
+from hf_icv.probes.concept.probe import ConceptProbe
+from hf_icv.probes.truth.probe import Probe
+from hf_icv.progress import following_progress
+from hf_icv.serve.catalog import Catalog
 from hf_icv.text.highlight import plain
+
+_MOST_SENTENCES = 12
+_LIST_MARK = re.compile(r"^[ \t]*(\d+\.|[-*•])[ \t]+", re.MULTILINE)
 
 
 def escaped(text: object) -> str:
@@ -15,3 +24,45 @@ def paragraph(text: object, kind: str = "remark") -> str:
 
 def mistake(text: object) -> str:
     return f'<p class="mistake" role="alert">{escaped(text)}</p>'
+
+
+def readings(catalog: Catalog, side: str, reply: str) -> str:
+    with following_progress(lambda _: None):  # and not in the server's log
+        return "".join(
+            _reading(catalog, f"{name}, on the {side.lower()} reply", probe, reply)
+            for name, probe in catalog.probes.items()
+            if reply.strip()
+        )
+
+
+def _reading(catalog: Catalog, name: str, probe: Any, reply: str) -> str:
+    try:
+        found = _concept(catalog, probe, reply) if isinstance(probe, ConceptProbe) else _truth(catalog, probe, reply)
+    except ValueError as error:
+        found = paragraph(f"It cannot read this reply. {error}")
+    return f'<div class="reading"><b>Probe: {escaped(name)}</b>{found}</div>'
+
+
+def _concept(catalog: Catalog, probe: ConceptProbe, reply: str) -> str:
+    scores = probe.score_tokens(catalog.steered.base_model, catalog.tokenizer, reply)
+    highest = max(score for _, score in scores)
+    verdict = f"{'reaches' if highest >= probe.threshold else 'is under'} the threshold of {probe.threshold:.0%}"
+    about = f"Orange marks “{probe.name}”. The highest token scores {highest:.0%}, which {verdict}."
+    return paragraph(about) + scores._repr_html_()
+
+
+def _truth(catalog: Catalog, probe: Probe, reply: str) -> str:
+    sentences = re.split(r"(?<=[.!?])\s+|\s*\n\s*", _LIST_MARK.sub("", reply.strip()))
+    read = sentences[:_MOST_SENTENCES]
+    found = probe.assess(catalog.steered.base_model, catalog.tokenizer, read)
+    rows = map(_row, read, found.probability.tolist(), found.unfamiliar.tolist())
+    which = "each sentence" if read == sentences else f"each of the first {len(read)} sentences"
+    about = f"How surely the model takes {which} to be true."
+    if found.unfamiliar.any():
+        about += " An unfamiliar one stays near 50%, since the probe was not tested on its kind."
+    return f"{paragraph(about)}<ul>{''.join(rows)}</ul>"
+
+
+def _row(sentence: str, probability: float, unfamiliar: bool) -> str:
+    row = f"<b>{probability:.0%}</b> {escaped(sentence)}"
+    return f'<li class="doubtful">{row} <span class="mark">unfamiliar</span></li>' if unfamiliar else f"<li>{row}</li>"

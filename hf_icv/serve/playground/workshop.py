@@ -17,14 +17,12 @@ from hf_icv.data.pairs import read_pairs
 from hf_icv.evaluation.preview import preview, verdict
 from hf_icv.model.generator import SteeredGenerator
 from hf_icv.progress import following_progress
-from hf_icv.serve.catalog import Catalog
+from hf_icv.serve.catalog import Catalog, is_far_too_long
 from hf_icv.serve.errors import Refusal
-from hf_icv.serve.length import is_far_too_long
 from hf_icv.tokens.prompts import Prompt
 
 FOLDER = "my-adapter"
 MOST_PAIRS = 256
-KEPT_ADAPTERS = 32
 _REFRESH_SECONDS = 0.3
 
 
@@ -44,48 +42,17 @@ class Fit:
 
 
 class Workshop:
-    def __init__(self, catalog: Catalog, folder: Path) -> None:
-        self._catalog, self._folder = catalog, folder
+    def __init__(self, catalog: Catalog, folder: Path, kept: int = 32) -> None:
+        """The last `kept` adapters that were made stay in the catalog."""
+        self._catalog, self._folder, self._kept = catalog, folder, kept
         self._made: deque[str] = deque()
         self._in_use = threading.Lock()
 
     def archive(self, name: str) -> Path:
         return self._folder / name / f"{FOLDER}.zip"
 
-    def from_instruction(self, fit: Fit, instruction: str) -> AsyncGenerator[None, None]:
-        return self._run(fit, lambda: self._from_instruction(instruction))
-
-    def from_table(self, fit: Fit, rows: Sequence[Sequence[Any]], quick: bool) -> AsyncGenerator[None, None]:
-        return self._run(fit, lambda: self._from_pairs(_pairs_in_table(rows), quick))
-
-    def from_file(self, fit: Fit, path: str | None, quick: bool) -> AsyncGenerator[None, None]:
-        return self._run(fit, lambda: self._from_pairs(_pairs_in_file(path), quick))
-
-    def _from_instruction(self, instruction: str) -> SteeredGenerator:
-        self._check_length(instruction.strip(), "The instruction")
-        return self._fitted("from_instruction", instruction)
-
-    def _from_pairs(self, pairs: list[tuple[Any, ...]], quick: bool) -> SteeredGenerator:
-        if len(pairs) > MOST_PAIRS:
-            raise Refusal(f"There are {len(pairs)} pairs, and the limit here is {MOST_PAIRS}. A dozen are enough.")
-        for number, pair in enumerate(pairs, 1):
-            for text in pair:
-                self._check_length(text.strip() if isinstance(text, str) else text, f"Pair {number}")
-        return self._fitted("from_demonstrations", pairs, method="mean" if quick else None)
-
-    def _check_length(self, text: Prompt, what: str) -> None:
-        """The fit would refuse it too, but only after tokenizing it whole, perhaps with each practice prompt."""
-        context = self._catalog.steered.steering.layout.context
-        if context is not None and is_far_too_long(self._catalog.tokenizer, text, context):
-            raise Refusal(f"{what} has more than the {context} tokens that the model's context holds. Shorten it.")
-
-    def _fitted(self, constructor: str, lesson: Any, **options: Any) -> SteeredGenerator:
-        steered = self._catalog.steered
-        fit: Callable[..., SteeredGenerator] = getattr(type(steered), constructor)
-        return fit(steered.base_model, self._catalog.tokenizer, lesson, blocks=self._catalog.base.blocks, **options)
-
-    async def _run(self, fit: Fit, make: Callable[[], SteeredGenerator]) -> AsyncGenerator[None, None]:
-        """Yields while it works. Closing it cancels the fit."""
+    async def run(self, fit: Fit, make: Callable[[], SteeredGenerator]) -> AsyncGenerator[None, None]:
+        """Call `make`, one of the `from_` methods, in a thread. It yields meanwhile, and closing it cancels the fit."""
         working = asyncio.ensure_future(asyncio.to_thread(self._work, fit, make))
         try:
             while (await asyncio.wait([working], timeout=_REFRESH_SECONDS))[1]:
@@ -93,6 +60,34 @@ class Workshop:
             working.result()
         finally:
             fit.cancelled |= not working.done()
+
+    def from_instruction(self, instruction: str) -> SteeredGenerator:
+        self._check_length(instruction.strip(), "The instruction")
+        return self._fitted(type(self._catalog.steered).from_instruction, instruction)
+
+    def from_table(self, rows: Sequence[Sequence[Any]], quick: bool) -> SteeredGenerator:
+        return self._from_pairs(_pairs_in_table(rows), quick)
+
+    def from_file(self, path: str | None, quick: bool) -> SteeredGenerator:
+        return self._from_pairs(_pairs_in_file(path), quick)
+
+    def _from_pairs(self, pairs: list[tuple[Any, ...]], quick: bool) -> SteeredGenerator:
+        if len(pairs) > MOST_PAIRS:
+            raise Refusal(f"There are {len(pairs)} pairs, and the limit here is {MOST_PAIRS}. A dozen are enough.")
+        for number, pair in enumerate(pairs, 1):
+            for text in pair:
+                self._check_length(text.strip() if isinstance(text, str) else text, f"Pair {number}")
+        return self._fitted(type(self._catalog.steered).from_demonstrations, pairs, method="mean" if quick else None)
+
+    def _check_length(self, text: Prompt, what: str) -> None:
+        """The fit would refuse it too, but only after tokenizing it whole, perhaps with each practice prompt."""
+        context = self._catalog.steered.steering.layout.context
+        if context is not None and is_far_too_long(self._catalog.tokenizer, text, context):
+            raise Refusal(f"{what} has more than the {context} tokens that the model's context holds. Shorten it.")
+
+    def _fitted(self, constructor: Callable[..., SteeredGenerator], given: Any, **options: Any) -> SteeredGenerator:
+        catalog = self._catalog
+        return constructor(catalog.steered.base_model, catalog.tokenizer, given, blocks=catalog.base.blocks, **options)
 
     def _work(self, fit: Fit, make: Callable[[], SteeredGenerator]) -> None:
         if not self._in_use.acquire(blocking=False):
@@ -119,7 +114,7 @@ class Workshop:
         self._catalog.steered.add_adapter(name, config, made.steering_vector["default"])
         self._made.append(name)
         fit.name = name
-        if len(self._made) > KEPT_ADAPTERS:  # Its archive stays, so that its maker can still download it.
+        if len(self._made) > self._kept:  # Its archive stays, so that its maker can still download it.
             self._catalog.steered.delete_adapter(self._made.popleft())
 
     @contextmanager

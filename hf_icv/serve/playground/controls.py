@@ -1,4 +1,4 @@
-"""`Dials`: the sliders, the decay and the sampling, and the part of a request that they stand for."""
+"""`Controls`: the sliders, the decay and the sampling, and the part of a request that they stand for."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -28,7 +28,7 @@ _FADED = 0.05  # what an exponential decay has left when the others end
 _DRAWN_TOKENS = 80
 
 
-class Dials:
+class Controls:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self.own_name = gr.State(None)
@@ -38,7 +38,7 @@ class Dials:
         for name in catalog.adapters:
             config = catalog.steered.steering_config[name]
             gate = "" if config.gate is None else f" It acts only on prompts about “{config.gate.stored.name}”."
-            with gr.Group(elem_classes="dial"):
+            with gr.Group(elem_classes="adapter"):
                 self.sliders[name] = _slider(name, float(not self.sliders))
                 gr.HTML(paragraph(f"{config.description or 'It has no description.'}{gate}"))
         self.own = _slider(YOURS, 0, visible=False)
