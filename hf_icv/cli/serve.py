@@ -54,7 +54,7 @@ def serve(
     from hf_icv.cli.output import log_to_terminal
     from hf_icv.extras import require
 
-    for module in ("fastapi", "uvicorn", "gradio"):
+    for module in ("fastapi", "uvicorn"):
         require(module, "serve", "Serving")
     from hf_icv.serve import server
     from hf_icv.serve.catalog import Catalog
@@ -62,8 +62,6 @@ def serve(
 
     log_to_terminal(logging.getLogger("hf_icv.serve"))
     with server.listen(host, port) as listener:
-        access = Access.of(listener.getsockname()[0], allow_host or [], allow_origin or [])
+        access = Access.of(listener.getsockname()[0], allow_host or [], allow_origin or [], api_key, fitting)
         catalog = Catalog.load(ids or [], model, device, dtype, max_tokens, allow_other_model=allow_other_model)
-        server.serve(
-            catalog, listener, access, api_key=api_key, fitting=fitting, max_requests=max_requests, batching=batching
-        )
+        server.serve(catalog, listener, access, max_requests=max_requests, batching=batching)

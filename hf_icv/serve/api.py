@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi.sse import EventSourceResponse, format_sse_event
 from starlette.exceptions import HTTPException
 
 from hf_icv.adapter.adapters import BASE
@@ -66,11 +66,11 @@ def make_api(catalog: Catalog, engine: Engine) -> FastAPI:
     return api
 
 
-class _Events(StreamingResponse):
+class _Events(EventSourceResponse):
     """Frees the reply's place however the response ends, even before its first event."""
 
-    def __init__(self, events: AsyncIterator[str], pieces: AsyncGenerator[Piece, None]) -> None:
-        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+    def __init__(self, events: AsyncIterator[bytes], pieces: AsyncGenerator[Piece, None]) -> None:
+        super().__init__(events, headers={"Cache-Control": "no-cache"})
         self._pieces = pieces
 
     async def __call__(self, *arguments: Any) -> None:
@@ -97,7 +97,7 @@ class _Reply:
         said = {"message": {"role": "assistant", "content": text, "refusal": None}} if self._chat else {"text": text}
         return self._with_choice(said, last.finish_reason) | {"usage": self._usage(last)}
 
-    async def events(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[str]:
+    async def events(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[bytes]:
         try:
             if self._chat:
                 yield self._chunk({"delta": {"role": "assistant", "content": ""}})
@@ -112,9 +112,9 @@ class _Reply:
         except Exception:
             log.exception("A reply failed.")
             yield _event(_FAILED.body())
-        yield "data: [DONE]\n\n"
+        yield format_sse_event(data_str="[DONE]")
 
-    def _chunk(self, said: dict[str, Any], finish_reason: str | None = None) -> str:
+    def _chunk(self, said: dict[str, Any], finish_reason: str | None = None) -> bytes:
         return _event(self._with_choice(said, finish_reason) | ({"usage": None} if self._with_usage else {}))
 
     def _with_choice(self, said: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
@@ -125,8 +125,8 @@ class _Reply:
         return {"prompt_tokens": prompt, "completion_tokens": last.tokens, "total_tokens": prompt + last.tokens}
 
 
-def _event(data: dict[str, Any]) -> str:
-    return f"data: {json.dumps(data)}\n\n"
+def _event(data: dict[str, Any]) -> bytes:
+    return format_sse_event(data_str=json.dumps(data))
 
 
 def _no_such_route(request: Request, error: HTTPException) -> Response:

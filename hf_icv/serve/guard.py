@@ -6,12 +6,15 @@ import ipaddress
 import json
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -19,6 +22,7 @@ from hf_icv.serve.errors import Refusal
 
 MAX_BODY_BYTES = 2**20
 
+_CHALLENGE = {401: {"WWW-Authenticate": 'Basic realm="The password is the API key", charset="UTF-8"'}}
 _AUTHORITY = re.compile(r"([\w.-]+|\[[0-9a-f:.]+\])(?::(\d{1,5}))?", re.ASCII)
 _URL = re.compile(r"([a-z][a-z0-9+.-]*)://([^/?#]*).*")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -51,22 +55,43 @@ class Host(NamedTuple):
 
 @dataclass(frozen=True)
 class Access:
-    on_loopback: bool = True
-    proxies: tuple[Host, ...] = ()
-    origins: tuple[str, ...] = ()
+    """Who may use the server, and for what."""
+
+    on_loopback: bool
+    proxies: tuple[Host, ...]
+    origins: tuple[str, ...]
     """Of the other sites' pages that may call the API."""
+    key: str | None
+    fitting: bool = False
+    """Whether visitors may make adapters."""
+    made_key: bool = False
 
     @classmethod
-    def of(cls, address: str, hosts: Iterable[str] = (), origins: Iterable[str] = ()) -> Self:
-        """From the address that it listens on, `--allow-host` and `--allow-origin`."""
-        return cls(ipaddress.ip_address(address).is_loopback, (*map(_proxy, hosts),), (*map(_origin, origins),))
+    def of(
+        cls, address: str, hosts: Iterable[str], origins: Iterable[str], key: str | None, fitting: bool | None
+    ) -> Self:
+        """From the address and the flags. If other machines can reach it, it has a key, and by default no fitting."""
+        access = cls(ipaddress.ip_address(address).is_loopback, (*map(_proxy, hosts),), (*map(_origin, origins),), key)
+        if access.exposed and key is None:
+            access = replace(access, key=secrets.token_hex(24), made_key=True)
+        return replace(access, fitting=not access.exposed if fitting is None else fitting)
 
     @property
     def exposed(self) -> bool:
         """Whether other machines can reach it."""
         return not self.on_loopback or not all(proxy.is_local for proxy in self.proxies)
 
-    def check(self, scope: Scope) -> None:
+    def check_key(self, scope: Scope) -> None:
+        """It comes as a bearer token, or as the password of any name, which a browser asks for."""
+        if self.key is None or scope["path"] == "/health":
+            return
+        given = _key_in(Headers(scope=scope))
+        if not (given and secrets.compare_digest(given, self.key.encode())):
+            message = "The API key is missing or wrong. It is the server's --api-key, or else the one that it printed."
+            raise Refusal(message, code="invalid_api_key", status=401)
+
+    def check_site(self, scope: Scope) -> None:
+        """Starlette's TrustedHostMiddleware sees no proxy's headers, and its CORSMiddleware lets a plain POST pass."""
         headers = Headers(scope=scope)
         hosts = [*headers.getlist("host"), *_listed(headers, "x-forwarded-host")]
         if self.on_loopback:  # Elsewhere its names are not known, and a page that rebinds one lacks the key.
@@ -149,6 +174,14 @@ def _origin(given: str) -> str:
     return host.origin(url[1])
 
 
+def _key_in(headers: Headers) -> bytes:
+    scheme, _, credentials = headers.get("authorization", "").encode("latin-1").partition(b" ")
+    if scheme.lower() == b"basic":
+        with suppress(ValueError):
+            return base64.b64decode(credentials).partition(b":")[2].strip()
+    return credentials.strip() if scheme.lower() == b"bearer" else b""
+
+
 def _listed(headers: Headers, name: str) -> list[str]:
     return [item.strip() for value in headers.getlist(name) for item in value.split(",")]
 
@@ -168,71 +201,43 @@ def _is_followed_link(scope: Scope, headers: Headers) -> bool:
     return scope["method"] == "GET" and headers.get("sec-fetch-dest") == "document"
 
 
-def refuse(refusal: Refusal, headers: dict[str, str] | None = None) -> Response:
-    return Response(json.dumps(refusal.body()), refusal.status, headers, "application/json")
+def refuse(refusal: Refusal) -> Response:
+    return Response(json.dumps(refusal.body()), refusal.status, _CHALLENGE.get(refusal.status), "application/json")
 
 
 @dataclass
-class CheckAccess:
-    """Starlette's TrustedHostMiddleware sees no proxy's headers, and its CORSMiddleware lets a plain POST through."""
+class Check:
+    """Middleware that lets a request through unless `check` raises a `Refusal`."""
 
     app: ASGIApp
-    access: Access
+    check: Callable[[Scope], None]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if scope["type"] == "http":
-                self.access.check(scope)
+            if scope["type"] != "lifespan":
+                self.check(scope)
         except Refusal as refusal:
             return await refuse(refusal)(scope, receive, send)
         return await self.app(scope, receive, send)
 
 
 @dataclass
-class RequireKey:
-    """As a bearer token, or as the password of any name, which a browser asks for."""
-
-    app: ASGIApp
-    key: str
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self.app
-        if scope["type"] != "lifespan" and scope["path"] != "/health" and not self._has_key(Headers(scope=scope)):
-            message = "The API key is missing or wrong. It is the server's --api-key, or else the one that it printed."
-            refusal = Refusal(message, code="invalid_api_key", status=401)
-            app = refuse(refusal, {"WWW-Authenticate": 'Basic realm="The password is the API key", charset="UTF-8"'})
-        await app(scope, receive, send)
-
-    def _has_key(self, headers: Headers) -> bool:
-        scheme, _, credentials = headers.get("authorization", "").encode("latin-1").partition(b" ")
-        with suppress(ValueError):
-            given = base64.b64decode(credentials).partition(b":")[2] if scheme.lower() == b"basic" else credentials
-            return scheme.lower() in (b"basic", b"bearer") and secrets.compare_digest(given.strip(), self.key.encode())
-        return False
-
-
-@dataclass
 class WholeBody:
-    """Reads the body up to the limit, and keeps it in the scope. A call of the API ends when its client leaves."""
+    """Middleware that reads the body into the scope, up to the limit. A call of the API ends when its client leaves."""
 
     app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        body, declared = bytearray(), int(Headers(scope=scope).get("content-length", 0))
-        message: Message = {"more_body": True}
-        while message.get("more_body") and max(declared, len(body)) <= MAX_BODY_BYTES:
-            if (message := await receive())["type"] == "http.disconnect":
-                return None
-            body += message.get("body", b"")
-        if max(declared, len(body)) > MAX_BODY_BYTES:
-            too_large = Refusal(
-                f"The request is over the limit of {MAX_BODY_BYTES:,} bytes.", code="too_large", status=413
-            )
-            return await refuse(too_large)(scope, receive, send)
+        try:
+            # Around the reading alone. Around the app, it would replace our error with plain text.
+            await RequestBodyLimitMiddleware(_read_body, MAX_BODY_BYTES)(scope, receive, send)
+        except ClientDisconnect:
+            return None
+        except Refusal as refusal:
+            return await refuse(refusal)(scope, receive, send)
 
-        scope["body"] = bytes(body)
         unread: list[Message] = [{"type": "http.request", "body": scope["body"]}]
         left = asyncio.ensure_future(receive())
 
@@ -248,3 +253,11 @@ class WholeBody:
             left.cancel()
             answering.cancel()
         return None if answering.cancelled() else answering.result()
+
+
+async def _read_body(scope: Scope, receive: Receive, send: Send) -> None:
+    try:
+        scope["body"] = await Request(scope, receive).body()
+    except HTTPException:
+        message = f"The request is over the limit of {MAX_BODY_BYTES:,} bytes."
+        raise Refusal(message, code="too_large", status=413) from None

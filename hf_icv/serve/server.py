@@ -1,11 +1,12 @@
-"""Put the API and the playground together, and run them until a signal comes."""
+"""Put the API, the playground and their guards together, and run them until a signal comes."""
 
 import asyncio
 import logging
-import secrets
 import signal
 import socket
 import tempfile
+from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 
 import uvicorn
@@ -15,13 +16,17 @@ from fastapi.middleware.cors import CORSMiddleware
 from hf_icv.serve.api import make_api
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
-from hf_icv.serve.guard import Access, CheckAccess, RequireKey, WholeBody
-from hf_icv.serve.playground.page import make_playground
+from hf_icv.serve.errors import Refusal
+from hf_icv.serve.guard import Access, Check, WholeBody, refuse
 
 log = logging.getLogger(__name__)
 
+_NO_PLAYGROUND = 'The playground needs gradio. In your clone of hf_icv, run: pip install ".[serve]"'
 _FLUSH_SECONDS = 0.5  # for the last events of the last reply
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # browsers refuse to open these
+# Gradio's scripts need to be inline and evaluated. What matters is that the browser asks no other host for anything,
+# and that no other site frames the page to lure a visitor's clicks.
+_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'"
 _KEY_NOTICE = """Other machines can reach this server, so it has made a key for this run:
 
     HF_ICV_API_KEY=%s
@@ -37,7 +42,9 @@ class _Server(uvicorn.Server):
     """An open page keeps a connection for ever, so the server waits for the replies, and then hangs up."""
 
     def __init__(self, app: FastAPI, engine: Engine) -> None:
-        super().__init__(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=10))
+        headers = [("content-security-policy", _POLICY)]
+        config = uvicorn.Config(app, log_level="warning", ws="none", headers=headers, timeout_graceful_shutdown=10)
+        super().__init__(config)
         self._engine = engine
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -52,21 +59,17 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def make_app(
-    catalog: Catalog, engine: Engine, scratch: Path, access: Access, *, api_key: str | None, fitting: bool
-) -> FastAPI:
-    playground = make_playground(catalog, engine, scratch, fitting=fitting, needs_key=api_key is not None)
-    app = FastAPI(openapi_url=None, lifespan=playground.router.lifespan_context)
+def make_app(catalog: Catalog, engine: Engine, access: Access, playground: FastAPI | None = None) -> FastAPI:
+    app = FastAPI(openapi_url=None, lifespan=None if playground is None else playground.router.lifespan_context)
 
     @app.get("/health")
     async def health() -> dict[str, object]:
         return {"status": "ok", "batching": engine.batching, "replies": engine.running}
 
     app.mount("/v1", make_api(catalog, engine))
-    app.mount("/", playground)
+    app.mount("/", playground or refuse(Refusal(f"The API is under /v1. {_NO_PLAYGROUND}", status=404)))
     app.add_middleware(WholeBody)
-    if api_key is not None:
-        app.add_middleware(RequireKey, api_key)
+    app.add_middleware(Check, access.check_key)
     # The last added is the first asked. A preflight carries no key, and must be refused before Gradio would grant it.
     app.add_middleware(
         CORSMiddleware,
@@ -75,7 +78,7 @@ def make_app(
         allow_headers=("*",),
         allow_private_network=True,
     )
-    app.add_middleware(CheckAccess, access)
+    app.add_middleware(Check, access.check_site)
     return app
 
 
@@ -91,37 +94,26 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(
-    catalog: Catalog,
-    listener: socket.socket,
-    access: Access,
-    *,
-    api_key: str | None,
-    fitting: bool | None,
-    max_requests: int,
-    batching: bool,
-) -> None:
-    """If other machines can reach it, it always has a key, and by default visitors may not fit adapters."""
-    made_key = secrets.token_hex(24) if access.exposed and api_key is None else None
-    fitting = not access.exposed if fitting is None else fitting
+def serve(catalog: Catalog, listener: socket.socket, access: Access, *, max_requests: int, batching: bool) -> None:
     engine = Engine(catalog, max_requests=max_requests, batching=batching)
+    url = url_of(*listener.getsockname()[:2])
     # uvicorn raises the signal again when it has stopped, which would skip the cleaning up.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    try:
-        with tempfile.TemporaryDirectory(prefix="hf-icv-") as scratch:
-            app = make_app(
-                catalog, engine, Path(scratch).resolve(), access, api_key=api_key or made_key, fitting=fitting
-            )
-            url = _url(listener)
-            if made_key is not None:
-                log.info(_KEY_NOTICE, made_key, made_key, url)
-            log.info("The playground is at %s, and the OpenAI API at %s/v1", url, url)
-            _Server(app, engine).run([listener])
-    finally:
-        engine.close()
+    with closing(engine), tempfile.TemporaryDirectory(prefix="hf-icv-") as scratch:
+        if find_spec("gradio"):
+            from hf_icv.serve.playground.page import make_playground
+
+            playground = make_playground(catalog, engine, access, Path(scratch).resolve())
+            ready = f"The playground is at {url}, and the OpenAI API at {url}/v1"
+        else:
+            playground, ready = None, f"The OpenAI API is at {url}/v1\n{_NO_PLAYGROUND}"
+        if access.made_key:
+            log.info(_KEY_NOTICE, access.key, access.key, url)
+        log.info(ready)
+        _Server(make_app(catalog, engine, access, playground), engine).run([listener])
 
 
-def _url(listener: socket.socket) -> str:
-    address, port = listener.getsockname()[:2]
+def url_of(address: str, port: int) -> str:
+    """Where a browser on this machine finds a server that listens at `address`."""
     address = _LOOPBACK_FOR.get(address, address)
     return f"http://{f'[{address}]' if ':' in address else address}:{port}"

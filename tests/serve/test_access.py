@@ -1,5 +1,6 @@
 """Which names, proxies and pages of other sites are answered."""
 
+import re
 import socket
 from contextlib import closing
 from urllib.parse import urlsplit
@@ -12,7 +13,8 @@ from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.guard import Access
-from hf_icv.serve.server import make_app
+from hf_icv.serve.playground.page import make_playground
+from hf_icv.serve.server import make_app, url_of
 from tests.support.tiny import make_model, make_tokenizer
 
 ONCE = '{"model": "__base__", "prompt": "Once", "max_tokens": 1}'
@@ -42,11 +44,11 @@ def http(server):
 def proxied(tmp_path_factory):
     """To a server with a key, a proxy and a page that may call it."""
     catalog = Catalog.of(make_model(), make_tokenizer())
-    access = Access.of("127.0.0.1", ["Demo.example"], ["https://App.example:443/chat/"])
+    access = Access.of("127.0.0.1", ["Demo.example"], ["https://App.example:443/chat/"], "sesame", None)
     with closing(Engine(catalog, max_requests=1, batching=False)) as engine, pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRADIO_TEMP_DIR", "")  # which the playground sets
-        app = make_app(catalog, engine, tmp_path_factory.mktemp("scratch"), access, api_key="sesame", fitting=False)
-        yield TestClient(app, "http://127.0.0.1:8000")
+        playground = make_playground(catalog, engine, access, tmp_path_factory.mktemp("scratch"))
+        yield TestClient(make_app(catalog, engine, access, playground), "http://127.0.0.1:8000")
 
 
 def complete(client, headers, body=ONCE):
@@ -148,19 +150,45 @@ def test_a_named_page_can_call_the_api_and_read_its_errors_but_not_use_the_playg
 
 def check(access, **headers):
     raw = [(name.replace("_", "-").encode(), value.encode()) for name, value in headers.items()]
-    access.check({"headers": raw, "http_version": "1.1", "method": "GET", "path": "/v1/models"})
+    access.check_site({"headers": raw, "http_version": "1.1", "method": "GET", "path": "/v1/models"})
 
 
 @pytest.mark.parametrize("host", ["gpu-box:8000", "gpu-box.lab.example", "192.0.2.7:8000", "[2001:db8::7]:8000"])
 def test_beyond_loopback_any_name_will_do_but_no_other_site(host):
-    check(access := Access.of("0.0.0.0"), host=host, origin=f"http://{host}")
+    check(access := Access.of("0.0.0.0", [], [], None, None), host=host, origin=f"http://{host}")
     with pytest.raises(Refusal, match="--allow-origin"):
         check(access, host=host, origin="http://other.example")
 
 
 def test_a_proxy_with_a_local_name_passes_on_local_visitors_alone():
-    access = Access.of("127.0.0.1", ["demo.localhost"])
+    access = Access.of("127.0.0.1", ["demo.localhost"], [], None, None)
     check(access, host="demo.localhost", x_forwarded_for="::1, 127.0.0.1", forwarded='for="[::1]:4711";proto=http')
     for header in ({"x_forwarded_for": "127.0.0.1, 192.0.2.7"}, {"forwarded": "proto=http;For=192.0.2.7"}):
         with pytest.raises(Refusal, match=r"forwarded for 192\.0\.2\.7"):
             check(access, host="demo.localhost", **header)
+
+
+@pytest.mark.parametrize("credentials", ["", "Bearer", "Bearer sesam", "Basic sesame", "Basic", "Token sesame"])
+def test_a_wrong_or_malformed_key_is_asked_for_again(proxied, credentials):
+    response = complete(proxied, {"Authorization": credentials})
+    assert (response.status_code, response.headers["www-authenticate"].split()[0]) == (401, "Basic")
+
+
+@pytest.mark.parametrize(
+    ("address", "hosts", "flags", "key", "fitting"),
+    [
+        ("127.0.0.1", ["localhost"], (None, None), "", True),
+        ("::1", [], (None, False), "", False),
+        ("0.0.0.0", [], (None, None), r"\w{32,}", False),
+        ("127.0.0.1", ["demo.example", "localhost"], (None, None), r"\w{32,}", False),
+        ("0.0.0.0", [], ("sesame", True), "sesame", True),
+    ],
+)
+def test_where_others_can_reach_it_it_has_a_key_and_does_not_fit(address, hosts, flags, key, fitting):
+    access = Access.of(address, hosts, [PAGE], *flags)
+    assert re.fullmatch(key, access.key or "")
+    assert (access.made_key, access.fitting) == (key not in ("", "sesame"), fitting)
+
+
+def test_the_address_that_is_shown_is_one_that_a_browser_opens():
+    assert [url_of(address, 80) for address in ("0.0.0.0", "::")] == ["http://127.0.0.1:80", "http://[::1]:80"]

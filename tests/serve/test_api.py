@@ -198,6 +198,19 @@ def test_a_malformed_body_gets_an_error_body(server, body):
     assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
 
 
+@pytest.mark.parametrize("route", ["v1/completions", "gradio_api/upload"])
+def test_a_body_that_does_not_declare_its_length_has_the_same_limit(server, route):
+    response = httpx.post(f"{server.url}/{route}", content=iter([b" " * 2**20, b" "]))
+    assert (response.status_code, response.json()["error"]["code"]) == (413, "too_large")
+
+
+def test_a_stream_is_server_sent_events_that_end_with_done(server):
+    body = {"model": "plain", "prompt": "Once", "max_tokens": 2, "temperature": 0, "stream": True}
+    response = httpx.post(f"{server.url}/v1/completions", json=body)
+    assert response.headers["content-type"].startswith("text/event-stream")
+    assert re.fullmatch(r"(data: \{.*\}\n\n){3}data: \[DONE\]\n\n", response.text)
+
+
 def test_an_unknown_route_lists_those_that_there_are(client):
     with pytest.raises(openai.NotFoundError, match="POST /v1/completions"):
         client.embeddings.create(model="plain", input="x")

@@ -4,11 +4,12 @@ import logging
 import re
 import socket
 
+import httpx
 import pytest
 
 from hf_icv.cli.app import main
-from hf_icv.serve import server
 from tests.support.concepts import as_chat
+from tests.support.serving import serving
 
 
 @pytest.fixture
@@ -76,28 +77,22 @@ def test_a_port_in_use_is_named(run):
         assert "Choose another --host or --port" in run(f"serve plain --port {taken.getsockname()[1]}", status=1).err
 
 
-@pytest.mark.parametrize(
-    ("address", "flags", "key", "fitting"),
-    [
-        ("127.0.0.1", "--allow-host localhost --allow-origin https://app.example", None, True),
-        ("::1", "--no-fitting", None, False),
-        ("0.0.0.0", "", "printed", False),
-        ("127.0.0.1", "--allow-host demo.example --allow-host localhost", "printed", False),
-        ("0.0.0.0", "--api-key sesame --fitting", "sesame", True),
-    ],
-)
-def test_where_others_can_reach_it_it_has_a_key_and_does_not_fit(run, monkeypatch, address, flags, key, fitting):
-    class Unbound(socket.socket):
-        def getsockname(self):
-            return address, 8000
+def test_behind_a_proxy_it_prints_a_key_and_does_not_fit(shelf, tmp_path):
+    with serving(tmp_path / "log", *shelf.ids("plain"), "--allow-host", "demo.example", "--no-batching") as server:
+        said = server.log.read_text()
+        (key,) = re.findall(r"HF_ICV_API_KEY=(\w{32,})", said)
+        assert "Warning" not in said
+        assert httpx.get(f"{server.url}/config").status_code == 401
+        assert "Making adapters is switched off" in httpx.get(f"{server.url}/config", auth=("", key)).text
+        assert httpx.post(f"{server.url}/gradio_api/upload", auth=("", key)).status_code == 404
 
-    made = {}
-    monkeypatch.setattr(server, "listen", lambda *_: Unbound())
-    monkeypatch.setattr(server, "make_app", lambda *_, **options: made.update(options))
-    monkeypatch.setattr(server._Server, "run", lambda *_: None)
-    monkeypatch.setattr(server.signal, "signal", lambda *_: None)
-    said = run(f"serve plain --no-batching {flags}").err
-    printed = re.findall(r"HF_ICV_API_KEY=(\w{32,})", said)
-    assert len(printed) == (key == "printed")
-    assert made == {"api_key": printed[0] if printed else key, "fitting": fitting}
-    assert not re.search(r"Warning|sesame|0\.0\.0\.0", said)
+
+def test_without_gradio_it_serves_the_api_and_says_how_to_get_the_playground(shelf, tmp_path):
+    advice = 'pip install ".[serve]"'
+    with serving(tmp_path / "log", "--model", *shelf.ids("base"), missing=["gradio", "pandas"]) as server:
+        with server.client() as client:
+            chunks = client.completions.create(model="__base__", prompt="Once", temperature=0, stream=True)
+            assert "".join(chunk.choices[0].text for chunk in chunks) == shelf.reply("Once", {}, 16)
+        assert advice in server.log.read_text()
+        page = httpx.get(server.url)
+        assert (page.status_code, advice in page.json()["error"]["message"]) == (404, True)

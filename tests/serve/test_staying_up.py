@@ -111,6 +111,7 @@ def test_a_key_guards_every_route_and_sigterm_lets_replies_end(shelf, tmp_path):
         assert written == shelf.reply("Once", {}, 600)
         assert server.process.wait(60) == 0
         assert page.status_code == 200
+        assert "sésame" not in server.log.read_text()
         assert server.log.read_text().splitlines()[-1].startswith("Stopping once 1 replies have ended")
 
 

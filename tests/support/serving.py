@@ -74,13 +74,15 @@ class Server:
 
 
 @contextmanager
-def serving(log, *arguments):
-    command = [sys.executable, "-m", "hf_icv", "serve", "--port", "0", "--device", "cpu", *arguments]
+def serving(log, *arguments, missing=()):
+    """The libraries in `missing` cannot be imported there, as if they were not installed."""
+    start = f"import sys; sys.modules.update({dict.fromkeys(missing)}); import hf_icv.__main__"
+    command = [sys.executable, "-c", start, "serve", "--port", "0", "--device", "cpu", *arguments]
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
         try:
-            wait_until(lambda: process.poll() is not None or "playground is at" in log.read_text())
+            wait_until(lambda: process.poll() is not None or "OpenAI API" in log.read_text())
             assert process.poll() is None, log.read_text()
-            yield Server(process, log, re.search(r"playground is at (\S+),", log.read_text())[1])
+            yield Server(process, log, re.search(r"OpenAI API .*at (\S+)/v1", log.read_text())[1])
         finally:
             process.kill()
 

@@ -3,18 +3,18 @@
 import json
 import os
 import re
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 from fastapi import FastAPI
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Scope
 
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
-from hf_icv.serve.guard import MAX_BODY_BYTES, refuse
+from hf_icv.serve.guard import MAX_BODY_BYTES, Access, Check
 from hf_icv.serve.playground.chat_tab import ChatTab
 from hf_icv.serve.playground.make_tab import MakeTab
 from hf_icv.serve.playground.markup import paragraph
@@ -33,15 +33,9 @@ _PAGE = re.compile(
 )
 _UPLOADS = ("/gradio_api/upload", "/gradio_api/upload_progress")
 _FILE = "/gradio_api/file="
-# Gradio's scripts need to be inline and evaluated. What matters is that the browser asks no other host for anything,
-# and that no other site frames the page to lure a visitor's clicks.
-_POLICY = (
-    b"content-security-policy",
-    b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'self'",
-)
 
 
-def make_playground(catalog: Catalog, engine: Engine, scratch: Path, *, fitting: bool, needs_key: bool) -> FastAPI:
+def make_playground(catalog: Catalog, engine: Engine, access: Access, scratch: Path) -> FastAPI:
     """An app whose lifespan must be run. `scratch` is the only folder that it writes to or serves from."""
     os.environ["GRADIO_TEMP_DIR"] = str(scratch)
     with gr.Blocks(title="hf_icv playground", analytics_enabled=False, delete_cache=(_HOUR, 24 * _HOUR)) as page:
@@ -49,9 +43,9 @@ def make_playground(catalog: Catalog, engine: Engine, scratch: Path, *, fitting:
         gr.HTML(f"<h1>hf_icv playground</h1>{introduction}")
         with gr.Tabs() as tabs:
             with gr.Tab("Chat", id="chat"):
-                chat = ChatTab(catalog, engine, needs_key=needs_key)
+                chat = ChatTab(catalog, engine, needs_key=access.key is not None)
             with gr.Tab("Make an adapter"):
-                if fitting:
+                if access.fitting:
                     MakeTab(catalog, Workshop(catalog, scratch), chat.controls, tabs)
                 else:
                     gr.HTML(paragraph(_NO_FITTING, "lead"))
@@ -71,44 +65,25 @@ def make_playground(catalog: Catalog, engine: Engine, scratch: Path, *, fitting:
         mcp_server=False,
         enable_monitoring=False,
     )
-    app.add_middleware(Fence, scratch, uploads=fitting)
+    app.add_middleware(Check, partial(_fence, folder=scratch, uploads=access.fitting))
     return app
 
 
-@dataclass
-class Fence:
-    app: ASGIApp
-    folder: Path
-    """The only one whose files a request may name."""
-    uploads: bool
+def _fence(scope: Scope, folder: Path, *, uploads: bool) -> None:
+    """Keep Gradio to the page's routes and to the files in `folder`. It would fetch any URL that a request names."""
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_policy(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), _POLICY]
-            await send(message)
-
-        app = self.app
-        try:
-            if scope["type"] == "http":
-                self._check(scope["path"], scope["body"])
-        except Refusal as refusal:
-            app = refuse(refusal)
-        await app(scope, receive, send_with_policy)
-
-    def _check(self, route: str, body: bytes) -> None:
-        if route.startswith(_FILE):
-            self._check_file({"path": route.removeprefix(_FILE)})
-        elif self.uploads and route in _UPLOADS:
-            return
-        elif not _PAGE.fullmatch(route):
-            raise Refusal("There is no such page. The playground is at /, and the API under /v1.", status=404)
-        try:
-            json.loads(body or "null", object_hook=self._check_file)
-        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
-            raise Refusal("The body is not valid JSON.") from None
-
-    def _check_file(self, item: dict[str, Any]) -> None:
-        path = Path(str(item.get("path", self.folder)))
-        if ".." in path.parts or not path.is_relative_to(self.folder):
+    def check_file(item: dict[str, Any]) -> None:
+        path = Path(str(item.get("path", folder)))
+        if ".." in path.parts or not path.is_relative_to(folder):
             raise Refusal("A request may name only files that were uploaded or made here.", status=403)
+
+    if (route := scope["path"]).startswith(_FILE):
+        check_file({"path": route.removeprefix(_FILE)})
+    elif uploads and route in _UPLOADS:
+        return
+    elif not _PAGE.fullmatch(route):
+        raise Refusal("There is no such page. The playground is at /, and the API under /v1.", status=404)
+    try:
+        json.loads(scope["body"] or "null", object_hook=check_file)
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
+        raise Refusal("The body is not valid JSON.") from None
