@@ -137,12 +137,16 @@ async def _run(backend: Alone | Batched, job: Job, begun: Sequence[int] = ()) ->
 
 
 class Transcript:
-    """Gives out text only once it is sure: not half a character, and not the start of a stop string."""
+    """Turns tokens into text, and gives out only what is sure: not half a character, nor the start of a stop string.
+
+    Tokenizers' `DecodeStream` raises on a stray byte, repeats a prompt that ends within a character, and needs a
+    tokenizer in Rust, which ByT5 and Marian lack.
+    """
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stops: Sequence[str]) -> None:
         self.stopped = False
         self._tokenizer, self._stops = tokenizer, stops
-        self._decoded, self._waiting = list(before[-_CONTEXT:]), list[int]()
+        self._decoded, self._waiting = self._context(before), list[int]()
         self._held = ""
 
     def add(self, token: int) -> str:
@@ -150,18 +154,22 @@ class Transcript:
         text = self._new_text()
         if text.endswith(_PARTIAL) and len(self._waiting) < _CONTEXT:
             return ""
-        self._decoded, self._waiting = [*self._decoded, *self._waiting][-2 * _CONTEXT :], []
+        self._decoded, self._waiting = self._context([*self._decoded, *self._waiting]), []
         return self._release(text, more_to_come=True)
 
     def finish(self) -> str:
         return "" if self.stopped else self._release(self._new_text(), more_to_come=False)
 
     def _new_text(self) -> str:
-        old, new = (
-            str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
-            for ids in (self._decoded, self._decoded + self._waiting)
-        )
-        return new[len(old) :]
+        return self._decode(self._decoded + self._waiting)[len(self._decode(self._decoded)) :]
+
+    def _context(self, ids: Sequence[int]) -> list[int]:
+        """The last few, from the start of a character, since one cut byte can spoil all the bytes that follow it."""
+        tails = [list(ids[-length:]) for length in range(2 * _CONTEXT, _CONTEXT - 1, -1)]
+        return next((tail for tail in tails if not self._decode(tail).startswith(_PARTIAL)), tails[0])
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def _release(self, text: str, *, more_to_come: bool) -> str:
         text = self._held + text

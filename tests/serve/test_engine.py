@@ -6,10 +6,10 @@ from contextlib import closing
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, WatermarkingConfig
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast, WatermarkingConfig
 
 from hf_icv import SteeringConfig, SteeringVector
 from hf_icv.serve.catalog import Catalog
@@ -161,11 +161,31 @@ def bytewise():
     return PreTrainedTokenizerFast(tokenizer_object=backend)
 
 
-@given(st.text("ab é語🙂", max_size=20), st.lists(st.text("abé🙂", min_size=1, max_size=3), max_size=1))
-def test_a_transcript_splits_no_character_and_shows_no_stop_string(text, stops):
-    tokenizer = bytewise()
-    transcript, pieces = Transcript(tokenizer, tokenizer("語語").input_ids, stops), []
-    for token in tokenizer(text).input_ids:
-        if not transcript.stopped:
-            pieces.append(transcript.add(token))
-    assert "".join([*pieces, transcript.finish()]) == (text.partition(stops[0])[0] if stops else text)
+def falling_back_to_bytes():
+    """As Llama 2's does. It drops a text's first space, and spoils a whole run of bytes if one is out of place."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁": 256, "a": 257}
+    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
+    backend.decoder = decoders.Sequence(list(steps))
+    return PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+def transcribed(tokenizer, before, tokens, stops=()):
+    transcript = Transcript(tokenizer, before, stops)
+    return "".join([*(transcript.add(token) for token in tokens if not transcript.stopped), transcript.finish()])
+
+
+@pytest.mark.parametrize("make", [bytewise, falling_back_to_bytes, ByT5Tokenizer])
+@given(text=st.text("ab é語🙂", max_size=20), stops=st.lists(st.text("abé🙂", min_size=1, max_size=3), max_size=1))
+@example(text=" 語語語語語🙂é", stops=[])
+def test_a_transcript_splits_no_character_and_shows_no_stop_string(make, text, stops):
+    tokenizer = make()
+    before, tokens = tokenizer(["語語語", text], add_special_tokens=False).input_ids
+    assert transcribed(tokenizer, before, tokens, stops) == (text.partition(stops[0])[0] if stops else text)
+
+
+def test_a_stray_byte_costs_one_character_and_a_cut_prompt_is_not_repeated():
+    tokenizer, (first, *others) = falling_back_to_bytes(), "語".encode()
+    assert transcribed(tokenizer, [], [ord("\n"), first, 256, 257]) == "\n\N{REPLACEMENT CHARACTER} a"
+    assert transcribed(tokenizer, [257, first], [*others, 256, 257]) == " a"
