@@ -4,6 +4,7 @@ import html
 import re
 from typing import Any
 
+from hf_icv.probes.base import BaseProbe
 from hf_icv.probes.concept.probe import ConceptProbe
 from hf_icv.probes.truth.probe import Probe
 from hf_icv.progress import following_progress
@@ -27,6 +28,7 @@ def mistake(text: object) -> str:
 
 
 def readings(catalog: Catalog, side: str, reply: str) -> str:
+    """What each probe makes of a reply. A kind that has no view of its own shows its score."""
     with following_progress(lambda _: None):  # and not in the server's log
         return "".join(
             _reading(catalog, f"{name}, on the {side.lower()} reply", probe, reply)
@@ -35,9 +37,15 @@ def readings(catalog: Catalog, side: str, reply: str) -> str:
         )
 
 
-def _reading(catalog: Catalog, name: str, probe: Any, reply: str) -> str:
+def _reading(catalog: Catalog, name: str, probe: BaseProbe[Any], reply: str) -> str:
     try:
-        found = _concept(catalog, probe, reply) if isinstance(probe, ConceptProbe) else _truth(catalog, probe, reply)
+        if isinstance(probe, ConceptProbe):
+            found = _concept(catalog, probe, reply)
+        elif isinstance(probe, Probe):
+            found = _truth(catalog, probe, reply)
+        else:
+            (score,) = probe.score(catalog.steered.base_model, catalog.tokenizer, [reply])
+            found = paragraph(f"The reply scores {score:.0%}.")
     except ValueError as error:
         found = paragraph(f"It cannot read this reply. {error}")
     return f'<div class="reading"><b>Probe: {escaped(name)}</b>{found}</div>'

@@ -110,8 +110,8 @@ class Workshop:
         folder = self._folder / name
         made.save_pretrained(folder / FOLDER)
         shutil.make_archive(str(folder / FOLDER), "zip", folder, FOLDER)
+        self._catalog.steered.load_adapter(folder / FOLDER, name)
         shutil.rmtree(folder / FOLDER)
-        self._catalog.steered.add_adapter(name, config, made.steering_vector["default"])
         self._made.append(name)
         fit.name = name
         if len(self._made) > self._kept:  # Its archive stays, so that its maker can still download it.
