@@ -20,7 +20,7 @@ from tests.support.serving import MARKUP, wait_until
 from tests.support.tiny import PAIRS
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium")
+pytestmark = [pytest.mark.browser, pytest.mark.skipif(CHROMIUM is None, reason="needs chromium")]
 NEW, LENGTH = 12, "Longest reply, in tokens"
 expect.set_options(timeout=120_000)
 
@@ -133,6 +133,40 @@ def test_a_chat_with_its_sliders_and_the_code_that_repeats_it(visit, shelf, caps
 
     me.page.get_by_role("button", name="Clear", exact=True).last.click()
     me.sees("steered")
+
+
+def test_the_curve_follows_each_change(visit):
+    me = visit()
+
+    def shows(*shapes):
+        def drawn():
+            paths = me.page.locator("#curve .mark-line path[stroke]").evaluate_all("ps => ps.map(p => p.outerHTML)")
+            heights = [set(re.findall(r"[ML][\d.]+,(-?[\d.]+)", path)) for path in paths]
+            return sorted("flat" if len(each) == 1 else "fades" for each in heights)
+
+        wait_until(lambda: drawn() == list(shapes), seconds=30)
+
+    def fade(how):
+        me.page.get_by_label("Steering fades").click()
+        me.press(how, "option")
+
+    expect(me.page.locator("#curve .mark-line path[stroke]")).to_have_count(1)
+    shows("flat")
+    me.press("Fade out")
+    fade("Evenly")
+    shows("fades")
+    fade("Never")
+    shows("flat")
+    me.set("fading", -1)
+    shows("flat", "flat")
+    fade("As each adapter")
+    shows("fades", "flat")
+    me.set("plain", 0)
+    shows("fades")
+    me.set("fading", 0)
+    shows()
+    me.set("gated", 1)
+    shows("flat")
 
 
 def test_visitors_are_apart_text_stays_text_and_mistakes_lose_nothing(visit, shelf):

@@ -26,6 +26,9 @@ _DECAYS = [
 ]
 _FADED = 0.05  # what an exponential decay has left when the others end
 _DRAWN_TOKENS = 80
+# A plot takes on other adapters only with a new legend, which rebuilds it from the lines that it has by then. So this
+# follows the lines as a step of its own: in one update with them, Gradio would apply the legend first.
+_NEW_LEGEND = "plot => ({__type__: 'update', colors_in_legend: [...new Set(plot.data.map(row => row[2]))]})"
 
 
 class Controls:
@@ -60,31 +63,20 @@ class Controls:
         with gr.Accordion("Sampling", open=False):
             self.temperature = gr.Slider(0, 2, 0, step=0.05, label="Temperature", info="0 takes the likeliest token.")
             self.seed = gr.Number(0, precision=0, label="Seed")
-            most = min(catalog.max_tokens - 1, 1024)
-            self.length = gr.Slider(
-                1, most, min(96, catalog.max_tokens // 4 or 1), step=1, label="Longest reply, in tokens"
-            )
+            most, usual = min(catalog.max_tokens - 1, 1024), min(catalog.max_tokens // 4 or 1, 96)
+            self.length = gr.Slider(1, most, usual, step=1, label="Longest reply, in tokens")
         drawn: set[Any] = {*self.sliders.values(), self.own, self.decay, self.steps, self.floor}
         self.inputs = {*drawn, self.own_name, self.temperature, self.seed, self.length}
 
-        def redraw(values: Values) -> Any:
+        def lines(values: Values) -> Any:
             try:
-                lines = self._curves(self._strengths(values), self._decay(values), values[self.own_name])
+                return self._curves(self._strengths(values), self._decay(values), values[self.own_name])
             except Refusal:  # sending a message shows it
                 return gr.skip()
-            # With new values alone, the plot would keep to the adapters that it first drew.
-            return gr.update(value=lines, colors_in_legend=list(lines["Adapter"].unique()))
 
-        changes = [each.change for each in drawn]
-        gr.on(
-            changes,
-            redraw,
-            {*drawn, self.own_name},
-            curve,
-            trigger_mode="always_last",
-            preprocess=False,
-            show_progress="hidden",
-        )
+        changes, inputs = [each.change for each in drawn], {*drawn, self.own_name}
+        on = gr.on(changes, lines, inputs, curve, trigger_mode="always_last", preprocess=False, show_progress="hidden")
+        on.then(None, curve, curve, js=_NEW_LEGEND)
 
     def options(self, values: Values) -> dict[str, Any]:
         """With the API's names."""
