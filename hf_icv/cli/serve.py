@@ -1,11 +1,14 @@
 """`hf-icv serve`"""
 
 import logging
+import sys
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
 from hf_icv.cli import options as o
+from hf_icv.extras import require
+from hf_icv.text.highlight import plain
 
 
 def serve(
@@ -50,18 +53,21 @@ def serve(
     """
     if api_key is not None and not api_key.strip():
         raise BadParameter("--api-key is empty. Give a key, or leave the option out.")
-
-    from hf_icv.cli.output import log_to_terminal
-    from hf_icv.extras import require
-
     for module in ("fastapi", "uvicorn"):
         require(module, "serve", "Serving")
-    from hf_icv.serve import server
-    from hf_icv.serve.catalog import Catalog
-    from hf_icv.serve.guard import Access
 
-    log_to_terminal(logging.getLogger("hf_icv.serve"))
+    from hf_icv.serve import catalog, guard, server
+
+    log = logging.getLogger("hf_icv.serve")
+    log.handlers, log.propagate = [_Terminal()], False
+    log.setLevel(logging.INFO)
     with server.listen(host, port) as listener:
-        access = Access.of(listener.getsockname()[0], allow_host or [], allow_origin or [], api_key, fitting)
-        catalog = Catalog.load(ids or [], model, device, dtype, max_tokens, allow_other_model=allow_other_model)
-        server.serve(catalog, listener, access, max_requests=max_requests, batching=batching)
+        access = guard.Access.of(listener.getsockname()[0], allow_host or [], allow_origin or [], api_key, fitting)
+        served = catalog.Catalog.load(ids or [], model, device, dtype, max_tokens, allow_other_model=allow_other_model)
+        server.serve(served, listener, access, max_requests=max_requests, batching=batching)
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        heading = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(heading + plain(self.format(record)).plain, file=sys.stderr)
