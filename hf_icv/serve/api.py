@@ -14,12 +14,12 @@ from fastapi.sse import EventSourceResponse, format_sse_event
 from starlette.exceptions import HTTPException
 
 from hf_icv.adapter.adapters import BASE
+from hf_icv.serve import schema
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine, Piece
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.guard import refuse
 from hf_icv.serve.job import Job
-from hf_icv.serve.schema import ChatRequest, CompletionRequest
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +48,13 @@ def make_api(catalog: Catalog, engine: Engine) -> FastAPI:
 
     @api.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        return await answer(ChatRequest, await request.body())
+        return await answer(schema.ChatRequest, await request.body())
 
     @api.post("/completions")
     async def complete(request: Request) -> Response:
-        return await answer(CompletionRequest, await request.body())
+        return await answer(schema.CompletionRequest, await request.body())
 
-    async def answer(kind: type[ChatRequest | CompletionRequest], body: bytes) -> Response:
+    async def answer(kind: type[schema.Request], body: bytes) -> Response:
         request, job = await engine.prepare(partial(kind.read, catalog), body)
         reply, pieces = _Reply(request, job), engine.stream(job)
         await anext(pieces)  # so that a full queue is a status, and not an event
@@ -81,8 +81,8 @@ class _Events(EventSourceResponse):
 class _Reply:
     """A reply in the shapes that OpenAI gives it."""
 
-    def __init__(self, request: ChatRequest | CompletionRequest, job: Job) -> None:
-        self._chat, self._prompt_tokens = isinstance(request, ChatRequest), len(job.prompt)
+    def __init__(self, request: schema.Request, job: Job) -> None:
+        self._chat, self._prompt_tokens = isinstance(request, schema.ChatRequest), len(job.prompt)
         self._with_usage = request.stream_options is not None and request.stream_options.include_usage
         chat_object = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head = {
