@@ -1,24 +1,27 @@
 """The routes of OpenAI's API."""
 
 import json
+import logging
 import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi.sse import EventSourceResponse, format_sse_event
 from starlette.exceptions import HTTPException
 
 from hf_icv.adapter.adapters import BASE
-from hf_icv.serve.backends import log
+from hf_icv.serve import schema
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine, Piece
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.guard import refuse
 from hf_icv.serve.job import Job
-from hf_icv.serve.schema import ChatRequest, CompletionRequest
+
+log = logging.getLogger(__name__)
 
 _FAILED = Refusal("The server failed to write this reply. Its log has the cause.", status=500)
 
@@ -45,18 +48,14 @@ def make_api(catalog: Catalog, engine: Engine) -> FastAPI:
 
     @api.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        return await answer(ChatRequest, await request.body())
+        return await answer(schema.ChatRequest, await request.body())
 
     @api.post("/completions")
     async def complete(request: Request) -> Response:
-        return await answer(CompletionRequest, await request.body())
+        return await answer(schema.CompletionRequest, await request.body())
 
-    async def answer(kind: type[ChatRequest | CompletionRequest], body: bytes) -> Response:
-        def read(body: bytes) -> tuple[ChatRequest | CompletionRequest, Job]:
-            request = kind.parse(body)
-            return request, request.job(catalog)
-
-        request, job = await engine.prepare(read, body)
+    async def answer(kind: type[schema.Request], body: bytes) -> Response:
+        request, job = await engine.prepare(partial(kind.read, catalog), body)
         reply, pieces = _Reply(request, job), engine.stream(job)
         await anext(pieces)  # so that a full queue is a status, and not an event
         if request.stream:
@@ -67,11 +66,11 @@ def make_api(catalog: Catalog, engine: Engine) -> FastAPI:
     return api
 
 
-class _Events(StreamingResponse):
+class _Events(EventSourceResponse):
     """Frees the reply's place however the response ends, even before its first event."""
 
-    def __init__(self, events: AsyncIterator[str], pieces: AsyncGenerator[Piece, None]) -> None:
-        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+    def __init__(self, events: AsyncIterator[bytes], pieces: AsyncGenerator[Piece, None]) -> None:
+        super().__init__(events, headers={"Cache-Control": "no-cache"})
         self._pieces = pieces
 
     async def __call__(self, *arguments: Any) -> None:
@@ -82,8 +81,8 @@ class _Events(StreamingResponse):
 class _Reply:
     """A reply in the shapes that OpenAI gives it."""
 
-    def __init__(self, request: ChatRequest | CompletionRequest, job: Job) -> None:
-        self._chat, self._prompt_tokens = isinstance(request, ChatRequest), len(job.prompt)
+    def __init__(self, request: schema.Request, job: Job) -> None:
+        self._chat, self._prompt_tokens = isinstance(request, schema.ChatRequest), len(job.prompt)
         self._with_usage = request.stream_options is not None and request.stream_options.include_usage
         chat_object = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head = {
@@ -98,7 +97,7 @@ class _Reply:
         said = {"message": {"role": "assistant", "content": text, "refusal": None}} if self._chat else {"text": text}
         return self._with_choice(said, last.finish_reason) | {"usage": self._usage(last)}
 
-    async def events(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[str]:
+    async def events(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[bytes]:
         try:
             if self._chat:
                 yield self._chunk({"delta": {"role": "assistant", "content": ""}})
@@ -113,9 +112,9 @@ class _Reply:
         except Exception:
             log.exception("A reply failed.")
             yield _event(_FAILED.body())
-        yield "data: [DONE]\n\n"
+        yield format_sse_event(data_str="[DONE]")
 
-    def _chunk(self, said: dict[str, Any], finish_reason: str | None = None) -> str:
+    def _chunk(self, said: dict[str, Any], finish_reason: str | None = None) -> bytes:
         return _event(self._with_choice(said, finish_reason) | ({"usage": None} if self._with_usage else {}))
 
     def _with_choice(self, said: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
@@ -126,8 +125,8 @@ class _Reply:
         return {"prompt_tokens": prompt, "completion_tokens": last.tokens, "total_tokens": prompt + last.tokens}
 
 
-def _event(data: dict[str, Any]) -> str:
-    return f"data: {json.dumps(data)}\n\n"
+def _event(data: dict[str, Any]) -> bytes:
+    return format_sse_event(data_str=json.dumps(data))
 
 
 def _no_such_route(request: Request, error: HTTPException) -> Response:

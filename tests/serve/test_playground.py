@@ -20,7 +20,7 @@ from tests.support.serving import MARKUP, wait_until
 from tests.support.tiny import PAIRS
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium")
+pytestmark = [pytest.mark.browser, pytest.mark.skipif(CHROMIUM is None, reason="needs chromium")]
 NEW, LENGTH = 12, "Longest reply, in tokens"
 expect.set_options(timeout=120_000)
 
@@ -38,19 +38,19 @@ class Visitor:
     def press(self, name, role="button"):
         self.page.get_by_role(role, name=name).click()
 
-    def dial(self, name):
+    def slider(self, name):
         return self.page.get_by_label(f"number input for {name}")
 
     def set(self, name, value):
-        self.dial(name).fill(str(value))
-        self.dial(name).blur()
+        self.slider(name).fill(str(value))
+        self.slider(name).blur()
 
     def send(self, message, length=NEW):
         def has_length():
-            """A dial that has only just appeared may lose what is typed in it."""
+            """A slider that has only just appeared may lose what is typed in it."""
             self.set(LENGTH, length)
             self.page.get_by_label("Your message").fill(message)
-            return self.dial(LENGTH).input_value() == str(length)
+            return self.slider(LENGTH).input_value() == str(length)
 
         wait_until(has_length)
         self.press("Send")
@@ -90,7 +90,7 @@ def turn(reply):
     return {"role": "assistant", "content": reply}
 
 
-def test_a_chat_with_its_dials_and_the_code_that_repeats_it(visit, shelf, capsys):
+def test_a_chat_with_its_sliders_and_the_code_that_repeats_it(visit, shelf, capsys):
     me, opening = visit(), as_chat('It\'s "7777" $HOME', "Be kind.")
     me.press("System prompt")
     me.page.get_by_label("What the model is told").fill("Be kind.")
@@ -135,13 +135,47 @@ def test_a_chat_with_its_dials_and_the_code_that_repeats_it(visit, shelf, capsys
     me.sees("steered")
 
 
+def test_the_curve_follows_each_change(visit):
+    me = visit()
+
+    def shows(*shapes):
+        def drawn():
+            paths = me.page.locator("#curve .mark-line path[stroke]").evaluate_all("ps => ps.map(p => p.outerHTML)")
+            heights = [set(re.findall(r"[ML][\d.]+,(-?[\d.]+)", path)) for path in paths]
+            return sorted("flat" if len(each) == 1 else "fades" for each in heights)
+
+        wait_until(lambda: drawn() == list(shapes), seconds=30)
+
+    def fade(how):
+        me.page.get_by_label("Steering fades").click()
+        me.press(how, "option")
+
+    expect(me.page.locator("#curve .mark-line path[stroke]")).to_have_count(1)
+    shows("flat")
+    me.press("Fade out")
+    fade("Evenly")
+    shows("fades")
+    fade("Never")
+    shows("flat")
+    me.set("fading", -1)
+    shows("flat", "flat")
+    fade("As each adapter")
+    shows("fades", "flat")
+    me.set("plain", 0)
+    shows("fades")
+    me.set("fading", 0)
+    shows()
+    me.set("gated", 1)
+    shows("flat")
+
+
 def test_visitors_are_apart_text_stays_text_and_mistakes_lose_nothing(visit, shelf):
     me, other = visit(), visit(width=390)
     me.set("plain", -0.5)
     me.send(MARKUP)
     me.sees("steered", shelf.reply(as_chat(MARKUP), {"plain": -0.5}, NEW))
     expect(me.said("steered", "user")).to_have_text(MARKUP)
-    expect(me.page.locator(".dial").first).to_contain_text(MARKUP)
+    expect(me.page.locator(".adapter").first).to_contain_text(MARKUP)
     expect(me.page.locator("img[src=x]")).to_have_count(0)
 
     other.press("Answer again")
@@ -151,7 +185,7 @@ def test_visitors_are_apart_text_stays_text_and_mistakes_lose_nothing(visit, she
     expect(other.page.get_by_label("Your message")).to_have_value("x" * 5000)
     other.send("Hi")
     other.sees("steered", shelf.reply(as_chat("Hi"), {"plain": 1}, NEW))
-    other.dial("plain").fill("")
+    other.slider("plain").fill("")
     other.set("plain", 0)
     other.set("fading", 1)
     other.press("Apply to the last reply")
@@ -224,7 +258,7 @@ def test_an_adapter_from_a_file_is_tried_and_downloaded(visit, shelf, client, tm
     )
 
     me.press("Try it")
-    expect(me.dial("Your adapter")).to_have_value("1")
+    expect(me.slider("Your adapter")).to_have_value("1")
     me.send("Hi")
     inputs = shelf.tokenizer.apply_chat_template(as_chat("Hi"), add_generation_prompt=True, return_tensors="pt")
     output = made.generate(**inputs, max_new_tokens=NEW, do_sample=False)
