@@ -6,7 +6,10 @@ from itertools import takewhile
 
 
 class FitWarning(UserWarning):
-    """A fit did what was asked, and its own checks found the result weak."""
+    """The category of all the library's warnings. Each one says that a fit finished, but its result looks weak.
+
+    It is a `UserWarning`. To make it an error, use `warnings.simplefilter("error", hf_icv.FitWarning)`.
+    """
 
 
 def warn_of_quality(message: str) -> None:

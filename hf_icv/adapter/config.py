@@ -63,29 +63,35 @@ class StoredSteering(_StoredSettings, Header):  # type: ignore[misc]
 
 
 class SteeringConfig(PreTrainedConfig):
-    """How a vector is applied: λ(t) = `strength` × `scale` × `decay`(t).
+    """Says how a steering vector is applied. The vector is multiplied by `strength` × `scale` × `decay`.
 
-    Every setting is checked when it is assigned, and takes effect on the steered model's next call.
+    Each argument is also an attribute. A value that you assign is checked at once, and takes effect on the steered
+    model's next call. Assigning to an unknown name raises an error.
 
     Args:
-        strength: The user's dial. After calibration, 1 is the recommended strength and −1 its opposite.
-        scale: Set by `calibrate`. By default it is 1, but a vector from `fit_icv` steers only once it has a scale,
-            or a strength of your own.
-        rule: `"norm"` adds the shift to a block's output and keeps its norm, `"add"` only adds it, and
-            `"mlp"` turns the MLP's output towards the vector. `"remove"` takes the vector's direction out of a
-            block's output, and `"cap"` only what lies above a ceiling. By default it is `"norm"`, or `"add"` for a
-            vector from a GGUF file.
-        layers: The blocks to steer. By default, every block that the vector has.
-        tokens: `"all"`, or `"generated"` to steer from the last prompt position on.
-        decay: A schedule for λ.
-        ceilings: For `"cap"`, the most that each block's output may reach along the vector. `calibrate` sets them.
-        blocks: The dotted path of the model's list of blocks, where it is not found by itself.
-        base_model_name_or_path, base_revision: The base to load. By default, the wrapped model's own.
-        lora_name_or_path, lora_revision: The LoRA to load onto it, which a `PeftModel` does not remember.
-        chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
-        description: One line on what the adapter does, for the top of its card.
-        allow_other_model: Let the adapter run on a model that is unrelated to the one that it was fitted on. This
-            is not saved.
+        strength: How hard to steer. After calibration, 1 is the recommended amount, and −1 is its opposite.
+        scale: The factor that `calibrate` sets, which is otherwise 1. A vector from `fit_icv` cannot be used until it
+            has a scale, or a strength other than ±1.
+        rule: `"add"` adds the vector to a block's output, and `"norm"` also restores that output's norm. `"mlp"` turns
+            the MLP's output towards the vector. `"remove"` erases the vector's direction from a block's output, and
+            `"cap"` limits it to a ceiling. The default is `"norm"`, or `"add"` for a vector from a GGUF file.
+        layers: The blocks to steer. By default, all that the vector has, or for `"cap"` all that have a ceiling.
+        tokens: `"all"`, or `"generated"` to steer only from the prompt's last token on.
+        decay: A schedule that weakens steering as generation goes on.
+        ceilings: For `"cap"`, the largest component along the vector that each block may output. `calibrate` sets them.
+        base_model_name_or_path, base_revision: The base model to load with the adapter. By default, the wrapped one.
+        lora_name_or_path, lora_revision: A LoRA to load onto that base model.
+
+    Attributes:
+        kl: The KL divergence that calibration measured. Assigning the scale, rule, layers, tokens or ceilings resets it
+            to `None`.
+        recipe: The `Recipe`, which records how the vector was fitted, or `None`.
+        evaluation: The `Report` that `attach_evaluation` attached, or `None`.
+        signature: The `Signature` that identifies the base model, or `None`.
+        gate: The gate that `set_gate` set, or `None`.
+        architecture: The name of the base model's class, which decides the head that it is loaded with.
+        model_type: Always `"hf_icv"`.
+        format_version: The version of the stored format.
     """
 
     model_type = MODEL_TYPE
@@ -235,7 +241,7 @@ class SteeringConfig(PreTrainedConfig):
         return Base(**{name: getattr(self, name) for name in (*_NAMES, "architecture", "signature")})
 
     def to_dict(self) -> dict[str, Any]:
-        """The contents of `config.json`."""
+        """The contents of `config.json`. `to_diff_dict` gives the same."""
         stored = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, "kind": "steering"}
         stored |= {"weights": "steering.safetensors", **self.settings.to_stored()}
         stored |= {name: getattr(self, name) for name in (*_NAMES, *_NOTES)}
@@ -294,5 +300,5 @@ class SteeringConfig(PreTrainedConfig):
         return current
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        """Refused, since a config without its vector cannot be loaded."""
+        """Always raises an error, because a config is useless without its vector. Save the steered model instead."""
         raise TypeError("A config is saved with its vector. Call save_pretrained on the steered model.")

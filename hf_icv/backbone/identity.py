@@ -47,14 +47,14 @@ _commits: WeakKeyDictionary[Core, str | None] = WeakKeyDictionary()
 
 
 class Signature(Record):
-    """What a model is, whatever it is called."""
+    """Identifies a base model by its shape and a few of its weights, whatever its name. It is `config.signature`."""
 
     model_type: str
     hidden_size: Count
     depth: Count
     dtype: Dtype | None
     has_lora: bool
-    """Whether it has a LoRA, or any other of peft's adapters."""
+    """Whether the model has a LoRA, or any other PEFT adapter."""
     weight_samples: dict[str, Annotated[tuple[float, ...], Field(min_length=4, max_length=4)]]
 
 

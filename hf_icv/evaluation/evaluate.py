@@ -50,22 +50,22 @@ def evaluate(
     expected: Iterable[Expected] | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Report:
-    """Measure an adapter at several strengths, beside no steering, prompting and a random vector at equal KL.
+    """Measure an adapter at several strengths, and compare it with no steering, prompting and a random vector.
 
     Args:
-        prompts: Strings or chat messages. By default, a small neutral set.
-        judge: A `text-classification` model's id or pipeline with the attribute's `label`, or a function from
-            one text to a bool or a probability.
-        pairs: Held-out pairs, on which the likelihood preference is measured. It needs no judge.
+        prompts: The prompts to generate from. By default, a small neutral set.
+        judge, label: A text classifier's id or pipeline, and the label that you want from it. Or, with no label, a
+            function from one text to a bool or a probability.
+        pairs: Held-out pairs, on which to measure how much likelier the targets become. They need no judge.
         demonstrations: Pairs whose first five targets make the few-shot baseline.
-        instruction: A request in words, for the instruction baseline.
-        chat: Whether string prompts are users' messages. By default, if the adapter was fitted on replies.
-        topic: For chat, a sentence-embedding model's id, a function of (question, reply), or `False`.
-        max_new_tokens: 24 by default, and 64 for chat.
-        temperature: 1 by default, and 0 (greedy) for chat, where that shows loops most.
-        expected: For each prompt, a regular expression that a right reply matches, in any case. A clean success
-            must keep the answer. In chat, the unsteered reply stands in where there is none.
-        chat_template_kwargs: On top of the adapter's own.
+        instruction: A request for the style, which makes the instruction baseline.
+        chat: Whether string prompts are user messages. By default, they are if the adapter was fitted on replies.
+        topic: Checks that a chat reply is on topic. It is a sentence-embedding model's id, a function of `(question,
+            reply)`, or `False` for no check.
+        max_new_tokens: By default 24, or 64 for chat.
+        temperature: By default 1, or 0 for chat, because greedy decoding is the most likely to reveal loops.
+        expected: For each prompt, a regular expression that a right reply matches, or `None`. A string ignores case.
+            Where a chat prompt has none, the reply is compared with the unsteered one.
     """
     if not isinstance(model, SteeredGenerator):
         raise TypeError(

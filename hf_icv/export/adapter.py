@@ -36,15 +36,18 @@ def export_adapter(
     prompts: Iterable[Prompt] | None = None,
     **options: Unpack[HubOptions],
 ) -> LoraFidelity | None:
-    """Write a constant `"add"` adapter to a new file for llama.cpp (`"gguf"`) or `"lm-eval"`, exactly.
-
-    Or write a new folder with a PEFT `"lora"` that stands in for it, and return how close that is.
+    """Export an adapter that adds a constant vector, so that other programs can use it.
 
     Args:
-        adapter: A steered model, whose active adapters are summed, or a saved adapter's or probe's folder or id.
-        model, tokenizer: The base, where a format needs it. By default the steered model's, or the one that is named.
-        prompts: Like those that a LoRA will meet, in place of the shipped ones.
-        options: Where to fetch a saved one from, as in `from_pretrained`.
+        adapter: A steered model, whose active adapters are summed, or the folder or id of a saved adapter or probe.
+        path: The file or folder to write, which must not exist yet.
+        format: `"gguf"` for llama.cpp and `"lm-eval"` are exact. `"lora"` writes a PEFT LoRA that approximates it.
+        model, tokenizer: The base model and its tokenizer. By default, they are taken from the adapter if needed.
+        prompts: For a LoRA, prompts like those that it will be used on, instead of the built-in ones.
+        **options: The Hub options, for a saved adapter.
+
+    Returns:
+        For a LoRA, how close it is to the adapter. Otherwise `None`.
     """
     path = Path(path)
     if format not in get_args(Format):

@@ -32,7 +32,7 @@ def write_control_vector(shift: SteeringVector, model_type: str, path: Path) -> 
 
 
 def read_control_vector(path: str | os.PathLike[str]) -> SteeringVector:
-    """Read a GGUF control vector, such as repeng's. It is added, as in llama.cpp, unless a config names a rule."""
+    """Read a GGUF control vector, such as one from repeng. Its default rule is `"add"`, as in llama.cpp."""
     gguf, path = require("gguf", "gguf", "Reading GGUF"), Path(path)
     check_file(path)
     check_size(path.stat().st_size, MAX_WEIGHTS_BYTES, str(path))

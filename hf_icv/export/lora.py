@@ -49,15 +49,18 @@ _SAMPLES = 2  # of each opening, or three times that if there are no chats
 
 @dataclass(frozen=True)
 class LoraFidelity:
-    """The LoRA's and the base model's KL from the steered model, a token, on text that it was not solved on."""
+    """How close an exported LoRA is to the adapter, on text that it was not fitted on."""
 
     kl: float
+    """The LoRA's KL divergence from the steered model, in nats per token."""
     base_kl: float
+    """The same for the base model."""
     tokens: int
+    """The number of tokens that were compared."""
 
     @property
     def share(self) -> float:
-        """What the LoRA leaves of the base model's distance. 0 is exact, and 1 is no better than no LoRA."""
+        """`kl` divided by `base_kl`. 0 means that the LoRA is exact, and 1 that it is no better than no LoRA."""
         return self.kl / max(self.base_kl, 1e-12)
 
     def __str__(self) -> str:

@@ -42,7 +42,10 @@ _QUANTILE = 0.9  # a few tokens reach far along any direction, and would leave t
 
 @dataclass(frozen=True)
 class Calibration:
-    """What calibration chose, and every point that it measured on the way, in order of scale."""
+    """The result of `calibrate`: the chosen `scale`, and the KL divergence `kl` that it gives.
+
+    `scales` holds every scale that was tried, in rising order, and `kls` holds the divergence at each.
+    """
 
     scale: float
     kl: float

@@ -136,26 +136,19 @@ def fit_icv(
     distributed: bool = True,
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> SteeringVector:
-    """Fit a vector that steers from the sources towards the targets. Wrap it, and then call `calibrate`.
+    """Fit a vector that steers from the sources towards the targets. Wrap the model with it, and then call `calibrate`.
 
     Args:
-        pairs: `(source, target)`, `(prompt, source, target)`, or mappings with those keys. With a prompt and
-            a chat model, the texts are read as the assistant's replies.
-        sources, targets: Unpaired examples, instead of `pairs`. The counts may differ.
-        method: `"mean"` for the mean difference, `"pca"` for the differences' top singular vector, or
-            `"preference"` for the mean refined by gradient steps on the vector alone.
-        read: Read each text at its `"last"` token, or as the `"mean"` over its own tokens. By default,
-            the last token if the text stands alone, and the mean if a prompt or a lead-in comes before it, or
-            if the model is an encoder.
-        layers: The blocks to fit. All by default.
-        batch_size: The most texts in one forward pass. By default a token budget decides.
-        blocks: The dotted path of the model's list of blocks, where it is not found by itself.
-        lead_in: Words to put before each text that has no prompt. They keep the text off the first position,
-            whose activations are huge in many models. A few are put there anyway if it would be read.
-        seed: For the order in which `"preference"` takes the pairs.
-        distributed: Under `accelerate launch` or `torchrun`, share the examples out among the processes, which
-            must then all make this call.
-        chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
+        pairs: `(source, target)`, `(prompt, source, target)`, or mappings with those keys. With a prompt and a chat
+            model, the texts are read as the assistant's replies.
+        method: `"mean"` takes the mean difference in hidden states, and `"pca"` takes the differences' top singular
+            vector. `"preference"` trains the vector by gradient steps.
+        read: Whether to represent a text by its `"last"` token, or by the `"mean"` over its tokens. The default is the
+            mean after a prompt or a `lead_in`, or on an encoder. Otherwise it is the last token.
+        layers: The blocks to fit. By default, all of them.
+        lead_in: Words to put before each text that has no prompt, because the first position's hidden state is huge in
+            many models. A few default words are used with `"preference"`, or if that position would be read.
+        seed: Seeds the training, which includes the order of the pairs.
     """
     refuse_steered(model)
     runner = Runner(model, batch_size=batch_size, blocks=blocks)

@@ -40,20 +40,23 @@ class FitRequest:
 
 
 class Recipe(Record):
-    """How an adapter was fitted. It holds no demonstration and no instruction."""
+    """A record of how an adapter was fitted, kept as `config.recipe`. It holds no demonstration and no instruction."""
 
     method: Name
     read: Name | None
     examples: Count
+    """The number of demonstrations."""
     chat: bool
+    """Whether it was fitted on chat replies."""
     seed: int
     lessons: Count | None = optional()
-    """How many practice replies it learnt from."""
+    """The number of practice replies. This field and those below are set only by practice."""
     losses: tuple[float, ...] | None = optional()
-    """At each step of the practice."""
+    """The loss at each training step."""
     teacher: Name | None = optional()
     """Who wrote the practice replies, unless the model itself did."""
     constants: dict[str, int | float] | None = optional()
+    """The hyperparameters of the training."""
 
 
 class Fitted(NamedTuple):

@@ -29,10 +29,14 @@ class Origin(NamedTuple):
 
 
 class SteeringVector:
-    """An immutable mapping from zero-based block index to a direction.
+    """An immutable set of directions, with one for each block that it steers.
 
-    Vectors add, subtract, negate and scale. A block that only one of two vectors has counts as zero in the
-    other. `model_hint` is the type of model that a file said it was made for. Another is refused.
+    Vectors support `+`, `-`, `==` and multiplication by a number. In a sum, a missing block counts as zero.
+
+    Args:
+        directions: A mapping from a block's index, counted from 0, to a tensor of shape `[hidden]`.
+        model_hint: The type of model that a GGUF file says the vector is for. Using it on another type raises an error.
+            It is also available as an attribute.
     """
 
     __slots__ = ("_directions", "_origin")
@@ -61,6 +65,7 @@ class SteeringVector:
 
     @property
     def hidden_size(self) -> int:
+        """The length of each direction."""
         return len(next(iter(self._directions.values())))
 
     def __add__(self, other: "SteeringVector") -> "SteeringVector":

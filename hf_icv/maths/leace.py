@@ -10,7 +10,10 @@ _NEGLIGIBLE = 1e-5  # in standard deviations: a difference between concept means
 
 @dataclass(frozen=True)
 class Eraser:
-    """x ↦ μ + P(x − μ), where P = Id − left · rightᵀ is an oblique projection."""
+    """Call it on hidden states to erase concepts from them.
+
+    It maps x to `mean` + P(x − `mean`), where P = Id − `left` · `right`ᵀ is an oblique projection.
+    """
 
     mean: Tensor  # [size]
     left: Tensor  # [size, rank]
@@ -38,11 +41,11 @@ class Eraser:
         return x - (x - self.mean) @ self.right @ self.left.T
 
     def project(self, columns: Tensor) -> Tensor:
-        """P · columns"""
+        """Multiply the columns by P."""
         return columns - self.left @ (self.right.T @ columns)
 
     def pull_back(self, columns: Tensor) -> Tensor:
-        """Pᵀ · columns: what reads from raw data as `columns` read from erased data."""
+        """Multiply the columns by Pᵀ. This turns a direction for erased hidden states into one for raw ones."""
         return columns - self.right @ (self.left.T @ columns)
 
 

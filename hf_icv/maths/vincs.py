@@ -18,7 +18,7 @@ _SLICE_NUMBERS = 2**25  # how much of an update is copied at a time
 
 
 class Weights(NamedTuple):
-    """α, β, γ and σ."""
+    """A named tuple of the weights of VINC-S's four terms: α, β, γ and σ."""
 
     variance: float = 1.0
     invariance: float = 2.0
@@ -26,7 +26,7 @@ class Weights(NamedTuple):
     supervision: float = 256.0
 
     def override(self, *values: float | None) -> "Weights":
-        """Checked weights, with those of `values` that are given in place of these."""
+        """A checked copy with four new values. Wherever you pass `None`, the old value is kept."""
         weights = Weights(*(old if new is None else new for old, new in zip(self, values, strict=True)))
         for name, weight in weights._asdict().items():
             if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
@@ -50,12 +50,14 @@ def check_erase(erase: Iterable[str]) -> tuple[str, ...]:
 
 
 class VincsFitter:
-    """Gathers statistics in O(hidden²) memory, and finds the top eigenvector of A = αV − βI − γC + σS.
+    """Runs VINC-S on your own hidden states, one batch at a time, in O(hidden²) memory.
+
+    Its direction is the top eigenvector of A = αV − βI − γC + σS.
 
     Args:
-        variance, invariance, covariance, supervision: α, β, γ and σ. The default is (1, 2, 1, 256).
-        erase: What LEACE removes first: any subset of `("choice", "template")`.
-        ema: The share of its weight that old data keeps with each new example. `None` forgets nothing.
+        variance, invariance, covariance, supervision: The weights α, β, γ and σ. By default (1, 2, 1, 256).
+        erase: What LEACE erases first. It is any subset of `("choice", "template")`.
+        ema: The share of its weight that old data keeps with each new example. With `None`, nothing is forgotten.
     """
 
     def __init__(
@@ -80,9 +82,9 @@ class VincsFitter:
         self._eraser: Eraser | None = None
 
     def update(self, x: Tensor, labels: Tensor | Sequence[float | None] | None = None) -> Self:
-        """Add `x` of shape [examples, templates, 2, hidden], with labels 0, 1, or NaN for unknown.
+        """Add hidden states of shape `[examples, templates, 2, hidden]`, and return the fitter.
 
-        Choice 0 is the negative one, and label 1 says that choice 1 is true.
+        Index 1 of the third axis is the positive answer. A label is 1 if that answer is true, 0 if not, or NaN.
         """
         x = torch.as_tensor(x).detach()
         if x.ndim != 4 or x.shape[2:] != (2, self.hidden_size) or not x.shape[1]:
@@ -102,7 +104,7 @@ class VincsFitter:
         return self
 
     def merge(self, other: "VincsFitter") -> Self:
-        """Fold in another fitter's data. Under a moving average, it counts as having come later."""
+        """Add another fitter's data, and return this fitter. With `ema`, that data counts as the more recent."""
         if other is self or (other.hidden_size, other._retention) != (self.hidden_size, self._retention):
             raise ValueError("merge takes another fitter with the same hidden_size and ema.")
         if (theirs := other._statistics) is not None:
@@ -126,7 +128,7 @@ class VincsFitter:
         covariance: float | None = None,
         supervision: float | None = None,
     ) -> Tensor:
-        """The float32 unit vector w. It points towards true if there are labels. Weights given here hold once."""
+        """The float32 unit direction, which points towards true if there are labels. Any weights apply just once."""
         weights = self.weights.override(variance, invariance, covariance, supervision)
         statistics = self._gathered()
         self._check_supervision(weights, statistics)

@@ -34,7 +34,7 @@ class ContinuousBatching(SteeredBase):
         continuous_batching_config: "ContinuousBatchingConfig | None" = None,
         workload_hints: Any = None,
     ) -> "SteeredBatchingManager":
-        """A manager whose `add_request` also takes `steering_strength` and `logits_processor`."""
+        """As in transformers, but the manager's `add_request` also takes `steering_strength` and `logits_processor`."""
         from hf_icv.model.batching import SteeredBatchingManager
 
         self.steering_hooks.check_open()
@@ -48,7 +48,7 @@ class ContinuousBatching(SteeredBase):
         timeout: float | None = None,
         continuous_batching_config: "ContinuousBatchingConfig | None" = None,
     ) -> Iterator["SteeredBatchingManager"]:
-        """Such a manager, started, and stopped afterwards."""
+        """Start a manager from `init_continuous_batching`, and stop it when the `with` block ends."""
         manager = self.init_continuous_batching(generation_config, continuous_batching_config)
         manager.start()
         try:
@@ -71,10 +71,10 @@ class ContinuousBatching(SteeredBase):
         logits_processor: Any = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
-        """The base model's `generate_batch`, steered as `generate` is. `kwargs` go into the generation config.
+        """Generate with continuous batching, steered as in `generate`. Other keywords go into the generation config.
 
-        A request whose activations overflow comes back with its `error` set and no tokens, and the others are whole.
-        Any other failure raises.
+        If a request overflows float16, its output has an `error` and no tokens, and the other requests are unaffected.
+        If every request overflows, or anything else fails, this raises an error.
         """
         refuse_misspelt(kwargs, "generate_batch")
         generation = copy.deepcopy(generation_config or unwrap(self.base_model).generation_config)

@@ -50,19 +50,21 @@ class Fittable(SteeredBase):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         description: str | None = None,
     ) -> Self:
-        """Fit an adapter, calibrate it and wrap the model, by the method that measured best.
+        """Fit an adapter on before-and-after examples, calibrate it, and return the steered model.
 
-        Each keyword overrides one default, and means what it does in `fit_icv`, `SteeringConfig`
-        or `calibrate`. The defaults may improve between releases; a saved adapter keeps its own values.
+        The defaults may improve between releases, but a saved adapter keeps its own values.
 
         Args:
             pairs: `(source, target)`, `(prompt, source, target)`, or mappings with those keys.
-            prompts: To practise on, in place of the shipped pool. For other methods, to calibrate on, in place
-                of the pairs' prompts or a neutral set.
-            method: By default `"practice"` for a chat model's replies, `"preference"` for other pairs, and
-                `"mean"` for unpaired `sources` and `targets`, for the rules `"remove"` and `"cap"`, and for a model
-                that does not generate.
-            teacher: Writes the practice replies in place of the model itself. A `(model, tokenizer)`, or a
+            prompts: The prompts to practise on, instead of the built-in ones. Other methods calibrate on them.
+            method: `"practice"`, `"preference"`, `"mean"` or `"pca"`. The default is `"practice"` for a chat model's
+                replies, and `"preference"` for other pairs. It is `"mean"` for unpaired `sources` and `targets`, for
+                the rules `"remove"` and `"cap"`, and for a model that does not generate.
+            read, seed: As in `fit_icv`.
+            rule, tokens, decay: As in `SteeringConfig`.
+            layers: The blocks to steer. The default depends on the method and the examples.
+            target_kl: How much strength 1 changes the model, as in `calibrate`.
+            teacher: Writes the practice replies instead of the model itself. It is a `(model, tokenizer)`, or a
                 function from a list of chats to their replies.
         """
         config = SteeringConfig(rule=rule, layers=layers, tokens=tokens, decay=decay, blocks=blocks)

@@ -54,10 +54,10 @@ class SteeredGenerator(Fittable):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         description: str | None = None,
     ) -> Self:
-        """An adapter under which a chat model, with no instruction in its prompt, answers as it does with one.
+        """Fit an adapter that makes a chat model answer as if the instruction were in its prompt.
 
-        It warns if the teacher does not seem to follow the instruction. The instruction is not saved, unless you
-        give it as the `description` too. The keywords are those of `from_demonstrations`.
+        You get a warning if the teacher does not seem to follow the instruction. The instruction is not saved, unless
+        you also give it as the `description`. The keywords are those of `from_demonstrations`.
         """
         config = SteeringConfig(rule=rule, layers=layers, tokens=tokens, decay=decay, blocks=blocks)
         config.chat_template_kwargs, config.description = chat_template_kwargs, description
@@ -73,13 +73,13 @@ class SteeredGenerator(Fittable):
         adapter_names: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> Any:
-        """The base model's `generate`, steered. The options hold for this call alone.
+        """Run the base model's `generate` with steering. The steering options apply only to this call.
 
         Args:
-            steering_strength: Multiplies each active adapter's strength. One number, or one per prompt. A mapping
-                gives that for each adapter that it names, and those alone are active in this call.
-            adapter_names: One adapter per prompt instead of the active ones, with `"__base__"` for none.
-            logits_processor: A `LambdaDecay` in it replaces each config's decay.
+            steering_strength: Multiplies each active adapter's strength. Give one number, or one for each prompt. You
+                can also give a mapping from adapter names to such values, and then only those adapters act.
+            adapter_names: One adapter for each prompt, instead of the active ones. `"__base__"` means no steering.
+            **kwargs: As in transformers. A decay in `logits_processor` replaces each adapter's own decay.
         """
         model, task, kwargs = self.base_model, self.steering.layout.task, by_name(args, kwargs)
         refuse_misspelt(kwargs, "generate")
@@ -117,18 +117,17 @@ class SteeredGenerator(Fittable):
         batch_size: int | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Calibration:
-        """Set the adapter's `scale` by how far it moves the model at strength 1, and return what was measured.
+        """Set the adapter's `scale` from how much it changes the model at strength 1, and return the measurements.
 
-        Under `"remove"` and `"cap"` the scale is 1 unless `target_kl` is given, and `"cap"` gets its ceilings.
-        Under `"remove"`, a vector from `fit_icv` is first turned so that removing it leaves ordinary text alone.
+        The rules `"remove"` and `"cap"` get a scale of 1, unless you give `target_kl`. For `"cap"`, this sets the
+        ceilings. For `"remove"`, it first adjusts a vector from `fit_icv` so that ordinary text is left alone.
 
         Args:
             prompts: The base model continues up to 32 of them, with a fixed seed.
-            target_kl: The mean KL(base ‖ steered) over those continuations, in nats a token. By default,
-                the scale is one that keeps text fluent, which is 0.3 to 1.3 nats for most vectors.
-            pairs: Unless `target_kl` is given, the scale rises from there if that makes their targets much likelier.
-            chat: Whether a chat model takes string prompts as users' messages, and not as text to continue.
-            chat_template_kwargs: On top of the adapter's own.
+            target_kl: The mean KL(base ‖ steered) over those continuations, in nats per token. By default, the scale is
+                one that keeps text fluent, which means 0.3 to 1.3 nats for most vectors.
+            pairs: If a higher scale makes their targets much likelier, it is used. They are ignored with `target_kl`.
+            chat: Whether a chat model reads string prompts as user messages, rather than as text to continue.
         """
         adapter = self.steering.snapshot.pick(adapter_name)
         check_target_kl(target_kl)

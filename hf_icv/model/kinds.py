@@ -25,10 +25,13 @@ from hf_icv.tokens.tokenizing import Tokenizer
 
 
 class SteeredModelForCausalLM(ContinuousBatching, SteeredGenerator):
-    """A causal LM with steering adapters, which behaves like a `PeftModel`.
+    """A causal language model with steering adapters, which behaves like a `PeftModel`.
 
-    `SteeredModelForCausalLM(model, config, vector, adapter_name="default")` wraps any causal LM. The model
-    itself, called directly, stays as it was.
+    The constructor wraps `model` with one active adapter. The wrapper takes any attribute that it lacks from that base
+    model, which is also available as `base_model`. Calling the base model directly gives unsteered output.
+
+    PEFT's other names, such as `peft_config` and `merge_adapter`, raise an error that says what to use instead. If the
+    base model has a LoRA, they refer to that LoRA.
     """
 
     heads = (CAUSAL,)
@@ -39,7 +42,10 @@ class SteeredModelForCausalLM(ContinuousBatching, SteeredGenerator):
 
 
 class SteeredModelForSeq2SeqLM(SteeredGenerator):
-    """An encoder-decoder, such as T5, whose decoder is steered. Step t of a decay is the decoder's position t."""
+    """An encoder-decoder, such as T5, whose decoder is steered. A decay counts the decoder's positions.
+
+    It has the members of `SteeredModelForCausalLM`, except those for continuous batching.
+    """
 
     heads = (SEQ2SEQ,)
 
@@ -49,7 +55,10 @@ class SteeredModelForSeq2SeqLM(SteeredGenerator):
 
 
 class SteeredModelForImageTextToText(SteeredGenerator):
-    """A vision-language model, whose language model is steered at every position, an image's too."""
+    """A vision-language model, whose language model is steered at every position, including an image's.
+
+    It has the members of `SteeredModelForCausalLM`, except those for continuous batching.
+    """
 
     heads = (IMAGE_TEXT, MULTIMODAL)
 
@@ -60,7 +69,10 @@ class SteeredModelForImageTextToText(SteeredGenerator):
 
 
 class SteeredModel(Fittable):
-    """Any other model with blocks of text tokens, such as an encoder or a classifier. It has `forward` alone."""
+    """A steered model that does not generate text, such as an encoder or a classifier.
+
+    It has the members of `SteeredModelForCausalLM`, except `from_instruction` and those that generate.
+    """
 
     heads = FORWARD_ONLY
 
@@ -74,6 +86,7 @@ class SteeredModel(Fittable):
         return super()._head_for(architecture)
 
     def can_generate(self) -> bool:
+        """Always `False`, even if the base model can."""
         return False
 
     def calibrate(
@@ -84,11 +97,11 @@ class SteeredModel(Fittable):
         target_kl: float | None = None,
         adapter_name: str | None = None,
     ) -> Calibration:
-        """Set the adapter's `scale` by how far it moves the model's logits, and return what was measured.
+        """Set the adapter's `scale` from how much it changes the model's predictions, and return the measurements.
 
         Args:
-            prompts: Texts like those that the model will read. Up to 32 are used.
-            target_kl: The mean KL(base ‖ steered) of a verdict, in nats. By default, the scale is the one that moves
+            prompts: Texts of every class, like those that the model will read. Up to 32 are used.
+            target_kl: The mean KL(base ‖ steered) of a prediction, in nats. By default, the scale is the one that moves
                 a quarter of the probability to other classes.
         """
         adapter = self.steering.snapshot.pick(adapter_name)
@@ -120,10 +133,10 @@ def get_steered_model(
     *,
     is_trainable: bool = False,
 ) -> SteeredBase:
-    """Wrap any model in the steered class of its kind, as `get_peft_model` does.
+    """Wrap any model in the steered class that suits it, as `get_peft_model` does.
 
     Args:
-        is_trainable: Freeze the base and train the vector, so that `Trainer` trains and saves the adapter.
+        is_trainable: Freeze the base model and train the vector, so that `Trainer` trains and saves the adapter.
     """
     steered = kind_of(model)(model, config, vector, adapter_name)
     if is_trainable:

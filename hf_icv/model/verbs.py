@@ -34,17 +34,18 @@ class AdapterVerbs(nn.Module):
 
     @property
     def steering_config(self) -> Mapping[str, SteeringConfig]:
-        """Each adapter's config. An edit to one takes effect on the next call."""
+        """Each adapter's config, by name. If you edit one, the change takes effect on the next call."""
         return MappingProxyType({name: adapter.config for name, adapter in self.steering.snapshot.adapters.items()})
 
     @property
     def steering_vector(self) -> Mapping[str, SteeringVector]:
-        """A copy of each adapter's vector. An adapter whose rule has other tensors is left out."""
+        """A copy of each adapter's vector, by name. An adapter with other tensors than a vector is left out."""
         adapters = self.steering.snapshot.adapters.items()
         return MappingProxyType({name: vector for name, adapter in adapters if (vector := adapter.vector)})
 
     @property
     def active_adapters(self) -> list[str]:
+        """The names of the active adapters."""
         return CallableList(self.steering.snapshot.active)
 
     @property
@@ -55,6 +56,7 @@ class AdapterVerbs(nn.Module):
 
     @property
     def has_active_enabled_adapter(self) -> bool:
+        """Whether a call would be steered."""
         return self.steering.enabled and bool(self.steering.snapshot.active)
 
     def add_adapter(self, name: str, config: SteeringConfig, vector: SteeringVector | Intervention) -> None:
@@ -62,7 +64,10 @@ class AdapterVerbs(nn.Module):
         self.steering.add(name, config, vector, self.base_model)
 
     def add_weighted_adapter(self, adapters: Sequence[str], weights: Sequence[float], adapter_name: str) -> None:
-        """Add an adapter whose shift is the weighted sum of theirs, strengths and scales included."""
+        """Add an adapter that is the weighted sum of others, with their strengths and scales included.
+
+        They must have the same rule, `tokens`, decay and gate, and the rule must be `"add"` or `"norm"`.
+        """
         if isinstance(adapters, str) or not adapters or len(adapters) != len(weights):
             raise ValueError(f"Give a list of adapters and one weight for each, not {adapters!r} and {weights!r}.")
         self.add_adapter(adapter_name, *weighted_sum(self.steering.snapshot.contents(adapters), adapters, weights))
@@ -76,7 +81,10 @@ class AdapterVerbs(nn.Module):
         allow_other_model: bool = False,
         **options: Unpack[HubOptions],
     ) -> None:
-        """Add a saved adapter or probe. As in PEFT, it is not active until `set_adapter`."""
+        """Add a saved adapter or probe. As in PEFT, it is not active until you call `set_adapter`.
+
+        If a trainable model already has an adapter of that name, the saved vector replaces its vector in place.
+        """
         config, intervention = read_adapter_or_probe(Source(model_id, **options))
         config.allow_other_model = allow_other_model
         self.add_adapter(adapter_name, config, intervention)
@@ -86,7 +94,7 @@ class AdapterVerbs(nn.Module):
     def set_adapter(self, adapter_name: Names, *, inference_mode: bool = False) -> None:
         """Make one adapter, or a list of them, the active ones.
 
-        In a trainable model they are then trained, unless in `inference_mode`.
+        In a trainable model, the active adapters are also the ones that are trained, unless you pass `inference_mode`.
         """
         self.steering.activate(listed(adapter_name))
 
@@ -97,10 +105,12 @@ class AdapterVerbs(nn.Module):
     def set_gate(
         self, probe: ConceptProbe | None, threshold: float | None = None, *, adapter_name: str | None = None
     ) -> None:
-        """Let the adapter act only on rows whose prompt the probe scores at or above `threshold`, by default its own.
+        """Make the adapter act only on prompts in which the probe finds its concept. `None` removes the gate.
 
-        Each call decides once for each row, from a pass of the base model over the prompt. The gate is saved with the
-        adapter. `None` removes it.
+        Each call decides once for each row, from an extra pass over the prompt. The gate is saved with the adapter.
+
+        Args:
+            threshold: The score that a prompt must reach. By default, it is the probe's own threshold.
         """
         adapter = self.steering.snapshot.pick(adapter_name)
         if probe is None:
@@ -126,6 +136,7 @@ class AdapterVerbs(nn.Module):
         self.steering.switched_on = False
 
     def enable_adapters(self) -> None:
+        """Switch steering back on after `disable_adapters`."""
         self.steering.switched_on = True
 
     @contextmanager
@@ -135,7 +146,7 @@ class AdapterVerbs(nn.Module):
             yield
 
     def set_requires_grad(self, adapter_names: Names, requires_grad: bool = True) -> None:
-        """Train these adapters' vectors, or stop. The first call that trains one freezes the base model."""
+        """Start or stop training these adapters' vectors. Starting for the first time freezes the base model."""
         adapters = [self.steering.snapshot[name] for name in listed(adapter_names)]
         if requires_grad:
             make_trainable(self)
@@ -143,19 +154,21 @@ class AdapterVerbs(nn.Module):
             adapter.set_requires_grad(requires_grad)
 
     def get_nb_trainable_parameters(self) -> tuple[int, int]:
-        """As in PEFT: how many numbers require a gradient, and how many there are in the base and the adapters."""
+        """As in PEFT, the number of trainable parameters, and the total in the base model and the adapters."""
         from peft import PeftModel  # it knows how quantized weights count
 
         trainable, total = PeftModel.get_nb_trainable_parameters(cast(PeftModel, self))
         return trainable, total + sum(buffer.numel() for buffer in self.steering.buffers())
 
     def print_trainable_parameters(self) -> None:
+        """Print the counts of `get_nb_trainable_parameters`."""
         trainable, total = self.get_nb_trainable_parameters()
         print(
             f"trainable params: {trainable:,d} || all params: {total:,d} || trainable%: {100 * trainable / total:.4f}"
         )
 
     def train(self, mode: bool = True) -> Self:
+        """As in torch, but it raises an error if training would change the base model instead of an adapter."""
         snapshot = self.steering.snapshot
         trains_adapter = any(tensor.requires_grad for name in snapshot.active for tensor in snapshot[name].parameters())
         if mode and not trains_adapter and any(weight.requires_grad for weight in self.base_model.parameters()):

@@ -102,21 +102,24 @@ class SteeredBase(AdapterVerbs):
             super().__setattr__(name, value)
 
     def get_base_model(self) -> Model:
-        """The model that was wrapped. Called directly, it is not steered."""
+        """The model that was wrapped. Calling it directly gives unsteered output."""
         return self.base_model
 
     def unload(self) -> Model:
-        """Remove every hook and return the base model. Calls under way end steered, and no other can start."""
+        """Remove every hook and return the base model. Running calls finish steered, and new calls raise an error."""
         self.steering_hooks.close()
         return self.base_model
 
     def merge_and_unload(
         self, *, adapter_names: Names | None = None, safe_merge: bool = True, progressbar: bool = False
     ) -> Model:
-        """Fold the active adapters into the base model's MLP output biases, and return that plain model.
+        """Add the active adapters to the base model's MLP output biases in place, and return that plain model.
 
-        It saves and loads without this package. Whatever would not be exact is refused, and changes nothing.
-        `adapter_names` replaces the active ones. PEFT's other keywords change nothing: it is always checked, and quick.
+        The result saves and loads without hf_icv. If merging would not be exact, this raises and changes nothing.
+
+        Args:
+            adapter_names: The adapters to merge, instead of the active ones.
+            safe_merge, progressbar: PEFT's keywords, which have no effect. Merging is always checked, and is quick.
         """
         self.steering_hooks.check_open()
         snapshot = self.steering.snapshot
@@ -130,7 +133,7 @@ class SteeredBase(AdapterVerbs):
     def activation_checkpointing_enable(
         self, activation_checkpointing_kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
-        """As on the base, but blocks that are run again for their gradient are steered again."""
+        """As on the base model, except that recomputed blocks are steered too. It is never reentrant."""
         chosen = self.steering_hooks.checkpoint_options() | dict(activation_checkpointing_kwargs or {})
         unwrap(self.base_model).activation_checkpointing_enable(chosen | {"use_reentrant": False}, **options)
 
@@ -148,15 +151,13 @@ class SteeredBase(AdapterVerbs):
         prompt_length: int | Sequence[int] | Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
-        """The base model's `forward`, steered.
+        """Run the base model's `forward` with steering.
 
         Args:
-            steering_strength: Multiplies each active adapter's strength. One number, or one per row. A mapping
-                gives that for each adapter that it names, and those alone are active in this call.
-            adapter_names: One adapter per row instead of the active ones, with `"__base__"` for none.
-            prompt_length: The column where the continuation starts, for all rows or for each. Each position
-                then gets the λ that it had in `generate`. Without it, every position counts as prompt. A
-                decoder after an encoder needs none, since all but its first token are the continuation.
+            steering_strength, adapter_names: As in `generate`, with one value for each row where you give several.
+            prompt_length: The column at which the continuation starts, for all rows or for each. Each position is then
+                steered as it would be in `generate`. Without it, every position counts as prompt. An encoder-decoder
+                does not need it, because its continuation always starts at the second token.
         """
         refuse_misspelt(kwargs, "forward")
         if "logits_processor" in kwargs:
@@ -185,9 +186,9 @@ class SteeredBase(AdapterVerbs):
             return gate.opens(Runner(self.base_model, blocks=self.steering.layout.path), prompts)
 
     def attach_evaluation(self, report: Report, *, samples: bool = False, adapter_name: str | None = None) -> None:
-        """Put `evaluate`'s figures on the adapter's card, and with `samples` some prompts and outputs too.
+        """Put a report from `evaluate` on the adapter's model card. With `samples`, include a few outputs too.
 
-        They are saved and pushed with the adapter for as long as its vector and settings stay the same.
+        The report is saved and pushed with the adapter for as long as its vector and settings stay the same.
         """
         adapter = self.steering.snapshot.pick(adapter_name)
         if report.adapter != adapter.digest():
@@ -205,17 +206,17 @@ class SteeredBase(AdapterVerbs):
         is_trainable: bool = False,
         **kwargs: Any,
     ) -> Self:
-        """`from_pretrained(id)` loads an adapter and its base; `from_pretrained(model, id)` attaches one.
+        """Load a saved adapter from a folder or the Hub.
+
+        `from_pretrained(id)` loads its base model too. `from_pretrained(model, id)` attaches it to your model.
 
         Args:
-            config: Replaces the stored config, all but its gate. Keywords such as `strength=` replace one setting,
-                and `base_model_name_or_path=` or `base_revision=` what base is loaded. `allow_other_model=True` lets
-                the adapter run on an unrelated model.
-            is_trainable: Freeze the base and train the vector, so that `Trainer` trains and saves the adapter.
-            revision, subfolder: Where the adapter is, within its repo.
-            token, cache_dir, local_files_only, force_download: For the adapter and its base.
-            kwargs: For loading the base model, such as `dtype` and `device_map`. `dtype` defaults to the one
-                that the adapter was fitted in.
+            config: Replaces the stored config, except for its gate.
+            is_trainable: Freeze the base model and train the vector, so that `Trainer` trains and saves the adapter.
+            **kwargs: The Hub options, `allow_other_model`, or a setting to replace, such as `strength`. To load another
+                base model or LoRA, give `base_model_name_or_path`, `base_revision`, `lora_name_or_path` or
+                `lora_revision`. Other keywords, such as `device_map`, go to the base model's loader. `dtype` defaults
+                to the one that the adapter was fitted in.
         """
         attach = isinstance(model, nn.Module)
         name = model_id if attach else model
@@ -255,10 +256,14 @@ class SteeredBase(AdapterVerbs):
         is_main_process: bool = True,
         state_dict: None = None,
     ) -> None:
-        """Save the adapters, never the base weights. The last two keywords are for `Trainer`.
+        """Save the adapters, without the base model's weights.
 
-        One adapter goes in `folder` itself. Of several, `"default"` or else the first goes there, and each
-        other one in a subfolder of its name, whichever are selected.
+        A single adapter goes in `folder` itself. If the model has several, `"default"` goes there, or else the first.
+        Each of the others goes in a subfolder with its name, whichever ones you select.
+
+        Args:
+            safe_serialization, is_main_process, state_dict: For `Trainer`. Only the main process saves. Passing
+                `safe_serialization=False` or a `state_dict` raises an error.
         """
         if not safe_serialization:
             raise ValueError("hf_icv writes safetensors alone, and no pickle. Leave safe_serialization out.")
@@ -272,9 +277,10 @@ class SteeredBase(AdapterVerbs):
     def push_to_hub(
         self, repo_id: str, *, selected_adapters: Sequence[str] | None = None, **options: Unpack[PushOptions]
     ) -> CommitInfo | None:
-        """Upload what `save_pretrained` would write, in one commit.
+        """Upload the files that `save_pretrained` would write, in one commit.
 
-        The options are `private`, `revision`, `commit_message`, `commit_description`, `create_pr`, `token`,
-        and `base_model` for the Hub id of a base that was loaded from a folder.
+        Args:
+            **options: The push options, such as `private`. If you loaded the base model from a folder, give its Hub id
+                as `base_model`.
         """
         return push(to_artifacts(self.steering.snapshot, selected_adapters, self.base_model), repo_id, **options)

@@ -79,7 +79,7 @@ class BaseProbe(ABC, Generic[Stored]):
 
     @property
     def validation(self) -> Validation:
-        """The held-out figures. `validation.layers[block]` has one layer's, and printing shows them all."""
+        """The probe's figures on held-out examples. Print it for a table of every block."""
         return self.stored.validation
 
     @abstractmethod
@@ -96,25 +96,25 @@ class BaseProbe(ABC, Generic[Stored]):
         """A probability for each text, at the chosen block or at any other fitted `layer`."""
 
     def as_steering_vector(self, *, layer: int | None = None) -> SteeringVector:
-        """The direction towards label 1, as long as the gap between the class means. It is not calibrated."""
+        """An uncalibrated vector that points towards label 1, and is as long as the gap between the class means."""
         layer = self._fitted(layer)
         readout = self._readouts[layer]
         return vector_from({layer: readout.direction * readout.gap}, Origin(bases=(self.stored,)))
 
     def save_pretrained(self, folder: str | os.PathLike[str], *, base_revision: str | None = None) -> None:
-        """`base_revision` pins the base model's commit, where the cache could not tell it."""
+        """Save the probe. `base_revision` records the base model's commit, in case the cache could not tell it."""
         artifact, pinned = self.to_artifact(), {"base_revision": base_revision or self.stored.base_revision}
         save(replace(artifact, header=artifact.header.model_copy(update=pinned)), folder)
 
     def push_to_hub(self, repo_id: str, **options: Unpack[PushOptions]) -> CommitInfo | None:
-        """Upload the probe. The options are those of `SteeredModelForCausalLM.push_to_hub`."""
+        """Upload the probe, with the same push options as a steered model's `push_to_hub`."""
         return push({"": self.to_artifact()}, repo_id, **options)
 
     @classmethod
     def from_pretrained(
         cls, probe_id: str | os.PathLike[str], *, allow_other_model: bool = False, **options: Unpack[HubOptions]
     ) -> Self:
-        """Load from a folder or a Hub repo, with `revision`, `subfolder`, `token` and the cache options."""
+        """Load a probe from a folder or the Hub. `allow_other_model` becomes an attribute, which you can also set."""
         source = Source(probe_id, **options)
         probe = source.whole(lambda: cls.read(source))
         probe.allow_other_model = allow_other_model

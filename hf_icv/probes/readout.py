@@ -19,7 +19,7 @@ _CONFIDENTLY_WRONG = 0.01  # of all the statements, so that the hardest kind amo
 
 
 class Figures(Record):
-    """How well probabilities match held-out labels."""
+    """How well a probe's probabilities match the held-out labels. `auroc_interval` is a 95% interval."""
 
     auroc: float
     auroc_interval: tuple[float, float]

@@ -23,17 +23,21 @@ class Validation(Record):
     """A probe's figures on the examples that were held out from its fit."""
 
     against: Literal["labels", "model"]
-    """`"model"` if there were no labels, and the figures are agreement with the model's own answers."""
+    """`"model"` if there were no labels, so that the figures measure agreement with the model's own answers."""
     fitted_examples: Count
+    """The number of examples that the probe was fitted on."""
     examples: Count
+    """The number that were held out and scored. Near copies count once."""
     p_value: float
-    """Of the best layer's AUROC against chance, allowing for its being the best of many."""
+    """The best block's p-value against chance, corrected for the number of blocks that were tried."""
     zero_shot: Figures | None
-    """The model's own answers on the same examples, asked in the way that did best."""
+    """The figures of the model's own answers on the same examples, when asked in the way that did best."""
     layers: Annotated[dict[int, Figures], Field(min_length=1, max_length=4096)]
+    """Each block's figures, by its index."""
 
     @property
     def beats_chance(self) -> bool:
+        """Whether `p_value` is at most 0.05."""
         return self.p_value <= SIGNIFICANCE
 
     def __str__(self) -> str:

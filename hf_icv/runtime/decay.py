@@ -16,16 +16,16 @@ _NUMBER = r"\d+|\d*\.\d+"
 
 
 class LambdaDecay(LogitsProcessor, ABC):
-    """A schedule for λ, for `logits_processor=[...]` or `SteeringConfig(decay=...)`.
+    """The base class of schedules that weaken steering as generation goes on. A subclass defines `factor`.
 
-    A processor runs after the forward pass that it would have to control, and assisted decoding calls it
-    out of order. So this one only carries the schedule: the steered model takes it out of the list and
-    evaluates it at each token's position. It holds no state and can be reused.
+    Give a schedule as a config's `decay`, or pass it to `generate` in `logits_processor`. It holds no state, so you can
+    reuse it. It never runs as a logits processor, which would be too late for the pass that it controls, and out of
+    order in assisted decoding. Instead, the steered model evaluates it at each token's position.
     """
 
     @abstractmethod
     def factor(self, step: Tensor) -> Tensor:
-        """The multiplier of λ for each integer step. Step t produces new token t; 0 covers the prompt too."""
+        """The factor on the vector at each integer step. Step t produces new token t, and 0 also covers the prompt."""
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> NoReturn:
         raise ValueError(
@@ -36,7 +36,7 @@ class LambdaDecay(LogitsProcessor, ABC):
 
 @dataclass(frozen=True)
 class ExponentialDecay(LambdaDecay):
-    """max(floor, rateᵗ)"""
+    """At step t, the factor is max(`floor`, `rate`ᵗ). The rate, and every schedule's floor, must be from 0 to 1."""
 
     rate: float
     floor: float = 0.0
@@ -71,21 +71,21 @@ class _FiniteDecay(LambdaDecay):
 
 
 class LinearDecay(_FiniteDecay):
-    """A straight line from 1 at step 0 to `floor` at `steps`, and `floor` from there on."""
+    """The factor falls in a straight line from 1 to `floor` over `steps` steps, and then stays there."""
 
     def _remaining(self, progress: Tensor) -> Tensor:
         return 1 - progress
 
 
 class CosineDecay(_FiniteDecay):
-    """Half a cosine from 1 at step 0 to `floor` at `steps`, and `floor` from there on."""
+    """The factor falls along half a cosine from 1 to `floor` over `steps` steps, and then stays there."""
 
     def _remaining(self, progress: Tensor) -> Tensor:
         return (1 + torch.cos(math.pi * progress)) / 2
 
 
 class StepDecay(_FiniteDecay):
-    """1 for the first `steps` new tokens, then `floor`."""
+    """The factor is 1 for the first `steps` new tokens, and then `floor`."""
 
     def _remaining(self, progress: Tensor) -> Tensor:
         return (progress < 1).float()

@@ -19,7 +19,7 @@ _TITLES = {
 
 
 class Estimate(Record):
-    """A value with its 95% interval."""
+    """A `value`, with its 95% interval from `low` to `high`."""
 
     value: float
     low: float
@@ -30,6 +30,8 @@ class Estimate(Record):
 
 
 class Sample(Record):
+    """A prompt, and the text that was generated for it."""
+
     prompt: str
     text: str
     faults: tuple[str, ...]
@@ -37,7 +39,11 @@ class Sample(Record):
 
 
 class Result(Record):
-    """One way of generating. The estimates from `clean` to `preferred` are shares."""
+    """The figures for one strength or one baseline. A figure that was not measured is `None`.
+
+    `attribute`, `fluent`, `varied`, `on_topic` and `keeps_answer` are the shares of outputs that pass each check, and
+    `clean` is the share that pass them all. The printed table shows `varied` as "No loop".
+    """
 
     name: str
     strength: float | None
@@ -49,15 +55,16 @@ class Result(Record):
     on_topic: Estimate | None
     keeps_answer: Estimate | None = optional()
     preferred: Estimate | None = None
-    """Held-out pairs whose target is likelier per token than their source."""
+    """The share of held-out pairs whose target is likelier per token than their source."""
     gain: Estimate | None = None
-    """The mean rise of log p(target) − log p(source) over the base model's, in nats a token."""
+    """How much log p(target) − log p(source) rises over the base model's, on average, in nats per token."""
     kl: float | None = None
     perplexity: float
     """The median, under the base model."""
     repetition: float
     """The mean share of token bigrams that are repeats."""
     samples: tuple[Sample, ...]
+    """One for each prompt."""
 
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -76,7 +83,10 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 class Report(Record):
-    """The results of `evaluate`. Print it for a table."""
+    """The results of `evaluate`. Print it for a table.
+
+    `prompts` and `pairs` say how many of each were used, and `judge` describes the judge.
+    """
 
     adapter: str
     """A digest of the vector and the settings that were measured."""
@@ -87,6 +97,7 @@ class Report(Record):
     temperature: float
     seed: int
     results: Annotated[tuple[Result, ...], Field(min_length=1, max_length=256)]
+    """One for the base model, for each strength and for each baseline."""
 
     def at(self, strength: float) -> Result:
         """The result at one of the strengths that were measured. 0 is the base model."""
@@ -96,21 +107,22 @@ class Report(Record):
         return found[strength]
 
     def to_json(self) -> str:
+        """The whole report as a JSON string."""
         return self.model_dump_json(indent=2)
 
     def plot(self, file: str | os.PathLike[str] | IO[bytes]) -> None:
-        """Draw the main figures against strength. This needs the `plot` extra."""
+        """Plot the main figures against strength, to a path or a binary file. This needs the `plot` extra."""
 
         draw([result.model_dump() for result in self.results], file)
 
     def table(self) -> tuple[list[str], list[list[str]]]:
-        """The columns and the rows, with only the figures that were measured."""
+        """The printed table, as column names and rows. It has only the figures that were measured."""
         shown = [name for name in _COLUMNS if all(getattr(result, name) is not None for result in self.results)]
         rows = [[result.name, *(_COLUMNS[name][1](getattr(result, name)) for name in shown)] for result in self.results]
         return ["Condition", *(_COLUMNS[name][0] for name in shown)], rows
 
     def sample_table(self, count: int = _CARD_SAMPLES) -> list[tuple[str, str, str]]:
-        """The first prompts, with their unsteered and steered outputs."""
+        """`(prompt, unsteered output, steered output)` for the first prompts, at the strength nearest to 1."""
         swept = [result for result in self.results if result.strength]
         if not swept:
             return []
@@ -137,7 +149,7 @@ class Report(Record):
         return " ".join(sentences)
 
     def headline(self) -> dict[str, float]:
-        """The figures at strength 1, for a card's metadata."""
+        """The main figures at strength 1, for a model card's metadata. It is empty if that was not measured."""
         result = next((result for result in self.results if result.strength == 1), None)
         if result is None:
             return {}
@@ -149,7 +161,7 @@ class Report(Record):
         return {name: share.value for name, share in shares.items() if share} | {"perplexity": result.perplexity}
 
     def for_card(self, *, samples: bool) -> Self:
-        """A copy with a few samples, or none."""
+        """A copy that keeps four samples for each result, or none."""
         count = _CARD_SAMPLES if samples else 0
         results = (result.model_copy(update={"samples": result.samples[:count]}) for result in self.results)
         return self.model_copy(update={"results": tuple(results)})

@@ -78,15 +78,15 @@ def fit_concept_probe(
     seed: int = 0,
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> ConceptProbe:
-    """Fit a detector of any yes-or-no property at every candidate block, choose one, and validate it.
+    """Fit a probe for a yes-or-no property at every candidate block, choose one block, and test it on held-out texts.
 
     Args:
         texts: Strings or chats. A chat model also reads each string as a user's turn, so the probe works on both.
         labels: 1 for each text that has the property, and 0 for each that does not.
-        name: What it detects, such as `"medical"`.
+        name: What the probe detects, such as `"medical"`, in up to 100 characters.
         false_alarms: The share of texts without the property that may reach the probe's `threshold`.
-        layers: The candidate blocks. All by default.
-        seed: For the split.
+        layers: The blocks to choose among. By default, all of them.
+        seed: Seeds the choice of the held-out texts.
     """
     name, given = check_name(name), check_texts(texts)
     known = check_labels(labels, len(given))

@@ -36,7 +36,7 @@ class StoredConcept(StoredProbe):
 
 
 class ConceptProbe(BaseProbe[StoredConcept]):
-    """A detector of a yes-or-no property, from `fit_concept_probe` or `ConceptProbe.from_pretrained`."""
+    """A detector of a yes-or-no property. Get one from `fit_concept_probe` or `ConceptProbe.from_pretrained`."""
 
     record, noun, card_template = StoredConcept, "concept probe", "concept.md"
 
@@ -51,7 +51,7 @@ class ConceptProbe(BaseProbe[StoredConcept]):
 
     @property
     def threshold(self) -> float:
-        """The score from which a text counts as having the concept, at the chosen block."""
+        """The lowest score, at the chosen block, at which a text counts as having the concept."""
         return self.stored.threshold
 
     def score(
@@ -64,10 +64,11 @@ class ConceptProbe(BaseProbe[StoredConcept]):
         layer: int | None = None,
         batch_size: int | None = None,
     ) -> Tensor:
-        """The probability that each text or chat has the concept, which is that of its highest token.
+        """The probability that each text or chat has the concept, which is the highest score among its tokens.
 
         Args:
-            turns: Which turns of a chat count: `"last"`, or some roles. By default all but the system's.
+            turns: The turns of a chat to score: `"last"`, a role, or a list of roles. By default, all are scored but
+                the system's and the developer's.
         """
         runner, tokenizer = self._runner(model, batch_size), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
         encoded = encode_texts(tokenizer, check_texts(texts), runner.layout, check_turns(turns))
@@ -76,9 +77,9 @@ class ConceptProbe(BaseProbe[StoredConcept]):
     def score_tokens(
         self, model: Model, tokenizer: Tokenizer, text: Prompt, *, turns: Turns = None, layer: int | None = None
     ) -> TokenScores:
-        """A list of `(piece, probability)`, whose pieces join to the text, or to the chat as its template shows it.
+        """Score each token, as a list of `(piece, probability)`. A notebook or `rich.print` shows it in colour.
 
-        A piece that does not count, such as the template's own, has 0.
+        The pieces join up to the text, or to the chat as its template renders it. A piece that is not scored has 0.
         """
         runner, tokenizer = self._runner(model, None), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
         if not tokenizer.is_fast:

@@ -13,21 +13,22 @@ from hf_icv.tokens.chat import check_template_kwargs
 
 @dataclass(frozen=True)
 class ProbeConfig:
-    """Settings for `fit_probe`.
+    """The immutable settings of `fit_probe`.
 
     Args:
-        method: `"direct"`, `"vincs"`, its special cases `"crc"` and `"mean_diff"`, `"ccs"`, or `"logistic"`.
-            `"auto"` is `"direct"` for labelled statements, and `"vincs"` without labels, for clusters, or if you set
-            weights, `erase`, `templates` or `chat`.
-        variance, invariance, covariance, supervision: α, β, γ and σ of `"vincs"`. By default (1, 2, 1, 256).
-        erase: A subset of `("choice", "template")`. By default both, or the choice alone for clusters.
-        templates: `"default"`, `"random"`, `"standardized"`, or a list of your own. Each of those is a text
-            with `{statement}`, answered " false" and " true", or `(text, negative answer, positive answer)`.
-        layers: The candidate blocks. All by default.
-        chat: Ask each template as a user's turn under the chat template, with the answer as the reply.
-        validation: The share of the labelled examples that is held out, to measure the probe on.
-        seed: For the split and CCS's restarts.
-        chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
+        method: `"direct"`, `"vincs"`, `"crc"`, `"mean_diff"`, `"ccs"` or `"logistic"`. `"auto"` normally means
+            `"direct"`. It means `"vincs"` if there are no labels, if you give clusters, or if you set a weight,
+            `erase`, `templates` or `chat`.
+        variance, invariance, covariance, supervision: The weights of the terms of `"vincs"`. By default (1, 2, 1, 256).
+        erase: What to erase from the hidden states: `"choice"`, which is the answer word, and `"template"`. The default
+            is both, or only the choice for clusters.
+        templates: `"default"`, `"random"`, `"standardized"`, or a list of your own. Each of yours is a text with
+            `{statement}`, whose answers are " false" and " true", or a `(text, negative answer, positive answer)`.
+            `"direct"` uses no answers, and has its own default question.
+        layers: The blocks to choose among. By default, all of them.
+        chat: Whether to ask each template as a user's turn, with the answer as the reply.
+        validation: The share of the labelled examples to hold out for testing the probe.
+        seed: Seeds that split, and the restarts of `"ccs"`.
     """
 
     method: str = "auto"
@@ -62,7 +63,7 @@ class ProbeConfig:
 
     @property
     def weights(self) -> Weights | None:
-        """(α, β, γ, σ) with the defaults filled in, or `None` for a method that has none."""
+        """The four weights with their defaults filled in, or `None` for a method that has no weights."""
         if self.method not in ("auto", "vincs"):
             return TRUTH_METHODS.find(self.method, "method").fixed_weights
         return Weights().override(self.variance, self.invariance, self.covariance, self.supervision)

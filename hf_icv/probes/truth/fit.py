@@ -29,16 +29,13 @@ def fit_probe(
     blocks: str | None = None,
     distributed: bool = True,
 ) -> Probe:
-    """Fit a probe at every candidate layer, choose one, and validate it on held-out examples.
+    """Fit a truth probe at every candidate block, choose one block, and test it on held-out statements.
 
     Args:
-        statements: Texts or `(question, answer)` pairs, or equally long lists of `(negative, positive)` texts.
-        labels: 0, 1 or `None` for each. With none at all, the model's own answers set the sign, the
-            calibration and the layer, and the figures measure agreement with the model.
-        batch_size: The most texts in one forward pass. By default a token budget decides.
-        blocks: The dotted path of the model's list of blocks, where it is not found by itself.
-        distributed: Under `accelerate launch` or `torchrun`, share the work out among the processes, which
-            must then all make this call.
+        statements: Texts or `(question, answer)` pairs. Or clusters, which are equally long lists of `(negative,
+            positive)` texts.
+        labels: 1 (true), 0 (false) or `None` for each statement. If there are none at all, the model's own answers take
+            their place, and the validation measures only agreement with the model.
     """
     config = ProbeConfig() if config is None else config
     if not isinstance(config, ProbeConfig):

@@ -46,7 +46,7 @@ class StoredTruth(StoredProbe):
 
 @dataclass(frozen=True)
 class Assessment:
-    """Two tensors, with an entry for each statement."""
+    """The result of `Probe.assess`. Each tensor has an entry for each statement."""
 
     probability: Tensor
     """P(true), as `score` gives it."""
@@ -55,7 +55,7 @@ class Assessment:
 
 
 class Probe(BaseProbe[StoredTruth]):
-    """A truth probe, from `fit_probe` or `Probe.from_pretrained`. Scoring needs only the model besides."""
+    """A truth probe. Get one from `fit_probe` or `Probe.from_pretrained`, instead of constructing it."""
 
     record, card_template, examples_noun = StoredTruth, "probe.md", "statements"
 
@@ -78,7 +78,7 @@ class Probe(BaseProbe[StoredTruth]):
 
     @property
     def config(self) -> ProbeConfig:
-        """The settings of the fit, with the defaults filled in. The default `"direct"` fit stays `"auto"`."""
+        """A config that repeats this fit, with the defaults filled in. For the default fit, it keeps `"auto"`."""
         stored = self.stored
         config = ProbeConfig(
             layers=list(self._readouts),
@@ -101,9 +101,9 @@ class Probe(BaseProbe[StoredTruth]):
         layer: int | None = None,
         batch_size: int | None = None,
     ) -> Tensor:
-        """P(true) for each statement, at the chosen block or at any other fitted `layer`.
+        """The probability that each statement is true, at the chosen block or at any other fitted `layer`.
 
-        One that is unlike those that the probe was validated on stays between 0.25 and 0.75, and they keep their order.
+        A statement that is unlike those that the probe was validated on always scores between 0.25 and 0.75.
         """
         return self._assess(model, tokenizer, statements, layer, batch_size).probability
 
@@ -116,7 +116,7 @@ class Probe(BaseProbe[StoredTruth]):
         layer: int | None = None,
         batch_size: int | None = None,
     ) -> Assessment:
-        """`score`, together with which statements are unlike those that the probe was validated on."""
+        """Score the statements, and also say which are unfamiliar. It raises for a probe saved in format version 1."""
         if self._familiarity is None:
             raise ValueError(f"{CANNOT_TELL} score() works as it did.")
         return self._assess(model, tokenizer, statements, layer, batch_size)
@@ -132,8 +132,8 @@ class Probe(BaseProbe[StoredTruth]):
     ) -> Tensor:
         """The raw projections onto the probe's direction, before they are turned into probabilities.
 
-        For a method that contrasts answers they are [examples, templates, 2], with index 1 the positive answer.
-        `"direct"` reads no answers, and gives [examples]. Clusters give [examples, pairs, 2] under any method.
+        A method that compares answers gives the shape `[examples, templates, 2]`, where index 1 is the positive answer.
+        `"direct"` gives `[examples]`. For clusters, every method gives `[examples, pairs, 2]`.
         """
         layer = self._fitted(layer)
         chunks = self._activations(model, tokenizer, statements, [layer], batch_size)

@@ -9,7 +9,7 @@ PLACEHOLDER = "{statement}"
 
 @dataclass(frozen=True)
 class Template:
-    """A text with `{statement}` in it, and the two answers that may follow. No other braces are special."""
+    """A `text` with `{statement}` in it, and the two answers that may follow. No other braces are special."""
 
     text: str
     negative: str = " false"
@@ -22,6 +22,7 @@ class Template:
             raise ValueError(f"The template {self.text!r} lacks the placeholder {PLACEHOLDER}. Add it.")
 
     def fill(self, statement: str) -> str:
+        """The text with the statement put in."""
         return self.text.replace(PLACEHOLDER, statement)
 
 
