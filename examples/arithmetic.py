@@ -27,7 +27,7 @@ SEASIDE = [
 
 
 def one_dose(pairs: list[tuple[str, str]]) -> SteeringVector:
-    """The vector times its calibrated scale, so that vectors of different attributes weigh alike."""
+    """The vector times its calibrated scale, so that vectors for different styles are about equally strong."""
     steered = SteeredModelForCausalLM.from_demonstrations(model, tokenizer, pairs)
     return steered.steering_vector["default"] * steered.steering_config["default"].scale
 

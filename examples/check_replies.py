@@ -21,7 +21,7 @@ chat = pipeline("text-generation", model=model, tokenizer=tokenizer, max_new_tok
 questions, answers = [], []
 for country in ("Croatia", "Uruguay", "Ethiopia", "Qatar", "Tuvalu", "Palau", "Burundi", "Belize", "Nauru", "Lesotho"):
     questions.append(f"What is the capital of {country}?")
-    # The reply is begun for it, since this small model would often decline.
+    # Start the reply for the model, because one this small would often decline to answer.
     turns = [
         {"role": "user", "content": questions[-1]},
         {"role": "assistant", "content": f"The capital of {country} is"},

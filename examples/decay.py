@@ -1,4 +1,4 @@
-"""A strong dose wrecks a long text. With a decay, it sets the course and then lets go."""
+"""Strong steering ruins a long text. With a decay, the first tokens set the style and the rest stay fluent."""
 
 import argparse
 from pathlib import Path

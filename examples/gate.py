@@ -1,4 +1,4 @@
-"""Fit a probe for medical questions, show what it sees, and let it decide when an adapter acts."""
+"""Fit a probe for medical questions, show which tokens it detects, and let it decide when an adapter acts."""
 
 import argparse
 from pathlib import Path

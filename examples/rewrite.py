@@ -1,4 +1,4 @@
-"""Style transfer: steer a request to paraphrase, so that the rewrite is polite. Other pairs give other styles."""
+"""Ask a model to paraphrase a sentence, and steer it so that the result is polite. Other pairs give other styles."""
 
 import argparse
 from pathlib import Path
@@ -22,7 +22,7 @@ def request(text: str) -> list[dict[str, str]]:
 
 # With the request as the prompt, the vector learns to keep the content and change only the style.
 pairs = [(request(before), before, after) for before, after in read_pairs(arguments.pairs)]
-# It is for this one request, so it needs no practice on other prompts.
+# The adapter is only for this one request, so the slower "practice" method is not needed.
 steered = SteeredModelForCausalLM.from_demonstrations(model, tokenizer, pairs, method="preference")
 
 generate = pipeline("text-generation", model=steered, tokenizer=tokenizer, max_new_tokens=32, do_sample=False)

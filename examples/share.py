@@ -1,4 +1,4 @@
-"""Push an adapter to a private Hub repo with its evidence on the card, and load it back. Log in first."""
+"""Push an adapter and its evaluation to a private Hub repo, and load it back. Run `hf auth login` first."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Find the direction of shouting, and then remove it or cap it."""
+"""Stop a model from writing in capitals, with the "remove" rule and with the "cap" rule."""
 
 import argparse
 from pathlib import Path

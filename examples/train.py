@@ -30,7 +30,7 @@ model.print_trainable_parameters()
 texts = [tokenizer(target) for _, target in pairs]
 trainer = Trainer(
     model,
-    # A vector takes far larger steps than weights do.
+    # A vector needs a far higher learning rate than a model's weights do.
     TrainingArguments("outputs/checkpoints", max_steps=10, learning_rate=0.1, save_steps=5, report_to="none"),
     DataCollatorForLanguageModeling(tokenizer, mlm=False),
     train_dataset=texts[4:],
