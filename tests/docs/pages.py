@@ -11,8 +11,10 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import torch
 from transformers import AutoModelForSequenceClassification
 
+from hf_icv import read_pairs
 from hf_icv.cli.app import main
 from hf_icv.fit.methods import preference
 from hf_icv.fit.methods.practice import method as practice
@@ -48,10 +50,23 @@ def follow(*pages):
                 print("ran a command of", page)
 
 
+def make_judge(config):
+    """A classifier that knows the cheerful pairs, since steering may never change a random one's verdicts."""
+    judge = AutoModelForSequenceClassification.from_config(config)
+    pairs = read_pairs(ROOT / "examples/data/cheerful.csv")
+    inputs = make_tokenizer()([text for pair in pairs for text in pair], padding=True, return_tensors="pt")
+    optimiser = torch.optim.Adam(judge.parameters(), 3e-3)
+    for _ in range(20):
+        optimiser.zero_grad()
+        judge(**inputs, labels=torch.tensor([0, 1] * len(pairs))).loss.backward()
+        optimiser.step()
+    return judge
+
+
 def run_pages(pages, scratch):
     model = make_model(num_hidden_layers=5, max_position_embeddings=1024, id2label={0: "NEGATIVE", 1: "POSITIVE"})
     with Hub() as hub:
-        for ids, hosted in ((MODELS, model), ([JUDGE], AutoModelForSequenceClassification.from_config(model.config))):
+        for ids, hosted in ((MODELS, model), ([JUDGE], make_judge(model.config))):
             hosted.save_pretrained(scratch / "hosted")
             make_tokenizer(chat=True).save_pretrained(scratch / "hosted")
             for repo_id in ids:

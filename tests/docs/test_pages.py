@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+import hf_icv
 from tests.docs.pages import run_pages
 from tests.support.hub import ROOT
 
@@ -18,8 +19,11 @@ def test_every_snippet_and_command_runs(tmp_path):
     assert "ran a command of docs/command-line.md" in output
 
 
-def test_links_lead_somewhere():
+def test_links_outside_the_manual_lead_somewhere():
+    """MkDocs checks those in docs/."""
     for page, text in PAGES.items():
+        if page.startswith("docs/"):
+            continue
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
             path = (ROOT / page).parent / target if target else ROOT / page
             assert path.exists(), (page, target)
@@ -29,3 +33,8 @@ def test_links_lead_somewhere():
                     page,
                     anchor,
                 )
+
+
+def test_the_reference_shows_every_public_name():
+    reference = "".join(path.read_text() for path in [ROOT / "docs/reference.md", *ROOT.glob("docs/reference/*.md")])
+    assert set(re.findall(r"^::: hf_icv\.(\w+)$", reference, re.M)) == set(hf_icv.__all__)
