@@ -1,6 +1,4 @@
-"""MkDocs hooks: generate the reference of the commands, render tables as GitHub does, and keep --strict strict."""
-
-import logging
+"""MkDocs hooks: generate the reference of the commands, and render tables as GitHub does."""
 
 import typer
 from typer.cli import get_docs_for_click
@@ -8,12 +6,6 @@ from typer.cli import get_docs_for_click
 from hf_icv.cli.app import app
 
 COMMANDS = "<!-- commands -->"
-
-
-def on_startup(**_: object) -> None:
-    """--quiet drops warnings before --strict can count them, so a broken link would pass."""
-    log = logging.getLogger("mkdocs")
-    log.setLevel(min(log.level, logging.WARNING))
 
 
 def on_page_markdown(markdown: str, **_: object) -> str:

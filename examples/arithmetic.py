@@ -26,13 +26,13 @@ SEASIDE = [
 ]
 
 
-def one_dose(pairs: list[tuple[str, str]]) -> SteeringVector:
+def at_strength_one(pairs: list[tuple[str, str]]) -> SteeringVector:
     """The vector times its calibrated scale, so that vectors for different styles are about equally strong."""
     steered = SteeredModelForCausalLM.from_demonstrations(model, tokenizer, pairs)
     return steered.steering_vector["default"] * steered.steering_config["default"].scale
 
 
-cheerful, seaside = one_dose(read_pairs(Path(__file__).parent / "data/cheerful.csv")), one_dose(SEASIDE)
+cheerful, seaside = at_strength_one(read_pairs(Path(__file__).parent / "data/cheerful.csv")), at_strength_one(SEASIDE)
 mixtures = {
     "cheerful": cheerful,
     "seaside": seaside,
