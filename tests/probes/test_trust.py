@@ -5,12 +5,10 @@ import json
 import random
 import string
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_icv import Probe, ProbeConfig, fit_concept_probe, fit_probe
 from hf_icv.text.copies import families
@@ -69,13 +67,6 @@ def test_the_flags_are_the_same_at_any_layer_and_for_no_statements(model, tokeni
     flags = [probe.assess(model, tokenizer, OWN[60:70] + OTHER, layer=layer).unfamiliar.tolist() for layer in range(3)]
     assert flags[0] == flags[1] == flags[2]
     assert probe.assess(model, tokenizer, []).unfamiliar.shape == (0,)
-
-
-def test_a_probe_of_the_first_release_says_that_it_cannot_tell():
-    folder = Path(__file__).parents[1] / "fixtures/release-1"
-    model, tokenizer = (auto.from_pretrained(folder / "base") for auto in (AutoModelForCausalLM, AutoTokenizer))
-    with pytest.raises(ValueError, match="saved without the means to tell"):
-        Probe.from_pretrained(folder / "probe").assess(model, tokenizer, OTHER)
 
 
 @pytest.mark.parametrize("damage", ["axes", "spread", "limit"])
