@@ -53,11 +53,11 @@ def fits(model):
         for count in (5, 1)
     }
     vectors["unpaired"] = fit_icv(model, tokenizer, sources=["Bad."], targets=["Good.", "Fine!", "Yes"])
-    results = {name: torch.stack(list(vector.directions.values())) for name, vector in vectors.items()}
     with warnings.catch_warnings(action="ignore"):
         options = {"prompts": [f"Why {number}?" for number in range(9)], "batch_size": 4}
         practised = SteeredModelForCausalLM.from_instruction(model, make_tokenizer(chat=True), "Shout.", **options)
-    results["practice"] = practised.steering.snapshot["default"].directions
+    vectors["practice"] = practised.steering_vector["default"]
+    results = {name: torch.stack(list(vector.directions.values())) for name, vector in vectors.items()}
     for name, labels in (("labelled", LABELS[:29]), ("unlabelled", None)):
         with warnings.catch_warnings(action="ignore"):
             probe = fit_probe(model, tokenizer, STATEMENTS[:29], labels)

@@ -185,9 +185,11 @@ def test_the_command_gives_the_librarys_report(towards_z, tokenizer, tmp_path, m
     assert str(expected.at(1).gain) in Path("a/README.md").read_text()
 
 
-def test_a_random_baseline_out_of_reach_costs_no_other_result(model, tokenizer, monkeypatch):
-    monkeypatch.setattr("hf_icv.fit.calibration.solve_increasing", lambda cost, *_, **__: cost(1.0) and None)
-    report = evaluate(steer(model), tokenizer, PROMPTS, strengths=torch.tensor([1.0, 2.0]), **QUICK)
+def test_a_random_baseline_out_of_reach_costs_no_other_result(towards_z, tokenizer):
+    """Under the norm rule, no random direction moves the logits as far as one word's own does."""
+    config = towards_z.steering_config["default"]
+    config.rule, config.scale = "norm", 1000
+    report = evaluate(towards_z, tokenizer, PROMPTS, strengths=torch.tensor([1.0, 2.0]), **QUICK)
     assert [result.strength for result in report.results] == [0, 1, 2]
     assert "that baseline is missing" in str(report)
 

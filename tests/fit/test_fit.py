@@ -160,13 +160,6 @@ def test_one_feature_that_is_not_finite_names_its_block(model, tokenizer, value)
         fit_icv(model, tokenizer, PAIRS)
 
 
-def test_pca_over_the_memory_budget_goes_through_a_file_and_is_the_same(model, tokenizer, monkeypatch):
-    expected = fit_icv(model, tokenizer, PAIRS, method="pca")
-    monkeypatch.setattr("hf_icv.passes.capture.MEMORY_BUDGET", 100)
-    monkeypatch.setattr("hf_icv.passes.capture._CHUNK_BYTES", 2000)
-    assert_close(dict(fit_icv(model, tokenizer, PAIRS, method="pca").directions), dict(expected.directions))
-
-
 def test_fitting_on_a_steered_model_is_refused(model, tokenizer):
     with pytest.raises(ValueError, match="steered activations"):
         fit_icv(SteeredModelForCausalLM(model, SteeringConfig(), make_vector()), tokenizer, PAIRS)

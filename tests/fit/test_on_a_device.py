@@ -9,8 +9,6 @@ import pytest
 import torch
 
 from hf_icv import ProbeConfig, SteeredModelForCausalLM, fit_concept_probe, fit_icv, fit_probe
-from hf_icv.fit.methods import preference
-from hf_icv.fit.methods.practice import method as practice
 from tests.support.concepts import texts_and_labels
 from tests.support.hub import ROOT
 from tests.support.tiny import LABELS, PAIRS, STATEMENTS, assert_close, make_model, make_tokenizer
@@ -44,13 +42,11 @@ def probe(method):
     return scores
 
 
-def refined(model, long):
-    preference._STEPS = 4 if long else 2
+def preference(model):
     return stacked(fit_icv(model, make_tokenizer(), PAIRS, method="preference"))
 
 
-def practised(model, long, imitation=practice.Imitation):
-    practice.Imitation = lambda *given: imitation(*given, steps=4 if long else 2)
+def practice(model):
     options = {"prompts": ["Hi?", "Why?", "And so?"], "teacher": lambda chats: ["Aye, it be so."] * len(chats)}
     steered = SteeredModelForCausalLM.from_instruction(model, make_tokenizer(chat=True), "Agree.", **options)
     return stacked(steered.steering_vector["default"])
@@ -63,20 +59,50 @@ def concept(model, long):
     return found.score(model, make_tokenizer(), texts, layer=1)
 
 
+def our_waits(accelerator):
+    return {place: count for place, count in accelerator.waits.items() if place.startswith("hf_icv")}
+
+
+def check_reading(accelerator, name, fit):
+    """More texts and more batches take no more waits."""
+    waits = []
+    with accelerator.attached() as device:
+        model = make_model().to(device)
+        for long in (True, False, True):  # the first also makes the trials that are made once for a model
+            accelerator.waits.clear()
+            found = fit(model, long)
+            waits.append(our_waits(accelerator))
+    print(name, sum(waits[2].values()), waits[2])
+    assert_close(found, fit(make_model(), True), 1e-3)
+    assert waits[1] == waits[2] != {}, (name, waits)
+
+
+def check_training(accelerator, fit):
+    """Nothing waits between the first pass that keeps a gradient and the last."""
+    so_far = []
+
+    def note(*_):
+        if torch.is_grad_enabled():
+            so_far.append(our_waits(accelerator))
+
+    with accelerator.attached() as device:
+        model = make_model().to(device)
+        model.get_input_embeddings().register_forward_pre_hook(note)
+        accelerator.waits.clear()
+        found, waits = fit(model), our_waits(accelerator)
+    print(fit.__name__, sum(waits.values()), waits)
+    assert_close(found, fit(make_model()), 1e-3)
+    assert len(so_far) > 20
+    assert so_far[0] == so_far[-1] != waits, (fit.__name__, so_far[0], so_far[-1])
+
+
 def on_the_stand_in():
     """Prints each fit's waits."""
     from tests.support import accelerator
 
     warnings.simplefilter("ignore")
     fits = {name: closed_form(name) for name in ("mean", "pca")} | {name: probe(name) for name in ("direct", "vincs")}
-    for name, fit in (fits | {"preference": refined, "practice": practised, "concept": concept}).items():
-        ours = []
-        with accelerator.attached() as device:
-            model = make_model().to(device)
-            for long in (True, False, True):  # the first also makes the trials that are made once for a model
-                accelerator.waits.clear()
-                found = fit(model, long)
-                ours.append({place: count for place, count in accelerator.waits.items() if place.startswith("hf_icv")})
-        print(name, sum(ours[2].values()), ours[2])
-        assert_close(found, fit(make_model(), True), 1e-3)
-        assert ours[1] == ours[2] != {}, (name, ours)  # more texts, batches or steps, and no more waits
+    for name, fit in (fits | {"concept": concept}).items():
+        check_reading(accelerator, name, fit)
+    for fit in (preference, practice):
+        check_training(accelerator, fit)

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from hf_icv import FitWarning, SteeredModelForCausalLM
-from hf_icv.fit import imitation as losses
+from hf_icv.fit.imitation import imitation, wanted_probabilities
 from tests.support.tiny import PAIRS, make_model, make_tokenizer
+from tests.support.watching import inputs_of, texts_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only .* practice", "ignore:The teacher does not seem")
 
@@ -20,19 +21,6 @@ REPLIES = [("Well?", *pair) for pair in PAIRS]
 @pytest.fixture
 def tokenizer():
     return make_tokenizer(chat=True)
-
-
-@pytest.fixture
-def learnt(monkeypatch, tokenizer):
-    """The texts that reach the objective."""
-    texts, train = [], losses.Imitation.train
-
-    def spy(self, runner, layers, replies, targets, workers):
-        texts.extend(tokenizer.decode(text.ids) for text in [*targets, *replies])
-        return train(self, runner, layers, replies, targets, workers)
-
-    monkeypatch.setattr(losses.Imitation, "train", spy)
-    return texts
 
 
 def sleepy(chats):
@@ -57,18 +45,20 @@ def test_an_instruction_is_learnt_under_the_rule_that_is_applied(model, tokenize
         assert steered.steering_vector != usual.steering_vector
 
 
-def test_the_instruction_is_the_teachers_alone(saved_model, tokenizer, learnt, tmp_path):
+def test_the_instruction_is_the_teachers_alone(saved_model, tokenizer, tmp_path):
+    trained_on = inputs_of(saved_model, training=True)
     from_instruction(saved_model, tokenizer, "Sleep.", prompts=["Hi"], teacher=sleepy).save_pretrained(tmp_path)
-    assert learnt == ["<s><user>Hi</s> <assistant>zzz.</s>"]
+    assert texts_in(trained_on, tokenizer) == {"<s><user>Hi</s> <assistant>zzz.</s>"}
     assert not any(b"Sleep" in path.read_bytes() for path in tmp_path.iterdir())
 
 
-def test_a_model_as_teacher_writes_what_it_would_generate(model, tokenizer, learnt):
-    larger = make_model(seed=5, hidden_size=64)
+def test_a_model_as_teacher_writes_what_it_would_generate(model, tokenizer):
+    larger, trained_on = make_model(seed=5, hidden_size=64), inputs_of(model, training=True)
     from_instruction(model, tokenizer, "Sleep.", prompts=["Hi"], teacher=(larger, tokenizer))
     ids = tokenizer(["<s><user>Hi\n\nSleep.</s> <assistant>"], return_tensors="pt").input_ids
     reply = larger.generate(ids, max_new_tokens=48, do_sample=False)[0, ids.shape[1] :]
-    assert learnt == [f"<s><user>Hi</s> <assistant>{tokenizer.decode(reply, skip_special_tokens=True).strip()}"]
+    written = tokenizer.decode(reply, skip_special_tokens=True).strip()
+    assert texts_in(trained_on, tokenizer) == {f"<s><user>Hi</s> <assistant>{written}"}
 
 
 def test_chat_pairs_are_practised_by_default_and_the_trained_length_is_the_dose(saved_model, tokenizer, tmp_path):
@@ -94,18 +84,19 @@ def test_a_target_kl_rescales_what_was_learnt(model, tokenizer):
     assert steered.steering_config["default"].kl == pytest.approx(0.05, rel=0.02)
 
 
-def test_the_teacher_rewrites_its_answers_and_a_cut_target_teaches_no_end(model, tokenizer, learnt):
+def test_the_teacher_rewrites_its_answers_and_a_cut_target_teaches_no_end(model, tokenizer):
     def shouting(chats):
         asked = [chat[-1]["content"] for chat in chats]
         return [text.removeprefix("Rewrite: ").upper() if "Rewrite" in text else "The sea is wide." for text in asked]
 
     pairs = [("A?", "The sky is blue.", "THE SKY IS BLUE."), ("B?", "The road is", "THE ROAD IS")]
-    from_demonstrations(model, tokenizer, pairs, prompts=["C?"], teacher=shouting)
-    assert learnt == [
+    trained_on = inputs_of(model, training=True)
+    from_demonstrations(model, tokenizer, pairs, prompts=["C?"], teacher=shouting, batch_size=1)
+    assert texts_in(trained_on, tokenizer) == {
         "<s><user>A?</s> <assistant>THE SKY IS BLUE.</s>",
         "<s><user>B?</s> <assistant>THE ROAD IS",
         "<s><user>C?</s> <assistant>THE SEA IS WIDE.</s>",
-    ]
+    }
 
 
 def test_it_is_repeatable_and_leaves_the_model_and_the_random_state_alone(model, tokenizer):
@@ -145,7 +136,7 @@ def test_bad_input_is_named(model, tokenizer, fit, message):
 
 def test_only_tokens_that_the_model_would_not_choose_are_pushed():
     own, best = torch.tensor([0.6, 0.1]).log().requires_grad_(), torch.tensor([0.6, 0.7]).log()
-    losses.imitation(own, losses.wanted_probabilities(own.detach(), best)).backward()
+    imitation(own, wanted_probabilities(own.detach(), best)).backward()
     assert own.grad.tolist() == pytest.approx([0, -0.5], abs=1e-6)
 
 

@@ -3,37 +3,41 @@ import torch
 from torch.distributions import Categorical, kl_divergence
 
 from hf_icv import LinearDecay, SteeredModelForCausalLM, SteeringConfig, SteeringVector, fit_icv
-from hf_icv.fit import calibration as dose
-from hf_icv.fit.calibration import _climb
+from hf_icv.fit.examples import LEAD_IN
 from tests.support.oracles import steered_logits
-from tests.support.tiny import PAIRS, WIDTH, make_model, make_tokenizer, make_vector, steer
+from tests.support.tiny import PAIRS, WIDTH, make_tokenizer, make_vector, steer
+from tests.support.watching import inputs_of
 
 PROMPTS = ["The soup", "Hi", "abc abc abc"]
 
 
-@pytest.fixture
-def continuations(monkeypatch):
-    """What the base model wrote during calibration."""
-    seen, sample = [], dose.sample_continuations
-    monkeypatch.setattr(dose, "sample_continuations", lambda *args: seen.extend(sample(*args)) or seen)
-    return seen
+def continuations(passes):
+    """Each prompt's ids, and those of the tokens that the model was then fed one at a time, of the 12 that it wrote."""
+    widths = "".join("1" if ids.shape[1] == 1 else "-" for ids in passes)
+    first = widths.index("-" + "1" * 11)
+    new = torch.cat(passes[first + 1 : first + 12], dim=1)
+    return [(prompt[prompt != 0], tokens) for prompt, tokens in zip(passes[first], new, strict=True)]
 
 
 @pytest.mark.parametrize(("rule", "tokens"), [("norm", "all"), ("add", "generated"), ("mlp", "all")])
-def test_the_scale_gives_the_target_kl_at_strength_one_without_decay(model, tokenizer, continuations, rule, tokens):
-    steered = steer(model, rule=rule, tokens=tokens, strength=7, scale=3, decay=LinearDecay(2))
+def test_the_scale_gives_the_target_kl_at_strength_one_without_decay(model, tokenizer, rule, tokens):
+    steered, passes = (
+        steer(model, rule=rule, tokens=tokens, strength=7, scale=3, decay=LinearDecay(2)),
+        inputs_of(model),
+    )
     curve = steered.calibrate(tokenizer, PROMPTS, target_kl=0.1)
     config, directions = steered.steering_config["default"], make_vector().directions
     steered.unload()
 
     divergences = []
-    for ids, start, _ in continuations:
+    for prompt, new in continuations(passes):
+        ids, start = torch.cat([prompt, new]), len(prompt)
 
         def terms(block, place, start=start):
             return [(config.scale * (tokens == "all" or place >= start - 1), directions[block].double().numpy())]
 
-        plain, moved = model(torch.tensor([ids])).logits[0], steered_logits(model, torch.tensor(ids), rule, terms)
-        divergences += kl_divergence(Categorical(logits=plain), Categorical(logits=moved))[start - 1 : -1].tolist()
+        plain, moved = model(ids[None]).logits[0], steered_logits(model, ids, rule, terms)
+        divergences += kl_divergence(Categorical(logits=plain), Categorical(logits=moved))[start - 1 :].tolist()
     assert len(divergences) == 12 * len(PROMPTS)
     assert sum(divergences) / len(divergences) == pytest.approx(curve.kl, abs=1e-4)
     assert curve.kl == pytest.approx(0.1, rel=0.02)
@@ -51,23 +55,26 @@ def test_a_longer_vector_gets_a_smaller_scale_and_the_random_state_is_left_alone
     assert scales[0] == pytest.approx(scales[1], rel=0.05)
 
 
-def test_pairs_raise_the_dose_only_while_their_targets_grow_likelier(model, tokenizer):
-    drastic = [(source, "zzzzzzzz") for source, _ in PAIRS]
+@pytest.mark.parametrize(
+    ("target", "likelier", "raised"), [("zzzzzzab", True, True), ("zzzzabcd", True, False), ("abcdefgh", False, False)]
+)
+def test_pairs_raise_the_scale_to_their_targets_peak_likelihood_unless_that_is_hardly_higher(
+    model, tokenizer, target, likelier, raised
+):
     towards_z = SteeringVector({2: model.lm_head.weight[tokenizer.convert_tokens_to_ids("z")]})
+    steered = SteeredModelForCausalLM(model, SteeringConfig(), towards_z)
+    usual, found = (steered.calibrate(tokenizer, PROMPTS, pairs=pairs).scale for pairs in (None, [("No", target)]))
 
-    def scale(vector, **options):
-        return SteeredModelForCausalLM(model, SteeringConfig(), vector).calibrate(tokenizer, PROMPTS, **options).scale
+    def loss(scale):
+        ids = tokenizer([f"{LEAD_IN} {target}"], return_tensors="pt").input_ids
+        labels = ids.masked_fill(torch.arange(ids.shape[1]) < ids.shape[1] - len(target), -100)
+        return SteeredModelForCausalLM(model, SteeringConfig(scale=scale), towards_z)(ids, labels=labels).loss.item()
 
-    assert scale(towards_z, pairs=drastic) > 1.5 * scale(towards_z)
-    assert scale(-towards_z, pairs=drastic) == scale(-towards_z)
-
-
-@pytest.mark.parametrize(("gain", "expected"), [(3, 1), (30, 3)])
-def test_a_peak_that_is_hardly_higher_does_not_raise_the_dose(gain, expected):
-    def log_likelihood(scale):
-        return -100 + gain * (1 - ((scale - 3) / 2) ** 2)
-
-    assert _climb(log_likelihood, 1) == pytest.approx(expected, rel=0.08)
+    assert (loss(1.15 * usual) < loss(usual)) == likelier
+    if raised:
+        assert loss(found) < min(loss(found / 1.2), loss(found * 1.2), 0.9 * loss(usual))
+    else:
+        assert found == usual
 
 
 @pytest.mark.parametrize(
@@ -109,10 +116,11 @@ def test_each_keyword_overrides_one_choice_of_the_recipe(model, tokenizer):
         (None, None, "The building at the end of the road"),
     ],
 )
-def test_calibration_uses_the_prompts_given_or_the_pairs_own_or_neutral_ones(continuations, prompt, prompts, expected):
+def test_calibration_uses_the_prompts_given_or_the_pairs_own_or_neutral_ones(model, prompt, prompts, expected):
     tokenizer, pairs = make_tokenizer(chat=True), [(prompt, *pair) for pair in PAIRS]
-    SteeredModelForCausalLM.from_demonstrations(make_model(), tokenizer, pairs, prompts=prompts, method="mean")
-    assert tokenizer.decode(continuations[0].context) == expected
+    passes = inputs_of(model)
+    SteeredModelForCausalLM.from_demonstrations(model, tokenizer, pairs, prompts=prompts, method="mean")
+    assert tokenizer.decode(continuations(passes)[0][0]) == expected
 
 
 def test_a_config_forgets_its_dose_and_recipe_with_another_vector(model, tokenizer):
@@ -123,7 +131,6 @@ def test_a_config_forgets_its_dose_and_recipe_with_another_vector(model, tokeniz
 
 
 def test_batch_size_holds_throughout(model, tokenizer):
-    steered, rows = steer(model), []
-    model.model.embed_tokens.register_forward_hook(lambda _, args, out: rows.append(len(args[0])))
+    steered, passes = steer(model), inputs_of(model)
     steered.calibrate(tokenizer, PROMPTS, batch_size=1)
-    assert set(rows) == {1}
+    assert set(map(len, passes)) == {1}

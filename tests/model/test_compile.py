@@ -3,7 +3,6 @@ import torch
 from transformers import CompileConfig
 
 from hf_icv import ExponentialDecay
-from hf_icv.backbone import hooks
 from tests.support.tiny import assert_close, assert_differs, generate, make_model, steer
 
 
@@ -50,12 +49,11 @@ def test_compiled_generation_never_reuses_an_unhooked_graph(prompt, unhooked_fir
         assert_close(generate(runner, prompt, **compiling())[1], generate(runner, prompt)[1])
 
 
-def test_without_the_mark_the_graph_is_reused(prompt, monkeypatch):
-    """The control for the test above. If it fails, torch guards on hooks now and the mark can go."""
-    monkeypatch.setattr(hooks, "_mark", lambda module: None)
-    steered = steer(make_model())
+def test_torch_alone_reuses_an_unhooked_graph_for_a_hooked_model(model, prompt):
+    """The control for the test above. If it fails, torch guards on hooks, and steering need not work around that."""
     generate(make_model(), prompt, **compiling())
-    assert_differs(generate(steered, prompt, **compiling())[1], generate(steered, prompt)[1])
+    model.model.layers[1].register_forward_hook(lambda _, __, hidden: hidden + 1)
+    assert_differs(generate(model, prompt, **compiling())[1], generate(model, prompt)[1])
 
 
 def test_a_base_that_was_compiled_and_run_before_wrapping_is_steered(model, prompt):

@@ -11,9 +11,8 @@ from huggingface_hub import ModelCard
 from transformers import AutoModel, AutoModelForImageTextToText, AutoProcessor, pipeline
 
 import hf_icv
-from hf_icv import ExponentialDecay, SteeringConfig, evaluate, fit_icv, fit_probe, get_steered_model
+from hf_icv import ExponentialDecay, SteeredModel, SteeringConfig, evaluate, fit_icv, fit_probe, get_steered_model
 from hf_icv.cli.app import main
-from hf_icv.model.kinds import SteeredModel
 from tests.support import zoo
 from tests.support.kinds import QUESTION, about_the_picture, make_bert, make_llava, make_t5, saved
 from tests.support.tiny import (

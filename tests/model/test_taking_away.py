@@ -12,9 +12,6 @@ from hf_icv import (
     export_adapter,
     get_steered_model,
 )
-from hf_icv.fit.calibration import _find_ceilings
-from hf_icv.passes.runner import Runner
-from hf_icv.tokens.encoding import Encoded
 from tests.support import oracles
 from tests.support.kinds import make_bert
 from tests.support.tiny import (
@@ -79,13 +76,15 @@ def test_several_that_remove_take_out_their_span_and_nothing_else(model, prompt,
     assert_close(after, before - before.double() @ torch.linalg.pinv(span, rtol=1e-5) @ span)
 
 
-def test_a_ceiling_is_what_nine_tenths_of_the_tokens_after_the_first_stay_under(model):
-    texts = [(9, 20, 30, 40, 50, 60), (9, 20, 31), (11, 12, 13, 14)]
-    found = _find_ceilings(
-        Runner(model), make_vector(), list(make_vector().directions), [Encoded(ids, 1) for ids in texts]
-    )
-    outputs = torch.from_numpy(np.concatenate([oracles.block_outputs(model, ids)[:, 1:] for ids in texts], axis=1))
-    assert found == pytest.approx({n: np.quantile(along(outputs[n].float(), n), 0.9) for n in range(3)}, abs=1e-3)
+@torch.no_grad()
+def test_a_ceiling_is_what_nine_tenths_of_the_tokens_after_the_first_stay_under():
+    (model, tokenizer), texts = make_bert(), [source for source, _ in PAIRS]
+    steered = get_steered_model(model, SteeringConfig(rule="cap"), make_vector())
+    steered.calibrate(tokenizer, texts)  # a classifier is measured on these very texts
+    states = [model(**tokenizer(text, return_tensors="pt"), output_hidden_states=True).hidden_states for text in texts]
+    reached = {n: along(torch.cat([each[n + 1][0, 1:] for each in states]), n) for n in range(3)}
+    expected = {n: np.quantile(values, 0.9) for n, values in reached.items()}
+    assert steered.steering_config["default"].ceilings == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("make", [lambda: (make_model(), make_tokenizer()), make_bert])

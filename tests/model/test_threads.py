@@ -100,21 +100,18 @@ def test_the_last_call_removes_an_unloaded_wrappers_hooks(model, prompt):
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 
-def test_the_active_adapter_may_be_deleted_while_a_call_reads_its_options(model, prompt):
+def test_an_adapter_that_is_deleted_while_a_call_reads_its_options_still_steers_that_call(model, prompt):
     steered = steer(model)
     steered.add_adapter("other", SteeringConfig(), make_vector(1))
     expected = generate(steered, prompt, adapter_names=["default"])[1]
 
     class Meddling(list):
         def __iter__(self):
-            self.looks += 1
-            if self.looks == 2:  # once the name has been checked
+            if "default" in steered.steering_config:
                 steered.delete_adapter("default")
             return super().__iter__()
 
-    names = Meddling(["default"])
-    names.looks = 0
-    assert torch.equal(generate(steered, prompt, adapter_names=names)[1], expected)
+    assert torch.equal(generate(steered, prompt, adapter_names=Meddling(["default"]))[1], expected)
     assert steered.active_adapters == ["other"]
 
 

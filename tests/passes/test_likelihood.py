@@ -4,22 +4,16 @@ import torch
 from hf_icv import ExponentialDecay, SteeredModelForCausalLM, fit_icv
 from hf_icv.fit.optimiser import training
 from hf_icv.interventions.shifts import Add
-from hf_icv.passes import likelihood
 from hf_icv.passes.runner import Runner
 from hf_icv.runtime.plan import Edit
 from hf_icv.runtime.settings import Settings
 from hf_icv.tokens.encoding import Encoded
+from tests.support.limits import logits_at_once
 from tests.support.tiny import VOCABULARY, WIDTH, assert_close, make_model, make_tokenizer
 
 TEXTS = [Encoded(tuple(range(10, 33)), 4), Encoded(tuple(range(50, 65)), 9)]
 
 
-@pytest.fixture
-def five_at_a_time(monkeypatch):
-    monkeypatch.setattr(likelihood, "_LOGITS_AT_ONCE", 5 * len(VOCABULARY))
-
-
-@pytest.mark.usefixtures("five_at_a_time")
 @pytest.mark.parametrize("keep", ["target", "best", "seen", "all"])
 @pytest.mark.parametrize(
     "make",
@@ -28,7 +22,7 @@ def five_at_a_time(monkeypatch):
 )
 def test_logits_in_parts_give_the_likelihood_and_the_gradient_of_a_plain_pass(make, keep):
     model, v = make(), torch.randn(WIDTH, generator=torch.Generator().manual_seed(0)).requires_grad_()
-    with training(Runner(model)) as predictor, torch.enable_grad():
+    with logits_at_once(5 * len(VOCABULARY)), training(Runner(model)) as predictor, torch.enable_grad():
         edit = Edit(Settings(rule="add", decay=ExponentialDecay(0.9)), Add([1], directions=v[None]), [1], torch.ones(1))
         actual = sum(text.of_targets().sum() for text in predictor.predict_each(TEXTS, edit, keep))
         (slope,) = torch.autograd.grad(actual, v)
@@ -45,9 +39,8 @@ def test_logits_in_parts_give_the_likelihood_and_the_gradient_of_a_plain_pass(ma
 
 @pytest.mark.filterwarnings("ignore:Only .* practice")
 @pytest.mark.parametrize("method", ["practice", "preference"])
-def test_a_fit_neither_makes_nor_keeps_the_logits_of_a_whole_reply(monkeypatch, method):
+def test_a_fit_neither_makes_nor_keeps_the_logits_of_a_whole_reply(method):
     vocabulary, made, kept = 3001, [], []
-    monkeypatch.setattr(likelihood, "_LOGITS_AT_ONCE", 40 * vocabulary)
     model, tokenizer = make_model(vocab_size=vocabulary), make_tokenizer(chat=True)
     model.lm_head.register_forward_hook(lambda _, __, logits: made.append(logits.numel() // vocabulary))
     pairs = [("Well?", "ab " * 50, "AB " * 50)]
@@ -62,7 +55,7 @@ def test_a_fit_neither_makes_nor_keeps_the_logits_of_a_whole_reply(monkeypatch, 
         kept.clear()
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, take):
+    with logits_at_once(40 * vocabulary), torch.autograd.graph.saved_tensors_hooks(note, take):
         if method == "practice":
             SteeredModelForCausalLM.from_demonstrations(model, tokenizer, pairs, prompts=["Hi"])
         else:

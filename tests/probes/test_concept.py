@@ -1,9 +1,11 @@
 import io
+import json
 
 import pytest
 import torch
 from huggingface_hub import ModelCard
 from rich.console import Console
+from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModel, PreTrainedTokenizerFast
@@ -44,10 +46,10 @@ def test_it_fits_on_chats_and_on_a_headless_model(base_folder, tokenizer):
 
 def test_a_token_scores_by_its_unit_activation_and_a_text_as_its_highest_token(model, tokenizer, probe, tmp_path):
     probe.save_pretrained(tmp_path)
-    stored, text = probe.to_artifact(), "ab 777 cd"
-    scalars, scorer = stored.header.readouts[1], stored.tensors["scorers.1"].double()
+    scalars, text = json.loads((tmp_path / "config.json").read_text())["readouts"]["1"], "ab 777 cd"
+    scorer = scalars["slope"] * load_file(tmp_path / "probe.safetensors")["scorers.1"].double()
     hidden = torch.as_tensor(block_outputs(model, [VOCABULARY[char] for char in f"\n{text}"])[1, 1:]).double()
-    expected = (scalars.slope * (hidden / hidden.norm(dim=1, keepdim=True)) @ scorer + scalars.intercept).sigmoid()
+    expected = (hidden / hidden.norm(dim=1, keepdim=True) @ scorer + scalars["intercept"]).sigmoid()
 
     pieces, scores = zip(*probe.score_tokens(model, tokenizer, text, layer=1), strict=True)
     assert pieces == tuple(text)

@@ -11,13 +11,13 @@ from sklearn.preprocessing import StandardScaler
 
 from hf_icv import Probe, ProbeConfig, fit_probe
 from hf_icv.maths.ridge import discriminant, fit_ridge
-from hf_icv.passes.runner import Runner
-from hf_icv.probes.truth.dataset import prepare
 from hf_icv.probes.truth.direct import Direct
 from hf_icv.probes.truth.method import Rows
 from hf_icv.probes.truth.templates import PLAIN_QUESTION
 from tests.support.oracles import block_outputs, cosine
+from tests.support.splits import held_out
 from tests.support.tiny import LABELS, STATEMENTS, VOCABULARY, assert_close, make_tokenizer
+from tests.support.watching import inputs_of, texts_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:No layer beats chance", "ignore:.* statements are unfamiliar")
 
@@ -42,7 +42,7 @@ def test_it_is_ridge_regression_on_four_readings_of_the_fitted_statements(model,
         return np.concatenate([block_outputs(model, [VOCABULARY[char] for char in text])[1, -1] for text in texts])
 
     probe = fit_probe(model, tokenizer, STATEMENTS, LABELS)
-    fitted = ~prepare(Runner(model), tokenizer, STATEMENTS, LABELS, ProbeConfig()).rows.held_out.numpy()
+    fitted = ~held_out(model, tokenizer, STATEMENTS, LABELS, ProbeConfig()).numpy()
     x, count = np.array([readings(statement) for statement in STATEMENTS], dtype=float), fitted.sum()
     x = StandardScaler().fit(x[fitted]).transform(x) * ((count - 1) / count) ** 0.5
     expected = torch.tensor(Ridge(2 * x.shape[1]).fit(x[fitted], np.array(LABELS)[fitted]).predict(x))
@@ -54,16 +54,16 @@ def test_it_is_ridge_regression_on_four_readings_of_the_fitted_statements(model,
     assert probe.validation.layers[1].auroc == pytest.approx(roc_auc_score(np.array(LABELS)[~fitted], scores[~fitted]))
 
 
-def test_a_chat_model_is_read_before_its_answer(model):
+@pytest.mark.parametrize(
+    ("given", "read"), [("0 > 1.", "0 > 1."), ("It is in C#", "It is in C#."), ('He said "no."', 'He said "no."')]
+)
+def test_a_chat_model_is_read_before_its_answer_and_only_an_open_sentence_gets_a_full_stop(model, given, read):
     tokenizer = make_tokenizer(chat=True)
-    texts = prepare(Runner(model), tokenizer, STATEMENTS, LABELS, ProbeConfig()).texts[0]
-    question = "<s><user>Is this statement true? Answer Yes or No.\n\n0 > 1."
-    assert [tokenizer.decode(text.ids) for text in texts] == [
-        "0 > 1",
-        "0 > 1.",
-        question,
-        f"{question}</s> <assistant>",
-    ]
+    probe = fit_probe(model, tokenizer, STATEMENTS[:12], LABELS[:12], config=ProbeConfig(layers=[0]))
+    passes = inputs_of(model)
+    probe.score(model, tokenizer, [given], batch_size=1)
+    question = f"<s><user>Is this statement true? Answer Yes or No.\n\n{read}"
+    assert texts_in(passes, tokenizer) == {read[:-1], read, question, f"{question}</s> <assistant>"}
 
 
 def test_a_full_stop_and_outer_spaces_change_nothing(model, tokenizer):
@@ -133,12 +133,6 @@ def test_a_default_probe_can_be_refitted_with_weights_and_scores_clusters(model,
 
     alike = [f"{start} {end}" for start in ("The moon is cheese", "Water is wet") for end in ("", "indeed")]
     assert not fit_probe(model, tokenizer, alike, [0, 0, 1, 1]).validation.beats_chance
-
-
-@pytest.mark.parametrize(("given", "read"), [("It is in C#", "It is in C#."), ('He said "no."', 'He said "no."')])
-def test_a_full_stop_is_added_only_to_an_open_sentence(model, tokenizer, given, read):
-    texts = prepare(Runner(model), tokenizer, [given, *STATEMENTS], [1, *LABELS], ProbeConfig()).texts[0]
-    assert tokenizer.decode(texts[1].ids) == read
 
 
 def test_contrast_pairs_that_were_not_put_in_clusters_are_noticed(model, tokenizer):

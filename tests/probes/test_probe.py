@@ -9,11 +9,10 @@ from sklearn.metrics import roc_auc_score
 from transformers import AutoModel, AutoModelForCausalLM
 
 from hf_icv import FitWarning, Probe, ProbeConfig, SteeredModelForCausalLM, SteeringConfig, VincsFitter, fit_probe
-from hf_icv.passes import capture as store
-from hf_icv.passes.runner import Runner
-from hf_icv.probes.truth.dataset import prepare
 from tests.support.oracles import block_outputs, cosine
+from tests.support.splits import held_out
 from tests.support.tiny import LABELS, STATEMENTS, VOCABULARY, assert_close, make_model, make_tokenizer, steer
+from tests.support.watching import inputs_of, texts_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:No layer beats chance", "ignore:.* statements are unfamiliar")
 
@@ -35,7 +34,7 @@ def naive_activations(model, statements, layer):
 def test_each_template_and_choice_is_read_at_its_own_last_token_and_only_training_data_is_fitted(model, tokenizer):
     config = ProbeConfig(templates=TEMPLATES)
     probe = fit_probe(model, tokenizer, STATEMENTS, LABELS, config=config)
-    held = prepare(Runner(model), tokenizer, STATEMENTS, LABELS, config).rows.held_out
+    held = held_out(model, tokenizer, STATEMENTS, LABELS, config)
     x, labels = naive_activations(model, STATEMENTS, 1), torch.tensor(LABELS)
     fitter = VincsFitter(32).update(x[~held], labels[~held])
 
@@ -82,20 +81,20 @@ def own_log_odds(model, statement):
 
 
 def test_the_zero_shot_figure_is_the_models_own_answer(model, tokenizer):
-    data = prepare(Runner(model), tokenizer, STATEMENTS, LABELS, ProbeConfig(templates="{statement}"))
-    held = data.rows.held_out.nonzero()[:, 0]
+    config = ProbeConfig(templates="{statement}", layers=[0])
+    held = held_out(model, tokenizer, STATEMENTS, LABELS, config).nonzero()[:, 0]
     expected = roc_auc_score([LABELS[i] for i in held], [own_log_odds(model, STATEMENTS[i]) for i in held])
-    assert data.zero_shot.auroc == pytest.approx(expected)
+    probe = fit_probe(model, tokenizer, STATEMENTS, LABELS, config=config)
+    assert probe.validation.zero_shot.auroc == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("method", ["vincs", "crc", "ccs"])
-def test_without_labels_the_models_answers_stand_in(model, tokenizer, method, tmp_path):
-    config, odds = (
-        ProbeConfig(method, templates="{statement}"),
-        torch.tensor([own_log_odds(model, s) for s in EASY]),
-    )
-    assert torch.equal(prepare(Runner(model), tokenizer, EASY, None, config).rows.labels.bool(), odds > odds.median())
-    probe = fit_probe(model, tokenizer, EASY, config=config)
+@pytest.mark.parametrize("settings", [{"method": "vincs", "supervision": 0}, {"method": "crc"}, {"method": "ccs"}])
+def test_without_labels_the_models_answers_stand_in(model, tokenizer, settings, tmp_path):
+    odds = torch.tensor([own_log_odds(model, statement) for statement in STATEMENTS])
+    shared, answers = {"templates": "{statement}", "layers": [1]}, (odds > odds.median()).tolist()
+    probe = fit_probe(model, tokenizer, STATEMENTS, config=ProbeConfig(settings["method"], **shared))
+    told = fit_probe(model, tokenizer, STATEMENTS, answers, config=ProbeConfig(**settings, **shared))
+    assert_close(probe.score(model, tokenizer, STATEMENTS), told.score(model, tokenizer, STATEMENTS))
     assert (probe.validation.against, probe.validation.zero_shot) == ("model", None)
     probe.save_pretrained(tmp_path)
     assert "agreement with the model" in (tmp_path / "README.md").read_text()
@@ -133,16 +132,9 @@ def test_clusters_erase_the_choice_alone_and_score_clusters(model, tokenizer):
 
 def test_braces_stay_text_and_chat_answers_are_replies(model):
     tokenizer, statements = make_tokenizer(chat=True), [f"{{statement}} {{0.x}} {n}" for n in range(4)]
-    config = ProbeConfig(templates=["{other} {statement}?"], chat=True)
-    positive = prepare(Runner(model), tokenizer, statements, [0, 1, 0, 1], config).texts[0][1]
-    assert tokenizer.decode(positive.ids) == "<s><user>{other} {statement} {0.x} 0?</s> <assistant>true"
-
-
-def test_activations_beyond_the_memory_budget_go_to_disk_and_give_the_same_probe(model, tokenizer, monkeypatch):
-    expected = fit_probe(model, tokenizer, STATEMENTS, LABELS).score(model, tokenizer, STATEMENTS)
-    monkeypatch.setattr(store, "MEMORY_BUDGET", 100)
-    monkeypatch.setattr("hf_icv.passes.capture._CHUNK_BYTES", 10_000)
-    assert_close(fit_probe(model, tokenizer, STATEMENTS, LABELS).score(model, tokenizer, STATEMENTS), expected)
+    config, passes = ProbeConfig(templates=["{other} {statement}?"], chat=True), inputs_of(model)
+    fit_probe(model, tokenizer, statements, [0, 1, 0, 1], config=config, batch_size=1)
+    assert "<s><user>{other} {statement} {0.x} 0?</s> <assistant>true" in texts_in(passes, tokenizer)
 
 
 def test_a_headless_model_needs_labels(base_folder, tokenizer):

@@ -3,6 +3,7 @@
 import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -65,18 +66,19 @@ def test_writers_may_race_to_make_the_folder(saved_model, tmp_path):
     assert len(list(tmp_path.iterdir())) == 5
 
 
-@pytest.mark.parametrize("reader", [(AutoConfig, "from_pretrained"), (Source, "config")])
+@pytest.mark.parametrize("reader", [(AutoConfig, "from_pretrained"), (Path, "read_bytes")])
 def test_a_save_just_after_the_config_is_read_gives_the_new_adapter_whole(saved_model, tmp_path, monkeypatch, reader):
+    """transformers reads the config first, and then the adapter's own loader does."""
     steer(saved_model, 1, strength=1).save_pretrained(tmp_path)
     read, waiting = getattr(*reader), [steer(saved_model, 2, strength=2)]
 
-    def read_then_save(*args, **kwargs):
-        config = read(*args, **kwargs)
-        while waiting:
+    def read_then_save(path, **options):
+        config = read(path, **options)
+        if waiting and Path(path) in (tmp_path, tmp_path / "config.json"):
             waiting.pop().save_pretrained(tmp_path)
         return config
 
     monkeypatch.setattr(*reader, read_then_save)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path, scale=7)
-    assert version_of(loaded.steering_config["default"], loaded.steering_vector["default"]) == 2
-    assert loaded.steering_config["default"].scale == 7
+    config = loaded.steering_config["default"]
+    assert (config.strength, config.scale, loaded.steering_vector["default"]) == (2, 7, make_vector(2))

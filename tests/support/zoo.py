@@ -3,16 +3,16 @@
 import contextlib
 import re
 import warnings
-from unittest import mock
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from hf_icv import ExponentialDecay, ProbeConfig, SteeringConfig, fit_icv, fit_probe, get_steered_model
 from hf_icv.backbone.layout import find_layout
-from hf_icv.passes import likelihood
+from hf_icv.passes.likelihood import log_likelihoods
 from hf_icv.passes.runner import Runner
 from hf_icv.tokens.encoding import Encoded
+from tests.support.limits import logits_at_once
 from tests.support.tiny import LABELS, PAIRS, STATEMENTS, assert_close, generate, make_tokenizer
 
 SIZES = {
@@ -213,8 +213,8 @@ def check_generation(model, blocks, vector):
     inputs = {"input_ids": INPUTS["input_ids"], "decoder_input_ids": answer} if seq2seq else INPUTS
     expected = model(**with_types(inputs, 1)).logits[0, :-1].log_softmax(dim=-1).gather(1, answer[0, 1:, None]).sum()
     text = Encoded((*ids, *ids[1:]), len(ids)) if seq2seq else Encoded(tuple(ids), 1)
-    with mock.patch.object(likelihood, "_LOGITS_AT_ONCE", 1):  # the head takes one token at a time
-        assert_close(likelihood.log_likelihoods(Runner(model), [text])[0], expected, 1e-3)
+    with logits_at_once(1):  # the head takes one token at a time
+        assert_close(log_likelihoods(Runner(model), [text])[0], expected, 1e-3)
 
 
 @contextlib.contextmanager
