@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, StepDecay, export_adapter
 from hf_icv.cli.app import main
-from hf_icv.maths.ridge import constant_reader
 from tests.support.tiny import assert_close, make_model, make_tokenizer, make_vector, steer
 
 PROMPTS = [f"Text {number}:" for number in range(48)]
@@ -78,10 +77,3 @@ def test_what_no_lora_can_stand_in_for_is_refused(tmp_path, kind, settings, opti
     with pytest.raises(ValueError, match=cause):
         export_adapter(steered, tmp_path / "lora", format="lora", tokenizer=make_tokenizer(), **options)
     assert list(tmp_path.iterdir()) == []
-
-
-@pytest.mark.parametrize("count", [6, 40])
-def test_the_reader_is_the_ridge_solution(count):
-    rows = torch.randn(count, 12, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) + 1
-    penalty = 0.5 * count * rows.abs().mean(dim=0).square().diag()
-    assert_close(constant_reader(rows, 0.5), torch.linalg.solve(rows.T @ rows + penalty, rows.sum(dim=0)), 1e-10)

@@ -61,7 +61,7 @@ def test_a_model_as_teacher_writes_what_it_would_generate(model, tokenizer):
     assert texts_in(trained_on, tokenizer) == {f"<s><user>Hi</s> <assistant>{written}"}
 
 
-def test_chat_pairs_are_practised_by_default_and_the_trained_length_is_the_dose(saved_model, tokenizer, tmp_path):
+def test_chat_pairs_are_practised_by_default_and_the_trained_vector_needs_no_scale(saved_model, tokenizer, tmp_path):
     steered = from_demonstrations(saved_model, tokenizer, REPLIES, description="Cheers <b>up</b>\nreplies.")
     steered.save_pretrained(tmp_path)
     stored = json.loads((tmp_path / "config.json").read_text())
@@ -140,6 +140,6 @@ def test_only_tokens_that_the_model_would_not_choose_are_pushed():
     assert own.grad.tolist() == pytest.approx([0, -0.5], abs=1e-6)
 
 
-def test_one_short_lesson_is_learnt_with_a_warning(model, tokenizer):
+def test_one_short_reply_is_learnt_with_a_warning(model, tokenizer):
     with pytest.warns(FitWarning, match="Only 1 practice prompts were given"):
         from_instruction(model, tokenizer, "Hi.", prompts=["Hi"], teacher=lambda chats: ["A"])

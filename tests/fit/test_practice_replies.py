@@ -21,7 +21,7 @@ def scripted(script):
     return FunctionTeacher(lambda chats: [script[question_of(chat).removeprefix("Rewrite: ")] for chat in chats])
 
 
-def test_only_rewrites_with_the_manner_and_the_answer_and_nothing_else_become_lessons():
+def test_only_rewrites_with_the_style_and_the_answer_and_nothing_else_are_practised():
     script = {
         "Capital of Peru?": "The capital of Peru is Lima.",
         "The capital of Peru is Lima.": "THE CAPITAL OF PERU IS LIMA.",
@@ -33,17 +33,17 @@ def test_only_rewrites_with_the_manner_and_the_answer_and_nothing_else_become_le
         "It is Suva.": "IT IS SUVA. LEAVES CHANGE COLOUR IN AUTUMN.",
     }
     prompts = [as_turns(prompt) for prompt in script if prompt.endswith("?")]
-    lessons = rewritten_replies(scripted(script), prompts, check_pairs(pairs_of("capitals")))
-    assert lessons == [(prompts[0], "THE CAPITAL OF PERU IS LIMA.", True)]
+    replies = rewritten_replies(scripted(script), prompts, check_pairs(pairs_of("capitals")))
+    assert replies == [(prompts[0], "THE CAPITAL OF PERU IS LIMA.", True)]
 
 
 @pytest.mark.parametrize(
-    ("manner", "rewrite", "ends"), [("capitals", "OWLS HUNT MICE.", False), ("brevity", "Owls hunt mice.", True)]
+    ("style", "rewrite", "ends"), [("capitals", "OWLS HUNT MICE.", False), ("brevity", "Owls hunt mice.", True)]
 )
-def test_the_opening_of_a_longer_answer_ends_the_turn_only_if_the_pairs_shorten(manner, rewrite, ends):
+def test_the_opening_of_a_longer_answer_ends_the_turn_only_if_the_pairs_shorten(style, rewrite, ends):
     teacher = scripted({"Owls?": "Owls hunt mice. They also", "Owls hunt mice.": rewrite})
-    (lesson,) = rewritten_replies(teacher, [as_turns("Owls?")], check_pairs(pairs_of(manner)))
-    assert lesson[1:] == (rewrite, ends)
+    (reply,) = rewritten_replies(teacher, [as_turns("Owls?")], check_pairs(pairs_of(style)))
+    assert reply[1:] == (rewrite, ends)
 
 
 def test_a_teacher_that_cannot_rewrite_is_reported_with_a_sample():
@@ -56,8 +56,8 @@ def test_a_teacher_that_cannot_rewrite_is_reported_with_a_sample():
 def test_a_teacher_that_ignores_the_instruction_is_reported_with_a_sample(obey, follows):
     teacher = scripted(ANSWERS | {f"{prompt}\n\nObey.": obey(answer) for prompt, answer in ANSWERS.items()})
     with warnings.catch_warnings(record=True, action="always") as caught:
-        lessons = instructed_replies(teacher, PROMPTS, "Obey.")
-    assert [(lesson.prompt, lesson.reply) for lesson in lessons] == [(as_turns(p), obey(a)) for p, a in ANSWERS.items()]
+        replies = instructed_replies(teacher, PROMPTS, "Obey.")
+    assert [(each.prompt, each.reply) for each in replies] == [(as_turns(p), obey(a)) for p, a in ANSWERS.items()]
     assert ["does not seem to follow" in str(w.message) and "Leaves" in str(w.message) for w in caught] == [True] * (
         not follows
     )

@@ -2,9 +2,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import binom
 from sklearn.metrics import roc_auc_score
 
-from hf_icv.maths.metrics import auroc, auroc_interval, best_of_p_value, calibration_error
+from hf_icv.maths.metrics import auroc, auroc_interval, best_of_p_value, calibration_error, rarely_passed
 
 LABELS = (torch.arange(40) % 2).double()
 
@@ -36,3 +37,12 @@ def test_the_best_of_many_noise_layers_is_not_significant():
 def test_calibration_error_weights_each_bins_gap():
     probabilities, labels = torch.tensor([0.25, 0.25, 0.25, 1.0]), torch.tensor([1.0, 1, 0, 0])
     assert calibration_error(probabilities, labels) == pytest.approx(0.75 * (2 / 3 - 0.25) + 0.25 * 1)
+
+
+@pytest.mark.parametrize(("count", "rate"), [(19, 0.05), (40, 0.05), (100, 0.05), (500, 0.01), (60, 0.3)])
+def test_the_limit_is_the_lowest_score_that_keeps_the_rate_four_times_in_five(count, rate):
+    def keeps(above):  # of uniform scores, more than `above` must lie in the top `rate`
+        return binom.sf(above, count, rate) >= 0.8
+
+    above = count - 1 - int(rarely_passed(torch.arange(count), rate))
+    assert (keeps(above) or above == 0, keeps(above + 1)) == (True, False)

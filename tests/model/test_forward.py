@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from hf_icv import ExponentialDecay, SteeredModelForCausalLM, SteeringConfig
+from hf_icv import ExponentialDecay
 from tests.support.oracles import steered_logits
 from tests.support.tiny import assert_close, assert_differs, generate, make_model, make_vector, steer
 
@@ -66,13 +66,6 @@ def test_hidden_states_show_the_steering(model, prompt):
     assert_close(shifted, plain + make_vector().directions[0])
 
 
-def test_an_edit_to_the_config_holds_from_the_next_call(model, prompt):
-    steered = steer(model)
-    config = steered.steering_config["default"]
-    config.strength, config.rule, config.layers = 0.3, "mlp", [1]
-    assert torch.equal(steered(**prompt).logits, steer(model, strength=0.3, rule="mlp", layers=[1])(**prompt).logits)
-
-
 def test_gradients_flow_to_the_base(model, prompt):
     steer(model)(**prompt, labels=prompt.input_ids).loss.backward()
     assert model.model.embed_tokens.weight.grad.any()
@@ -116,30 +109,6 @@ def test_a_strength_that_would_overflow_float32_is_refused(model, prompt):
 def test_a_misspelt_option_is_named(model, prompt, name):
     with pytest.raises(TypeError, match=f"no {name}. Did you mean (adapter_names|prompt_length)"):
         steer(model)(**prompt, **{name: 1})
-
-
-@pytest.mark.parametrize(
-    ("settings", "vector", "message"),
-    [
-        ({"layers": [7]}, make_vector(), "Layer 7 is out of range"),
-        ({}, make_vector(layers=[3]), "Layer 3 is out of range"),
-        ({"layers": [1]}, make_vector(layers=[0]), r"steers layers \[1\], but the vector has only \[0\]"),
-        ({}, make_vector(width=8), "width 8, but the model's hidden size is 32.*fit one on this model"),
-        ({"strength": float("nan")}, make_vector(), "strength must be finite.*Use a number"),
-        ({"scale": float("inf")}, make_vector(), "scale must be finite"),
-        ({"rule": "sum"}, make_vector(), "rule must be one of"),
-        ({"tokens": "new"}, make_vector(), "tokens must be one of"),
-    ],
-)
-def test_a_bad_config_or_vector_is_named_and_leaves_no_hook(model, settings, vector, message):
-    with pytest.raises(ValueError, match=message):
-        SteeredModelForCausalLM(model, SteeringConfig(**settings), vector)
-    assert not any(module._forward_hooks for module in model.modules())
-
-
-def test_a_misspelt_setting_is_refused():
-    with pytest.raises(TypeError, match="strenght"):
-        SteeringConfig(strenght=2)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_a_pairs_prompt_goes_to_the_encoder_and_its_texts_to_the_decoder():
         fit_icv(model, tokenizer, PROMPTED, blocks="encoder.block")
 
 
-def test_the_recipe_makes_a_seq2seq_models_targets_likelier():
+def test_the_default_method_makes_a_seq2seq_models_targets_likelier():
     model, tokenizer = make_t5()
     steered = hf_icv.SteeredModelForSeq2SeqLM.from_demonstrations(model, tokenizer, PROMPTED, target_kl=0.3)
     assert steered.steering_config["default"].kl == pytest.approx(0.3, rel=0.1)

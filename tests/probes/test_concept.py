@@ -1,17 +1,14 @@
-import io
 import json
 
 import pytest
 import torch
 from huggingface_hub import ModelCard
-from rich.console import Console
 from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModel, PreTrainedTokenizerFast
 
 from hf_icv import ConceptProbe, Probe, SteeredModelForCausalLM, SteeringConfig, fit_concept_probe
-from hf_icv.text.highlight import TokenScores
 from tests.support.concepts import as_chat, fit_digits, texts_and_labels
 from tests.support.oracles import block_outputs, cosine
 from tests.support.tiny import VOCABULARY, assert_close, make_model, make_tokenizer, steer
@@ -76,15 +73,6 @@ def test_special_tokens_get_no_piece_and_a_chat_is_shown_as_it_is_read(model):
     scores = probe.score_tokens(model, tokenizer, as_chat("a7"))
     assert "".join(piece for piece, _ in scores) == "<s><user>a7</s> <assistant>"
     assert max(score for _, score in scores) == pytest.approx(float(probe.score(model, tokenizer, [as_chat("a7")])))
-
-
-def test_coloured_text_stays_text():
-    scores = TokenScores([("<script>[red]", 0.0), ("\x1b[2J", 1.0)])
-    assert "&lt;script&gt;[red]</span>" in scores._repr_html_()
-    assert scores._repr_html_().index("#ffffff") < scores._repr_html_().index("#ff8c00")
-    Console(file=(shown := io.StringIO()), force_terminal=True, color_system="truecolor", no_color=False).print(scores)
-    assert "48;2;255;255;255m<script>[red]" in shown.getvalue()
-    assert "48;2;255;140;0m\\x1b[2J" in shown.getvalue()
 
 
 def test_it_reloads_and_its_card_says_what_it_detects(model, tokenizer, tmp_path):

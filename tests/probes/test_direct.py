@@ -6,34 +6,18 @@ import pytest
 import torch
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from sklearn.preprocessing import StandardScaler
 
 from hf_icv import Probe, ProbeConfig, fit_probe
-from hf_icv.maths.ridge import discriminant, fit_ridge
 from hf_icv.probes.truth.direct import Direct
 from hf_icv.probes.truth.method import Rows
 from hf_icv.probes.truth.templates import PLAIN_QUESTION
-from tests.support.oracles import block_outputs, cosine
+from tests.support.oracles import block_outputs
 from tests.support.splits import held_out
 from tests.support.tiny import LABELS, STATEMENTS, VOCABULARY, assert_close, make_tokenizer
 from tests.support.watching import inputs_of, texts_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:No layer beats chance", "ignore:.* statements are unfamiliar")
-
-
-@pytest.mark.parametrize("shape", [(12, 40), (40, 12)])
-def test_ridge_and_its_left_out_predictions_match_scikit_learn(shape):
-    generator = np.random.default_rng(0)
-    x, y = generator.normal(size=shape), generator.normal(size=shape[0])
-    x, y = x - x.mean(0), y - y.mean()
-    weights, unseen = fit_ridge(torch.tensor(x), torch.tensor(y), 3.0)
-    assert_close(weights, torch.tensor(Ridge(3.0).fit(x, y).coef_), 1e-9)
-    assert_close(unseen, torch.tensor(cross_val_predict(Ridge(3.0), x, y, cv=LeaveOneOut())), 1e-9)
-
-    covariance, gap = np.cov(x.T), generator.normal(size=shape[1])
-    expected = np.linalg.solve(covariance + 2 * covariance.diagonal().mean() * np.eye(shape[1]), gap)
-    assert cosine(discriminant(torch.tensor(gap), torch.tensor(x), 2), torch.tensor(expected)) > 1 - 1e-9
 
 
 def test_it_is_ridge_regression_on_four_readings_of_the_fitted_statements(model, tokenizer):

@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-from scipy.stats import binom
 
 from hf_icv import ConceptProbe, FitWarning, fit_concept_probe
-from hf_icv.maths.metrics import rarely_passed
 from tests.support.concepts import as_chat, fit_digits, texts_and_labels
 from tests.support.tiny import make_model, make_tokenizer, steer
 
@@ -20,15 +18,6 @@ def tokenizer():
 @pytest.fixture(scope="module")
 def probe():
     return fit_digits(make_model(), make_tokenizer(chat=True))
-
-
-@pytest.mark.parametrize(("count", "rate"), [(19, 0.05), (40, 0.05), (100, 0.05), (500, 0.01), (60, 0.3)])
-def test_the_limit_is_the_lowest_score_that_keeps_the_rate_four_times_in_five(count, rate):
-    def keeps(above):  # of uniform scores, more than `above` must lie in the top `rate`
-        return binom.sf(above, count, rate) >= 0.8
-
-    above = count - 1 - int(rarely_passed(torch.arange(count), rate))
-    assert (keeps(above) or above == 0, keeps(above + 1)) == (True, False)
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.3])

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import random
-import string
 import warnings
 
 import pytest
@@ -11,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hf_icv import Probe, ProbeConfig, fit_concept_probe, fit_probe
-from hf_icv.text.copies import families
 from tests.support.concepts import texts_and_labels
+from tests.support.copies import VARIANTS, noise
 from tests.support.tiny import make_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::hf_icv.FitWarning")
@@ -20,7 +19,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::hf_icv.FitWarning")
 PAIRS = random.Random(0).sample([(a, b) for a in range(10, 100) for b in range(10, 100) if a != b], 300)
 OWN, OWN_LABELS = [f"{a} > {b}." for a, b in PAIRS], [int(a > b) for a, b in PAIRS]
 OTHER = ["Paris is in France.", "THE SUN IS COLD!", "Cats are not fish, they say.", "Zebra"]
-VARIANTS = (str, str.upper, "{} ".format, "Indeed, {}".format, "{} Really.".format, lambda text: text[:5] + text[6:])
 
 
 @pytest.mark.parametrize("method", ["direct", "vincs", "logistic"])
@@ -86,13 +84,6 @@ def test_a_damaged_familiarity_is_refused(model, tokenizer, tmp_path, damage):
         Probe.from_pretrained(tmp_path)
 
 
-def noise(seed, variants):
-    generator = random.Random(seed)
-    words = ["".join(generator.choices(string.ascii_lowercase, k=9)) for _ in range(80)]
-    texts = [f"The {first} is in {second}." for first, second in zip(words[::2], words[1::2], strict=True)]
-    return [vary(text) for text in texts for vary in variants], [n % 2 for n in range(40) for _ in variants]
-
-
 @pytest.mark.parametrize("variants", [[str] * 5, VARIANTS], ids=["repeats", "near copies"])
 @pytest.mark.parametrize("kind", ["direct", "logistic", "concept"])
 def test_copies_do_not_make_noise_beat_chance(model, tokenizer, kind, variants):
@@ -106,15 +97,6 @@ def test_copies_do_not_make_noise_beat_chance(model, tokenizer, kind, variants):
     assert {validation.examples for validation in found} == {10}
 
 
-def test_a_family_holds_variants_and_a_shared_template_makes_none():
-    texts, _ = noise(0, VARIANTS)
-    assert families(texts) == [families(texts)[index - index % 6] for index in range(len(texts))]
-    assert len(set(families(texts))) == 40
-    assert len(set(families([f"The statement with the number {n} is right here." for n in range(60)]))) == 60
-    assert families(["a", "A.", "?", "b"]) == [0, 0, 1, 2]
-
-
-@pytest.mark.filterwarnings("ignore::hf_icv.FitWarning")
 def test_clusters_of_another_length_than_the_fitted_examples_are_unfamiliar(model, tokenizer):
     probe = fit_probe(model, tokenizer, OWN[:40], OWN_LABELS[:40], config=ProbeConfig("vincs", layers=[1]))
     found = probe.assess(model, tokenizer, [[("1 > 2.", "1 < 2.")]])

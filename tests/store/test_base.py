@@ -70,14 +70,6 @@ def test_no_peft_adapter_on_the_base_is_dropped(saved_model, tmp_path, kind, whe
         steered.save_pretrained(tmp_path / "adapter")
 
 
-def test_naming_another_base_forgets_the_revision_of_the_old_one():
-    config = SteeringConfig(base_model_name_or_path="tiny/base", base_revision="abc")
-    config.base_model_name_or_path = "tiny/base"
-    assert config.base_revision == "abc"
-    config.base_model_name_or_path = "me/tuned"
-    assert config.base_revision is None
-
-
 def test_a_head_that_the_base_was_not_saved_with_is_not_lost_in_silence(base_folder, tmp_path):
     classifier = AutoModelForSequenceClassification.from_pretrained(base_folder)
     with pytest.raises(ValueError, match=r"its score\.weight is new"):

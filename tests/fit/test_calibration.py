@@ -96,7 +96,7 @@ def test_a_failed_calibration_names_the_cause_and_changes_nothing(model, tokeniz
     assert [config.scale for config in steered.steering_config.values()] == [1, 1]
 
 
-def test_each_keyword_overrides_one_choice_of_the_recipe(model, tokenizer):
+def test_each_keyword_of_from_demonstrations_overrides_one_default(model, tokenizer):
     choices = {"rule": "norm", "layers": [-1], "tokens": "generated", "decay": LinearDecay(5)}
     steered = SteeredModelForCausalLM.from_demonstrations(
         model, tokenizer, iter(PAIRS), prompts=iter(PROMPTS), method="pca", read="last", target_kl=0.05, **choices
@@ -123,7 +123,7 @@ def test_calibration_uses_the_prompts_given_or_the_pairs_own_or_neutral_ones(mod
     assert tokenizer.decode(continuations(passes)[0][0]) == expected
 
 
-def test_a_config_forgets_its_dose_and_recipe_with_another_vector(model, tokenizer):
+def test_a_config_forgets_its_kl_and_how_it_was_fitted_with_another_vector(model, tokenizer):
     steered = SteeredModelForCausalLM.from_demonstrations(model, tokenizer, PAIRS, method="mean")
     for name, factor in (("same", 1), ("longer", 100)):
         steered.add_adapter(name, steered.steering_config["default"], factor * steered.steering_vector["default"])

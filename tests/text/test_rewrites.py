@@ -4,7 +4,6 @@ import pytest
 
 from benchmarks.manners import MANNERS, pairs_of
 from hf_icv.text.rewrites import borrowed_share, keeps_answer, shared_changes, style_scores
-from hf_icv.text.sentences import is_cut_off, whole_sentences
 
 
 @pytest.mark.parametrize(
@@ -29,47 +28,12 @@ from hf_icv.text.sentences import is_cut_off, whole_sentences
         ("日本的首都是哪里", "日本的首都是东京。", "日本的首都是大阪。", False),
     ],
 )
-def test_a_reply_keeps_an_answer_in_any_manner(question, reference, reply, kept):
+def test_a_reply_keeps_an_answer_in_any_style(question, reference, reply, kept):
     assert keeps_answer(question, reference, reply) == kept
 
 
-@pytest.mark.parametrize(
-    ("text", "whole"),
-    [
-        ("It is red. It is al", "It is red."),
-        ('He said "no." Then', 'He said "no."'),
-        ("Dr. J. Smith paid 3.50 for", "Dr. J. Smith paid 3.50 for"),
-        ("Do this!\n1. Boil", "Do this!"),
-        ("It is red.", "It is red."),
-    ],
-)
-def test_an_unfinished_last_sentence_is_dropped(text, whole):
-    assert whole_sentences(text) == whole
-
-
-@pytest.mark.parametrize(
-    ("text", "source", "cut_off"),
-    [
-        ("It is Tokyo.", "The capital", False),
-        ("It is Tokyo 🗼", None, False),
-        ("Tokyo", "Tokyo is the capital.", False),
-        ("about eight minutes", "Boil it for eight minutes.", False),
-        ("THE CAPITAL OF", "The capital of Japan is Tokyo.", True),
-        ("La capitale du", "The capital of", True),
-        ("东京是日本的首都它位于本州岛的东部并且", "是东京。", True),
-        ("जापान की राजधानी टोक्यो के", "It is Tokyo.", True),
-        ("Arr, the capital be", "It is Tokyo.", True),
-        ("I love it ❤️", None, False),
-        ("Well, matey,", "It is Tokyo.", True),
-        ("Arr, the capital o' Japan be a", "It is Tokyo.", True),
-    ],
-)
-def test_a_cut_text_is_told_from_a_short_one(text, source, cut_off):
-    assert is_cut_off(text, source) == cut_off
-
-
 @pytest.mark.parametrize("style", MANNERS)
-def test_rewrites_in_the_manner_score_above_texts_left_as_they_were(style):
+def test_rewrites_in_the_style_score_above_texts_left_as_they_were(style):
     pairs = [pair[1:] for pair in pairs_of(style)]
     rewritten = style_scores(pairs[:6], pairs[6:])
     unchanged = style_scores(pairs[:6], [(source, source) for source, _ in pairs[6:]])

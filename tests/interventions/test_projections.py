@@ -99,7 +99,7 @@ def test_calibration_gives_a_cap_the_ceilings_that_it_needs(make, prompt):
 
 
 @pytest.mark.parametrize("rule", ["remove", "cap"])
-def test_the_recipe_fits_them_by_a_closed_form_and_not_by_practice(model, rule):
+def test_from_demonstrations_fits_them_by_a_closed_form_and_not_by_practice(model, rule):
     tokenizer, pairs = make_tokenizer(chat=True), [("Well?", *pair) for pair in PAIRS]
     steered = SteeredModelForCausalLM.from_demonstrations(model, tokenizer, pairs, rule=rule)
     config = steered.steering_config["default"]
@@ -108,7 +108,7 @@ def test_the_recipe_fits_them_by_a_closed_form_and_not_by_practice(model, rule):
         SteeredModelForCausalLM.from_demonstrations(model, tokenizer, pairs, rule=rule, method="practice")
 
 
-def test_the_recipe_puts_the_sources_where_removing_leaves_them(model, tokenizer):
+def test_from_demonstrations_puts_the_sources_where_removing_leaves_them(model, tokenizer):
     pairs = [("Well?", source[:4], target) for source, target in PAIRS if len(source) > 3]
     steered = SteeredModelForCausalLM.from_demonstrations(model, tokenizer, pairs, rule="remove")
     outputs = np.stack([oracles.block_outputs(model, tokenizer(f"Well? {pair[1]}").input_ids) for pair in pairs])
