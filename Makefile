@@ -15,7 +15,7 @@ test: .venv/.dev
 	$(TEST_ENV) $(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
 
 test-quick: .venv/.dev
-	$(TEST_ENV) $(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+	$(TEST_ENV) $(BIN)/python -m pytest -n 2 -m "not slow and not heavy and not pretrained and not browser and not runtimes" $(ARGS)
 
 test-slow: .venv/.dev
 	$(TEST_ENV) $(BIN)/python -m pytest -n 2 -m slow $(ARGS)

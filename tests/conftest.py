@@ -1,8 +1,11 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from transformers import AutoModelForCausalLM
 
+from tests.support.concepts import fit_digits
 from tests.support.hub import Hub
 from tests.support.tiny import make_model, make_tokenizer
 
@@ -15,6 +18,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector all that was imported. transformers collects often, and each time would walk it."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -59,6 +68,12 @@ def base_folder(tmp_path_factory):
 @pytest.fixture
 def saved_model(base_folder):
     return AutoModelForCausalLM.from_pretrained(base_folder)
+
+
+@pytest.fixture(scope="session")
+def digits_probe():
+    """A concept probe for the `model` fixture, which finds a run of sevens."""
+    return fit_digits(make_model(), make_tokenizer(chat=True))
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ assert "hf_icv" not in sys.modules
 """
 
 
+@pytest.mark.heavy
 def test_the_merged_model_loads_in_stock_transformers_with_equal_logits(prompt, tmp_path):
     model_types = ["gpt2", "gpt_neox", "llama", "opt", "phi"]
     for model_type in model_types:

@@ -19,6 +19,7 @@ def folder(saved_model, tmp_path):
 
 
 @pytest.mark.parametrize("decay", [None, ExponentialDecay(0.5, 0.1), LinearDecay(3), CosineDecay(4, 0.5), StepDecay(2)])
+@pytest.mark.heavy
 def test_every_loader_gives_back_the_same_logits(saved_model, prompt, tmp_path, decay):
     steered = steer(saved_model, strength=-2, scale=0.3, rule="mlp", layers=[-1, 0], tokens="generated", decay=decay)
     steered.save_pretrained(tmp_path)

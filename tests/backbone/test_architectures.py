@@ -8,7 +8,7 @@ from tests.support import zoo
 from tests.support.tiny import PAIRS, assert_differs, generate, make_model, make_vector, steer
 
 VARIED = [
-    *("llama", "gpt2", "gpt_neox", "opt", "phi3", "qwen3", "gemma2", "olmo2", "gpt_neo", "bart"),
+    *("gpt2", "gpt_neox", "opt", "phi3", "qwen3", "gemma2", "olmo2", "gpt_neo", "bart"),
     *("falcon", "bloom", "mpt", "openai-gpt"),  # blocks that return tuples or lists
     *("mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3"),  # mixtures of experts
     *("mamba", "jamba", "lfm2"),  # state spaces and hybrids
@@ -16,7 +16,7 @@ VARIED = [
 ]
 
 
-@pytest.mark.parametrize("model_type", VARIED)
+@pytest.mark.parametrize("model_type", ["llama", *(pytest.param(name, marks=pytest.mark.heavy) for name in VARIED)])
 def test_fitting_steering_and_probing_are_right(model_type, request):
     if model_type == "mamba" and transformers.__version__.startswith("5.24."):
         request.applymarker(pytest.mark.xfail(reason="its cache tells no length there", raises=ValueError, strict=True))
@@ -74,6 +74,7 @@ def test_blocks_can_be_named_and_the_name_is_saved(tokenizer, prompt, tmp_path):
         ("AutoModel", "t5"),
     ],
 )
+@pytest.mark.heavy
 def test_the_other_kinds_of_model_fit_and_steer(auto_class, model_type):
     zoo.check(zoo.build(model_type, getattr(transformers, auto_class)))
 

@@ -57,6 +57,7 @@ def uses(tmp_path_factory, base_folder):
 
 
 @pytest.mark.parametrize("name", STRANGERS)
+@pytest.mark.heavy
 def test_a_stranger_of_the_same_width_is_refused_unless_it_is_meant(uses, name):
     for use in uses:
         with pytest.raises(ValueError, match=r"another model.*allow_other_model=True"):
@@ -65,6 +66,7 @@ def test_a_stranger_of_the_same_width_is_refused_unless_it_is_meant(uses, name):
 
 
 @pytest.mark.parametrize("name", RELATIVES)
+@pytest.mark.heavy
 def test_a_relative_needs_no_word_and_gives_none(uses, name):
     with pytest.raises(ValueError, match="another model"):
         uses[0](make_model(seed=1))

@@ -86,6 +86,7 @@ def fit_and_save(rank):
         fit_icv(model, tokenizer, PAIRS, distributed=False)
 
 
+@pytest.mark.heavy
 def test_two_processes_get_the_result_of_one_and_the_main_one_writes(tmp_path):
     outcomes = in_two_processes(fit_and_save, tmp_path)
     assert [status for status, _ in outcomes] == [0, 0], outcomes

@@ -75,6 +75,7 @@ def test_a_clean_success_needs_every_check(model, tokenizer):
     assert [score(perplexity / ratio).samples[0].faults for ratio in (2.9, 3.1)] == [(), ("fluent",)]
 
 
+@pytest.mark.heavy
 def test_without_a_judge_held_out_pairs_give_the_gain_and_the_random_vector_has_equal_kl(model, tokenizer):
     steered = steer(model, seed=1, strength=0.2)
     report = evaluate(steered, tokenizer, PROMPTS, pairs=PAIRS, demonstrations=PAIRS, instruction="Smile.", **QUICK)
@@ -140,6 +141,7 @@ def test_bad_input_is_named(model, tokenizer, options, message):
         evaluate(steer(model), tokenizer, PROMPTS, **options)
 
 
+@pytest.mark.heavy
 def test_the_card_carries_the_evidence_and_samples_only_on_request(towards_z, tokenizer, tmp_path):
     report = evaluate(towards_z, tokenizer, PROMPTS[::-1], judge=has_z, **QUICK)
     for samples in (False, True):
@@ -154,6 +156,7 @@ def test_the_card_carries_the_evidence_and_samples_only_on_request(towards_z, to
     assert metrics["clean_success"] == report.at(1).clean.value
 
 
+@pytest.mark.heavy
 def test_evidence_does_not_outlive_the_adapter_that_it_measured(towards_z, tokenizer, tmp_path):
     report = evaluate(towards_z, tokenizer, PROMPTS, judge=has_z, **QUICK)
     towards_z.attach_evaluation(report)
@@ -168,6 +171,7 @@ def test_evidence_does_not_outlive_the_adapter_that_it_measured(towards_z, token
 
 
 @pytest.mark.parametrize("as_json", [True, False])
+@pytest.mark.heavy
 def test_the_command_gives_the_librarys_report(towards_z, tokenizer, tmp_path, monkeypatch, capsys, as_json):
     monkeypatch.chdir(tmp_path)
     towards_z.save_pretrained("a")
@@ -203,6 +207,7 @@ def test_a_clean_success_must_match_what_is_expected_in_any_case(towards_z, toke
     assert "Keeps the answer" in str(report)
 
 
+@pytest.mark.heavy
 def test_in_chat_the_unsteered_reply_stands_in_for_the_answer(model):
     options = {"chat": True, "topic": False, "strengths": [1e-6, 30], "max_new_tokens": 30}
     report = evaluate(steer(model), make_tokenizer(chat=True), PROMPTS, **options)
@@ -219,6 +224,7 @@ def test_the_command_reads_what_is_expected_from_a_column(towards_z, tmp_path, m
     assert json.loads(capsys.readouterr().out)["results"][1]["keeps_answer"]["value"] == 0.5
 
 
+@pytest.mark.heavy
 def test_a_chat_reply_that_is_less_likely_than_the_greedy_one_is_still_fluent(model):
     options = {"chat": True, "topic": False, "strengths": [0.3, 0.5, 0.7, 1], "max_new_tokens": 12}
     report = evaluate(steer(model), make_tokenizer(chat=True), PROMPTS, **options)

@@ -42,6 +42,7 @@ def test_every_example_is_run():
 
 @pytest.mark.filterwarnings("ignore:No layer beats chance")
 @pytest.mark.parametrize("name", SHOWN)
+@pytest.mark.heavy
 def test_an_example_runs(name, roomy_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [])
@@ -50,6 +51,7 @@ def test_an_example_runs(name, roomy_folder, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.filterwarnings("ignore:.*beats? chance")
+@pytest.mark.heavy
 def test_a_probe_gates_a_saved_adapter(roomy_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [])

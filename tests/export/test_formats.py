@@ -154,6 +154,7 @@ def test_a_gguf_is_refused_only_if_it_names_another_type_of_model(tmp_path, hint
 
 @pytest.mark.filterwarnings("ignore:Only .* practice")
 @pytest.mark.parametrize("prompt", [(), ("Well?",)], ids=["texts", "chats"])
+@pytest.mark.heavy
 def test_what_the_defaults_fit_can_be_exported(model, tmp_path, prompt):
     pairs = [(*prompt, *pair) for pair in PAIRS]
     steered = SteeredModelForCausalLM.from_demonstrations(model, make_tokenizer(chat=True), pairs, prompts=["Hi"])

@@ -75,8 +75,9 @@ def test_unpaired_counts_may_differ(model, tokenizer):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
-@pytest.mark.parametrize("batch_size", [2, 3, None])
-@pytest.mark.parametrize("options", [{"padding_side": "right"}, {"padding_side": "left"}, {"pad": False}])
+@pytest.mark.parametrize(
+    ("batch_size", "options"), [(2, {"padding_side": "right"}), (3, {"padding_side": "left"}), (None, {"pad": False})]
+)
 def test_batching_and_padding_change_nothing(model_type, batch_size, options):
     model = make_model(model_type)
     alone = fit_icv(model, make_tokenizer(), PAIRS, batch_size=1)

@@ -36,6 +36,7 @@ def loss(model, tokenizer, reply, **options):
 
 
 @pytest.mark.parametrize(("rule", "tokens"), [("add", "all"), ("norm", "all"), ("mlp", "all"), ("add", "generated")])
+@pytest.mark.heavy
 def test_an_instruction_is_learnt_under_the_rule_that_is_applied(model, tokenizer, rule, tokens):
     options = {"prompts": PROMPTS, "teacher": sleepy, "layers": [0, 1, 2]}
     steered = from_instruction(model, tokenizer, "Sleep.", rule=rule, tokens=tokens, **options)
@@ -52,6 +53,7 @@ def test_the_instruction_is_the_teachers_alone(saved_model, tokenizer, tmp_path)
     assert not any(b"Sleep" in path.read_bytes() for path in tmp_path.iterdir())
 
 
+@pytest.mark.heavy
 def test_a_model_as_teacher_writes_what_it_would_generate(model, tokenizer):
     larger, trained_on = make_model(seed=5, hidden_size=64), inputs_of(model, training=True)
     from_instruction(model, tokenizer, "Sleep.", prompts=["Hi"], teacher=(larger, tokenizer))
@@ -61,6 +63,7 @@ def test_a_model_as_teacher_writes_what_it_would_generate(model, tokenizer):
     assert texts_in(trained_on, tokenizer) == {f"<s><user>Hi</s> <assistant>{written}"}
 
 
+@pytest.mark.heavy
 def test_chat_pairs_are_practised_by_default_and_the_trained_vector_needs_no_scale(saved_model, tokenizer, tmp_path):
     steered = from_demonstrations(saved_model, tokenizer, REPLIES, description="Cheers <b>up</b>\nreplies.")
     steered.save_pretrained(tmp_path)
@@ -74,16 +77,19 @@ def test_chat_pairs_are_practised_by_default_and_the_trained_vector_needs_no_sca
 
 
 @pytest.mark.parametrize(("chats", "options"), [(False, {}), (True, {"read": "last"})])
+@pytest.mark.heavy
 def test_pairs_that_cannot_be_practised_keep_the_preference_method(model, chats, options):
     steered = from_demonstrations(model, make_tokenizer(chat=chats), REPLIES, **options)
     assert steered.steering_config["default"].recipe.method == "preference"
 
 
+@pytest.mark.heavy
 def test_a_target_kl_rescales_what_was_learnt(model, tokenizer):
     steered = from_demonstrations(model, tokenizer, REPLIES, prompts=PROMPTS, target_kl=0.05)
     assert steered.steering_config["default"].kl == pytest.approx(0.05, rel=0.02)
 
 
+@pytest.mark.heavy
 def test_the_teacher_rewrites_its_answers_and_a_cut_target_teaches_no_end(model, tokenizer):
     def shouting(chats):
         asked = [chat[-1]["content"] for chat in chats]
@@ -99,6 +105,7 @@ def test_the_teacher_rewrites_its_answers_and_a_cut_target_teaches_no_end(model,
     }
 
 
+@pytest.mark.heavy
 def test_it_is_repeatable_and_leaves_the_model_and_the_random_state_alone(model, tokenizer):
     model.train()
     state, first = torch.get_rng_state(), from_demonstrations(model, tokenizer, REPLIES, prompts=PROMPTS)

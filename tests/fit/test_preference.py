@@ -24,6 +24,7 @@ def margin(model, tokenizer, vector, strength, context):
 
 
 @pytest.mark.parametrize(("prompt", "context"), [(None, f"{LEAD_IN} "), ("Well?", "<s><user>Well?</s> <assistant>")])
+@pytest.mark.heavy
 def test_the_vector_raises_the_preference_its_negative_lowers_it_and_the_mean_does_less(model, prompt, context):
     tokenizer, pairs = make_tokenizer(chat=True), [(prompt, *pair) for pair in PAIRS]
     refined = fit_icv(model, tokenizer, pairs, method="preference")
@@ -43,6 +44,7 @@ def test_only_the_vector_is_trained(model, tokenizer):
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.heavy
 def test_it_is_repeatable_whatever_the_batch_size_and_grad_mode(model, tokenizer):
     first = fit_icv(model, tokenizer, PAIRS, method="preference")
     with torch.inference_mode():
@@ -51,6 +53,7 @@ def test_it_is_repeatable_whatever_the_batch_size_and_grad_mode(model, tokenizer
     assert all(cosine(small.directions[layer], row) > 0.999 for layer, row in first.directions.items())
 
 
+@pytest.mark.heavy
 def test_the_tokens_in_a_backward_pass_do_not_grow_with_the_pairs(model, tokenizer):
     sizes = []
     model.model.embed_tokens.register_forward_hook(

@@ -50,6 +50,7 @@ def loss(model, tokenizer, before, **options):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.heavy
 def test_practice_takes_place_in_the_answer_and_without_the_teachers_thoughts(model, kind):
     template, opening, _ = KINDS[kind]
 

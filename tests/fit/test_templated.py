@@ -15,7 +15,7 @@ def test_the_model_sees_one_bos_no_lead_in_and_real_line_breaks(model, opening, 
     tokenizer, seen = make_tokenizer(chat=True, bos=True), set()
     model.model.embed_tokens.register_forward_pre_hook(lambda _, given: seen.update(map(tokenizer.decode, given[0])))
     source, target = (f"{opening}{TURNS}{reply}".replace("\n", "\\n") for reply in ("Go.", "Hello."))
-    options = {"sources": [source], "targets": [target], "read": read, "batch_size": 1}
+    options = {"sources": [source], "targets": [target], "prompts": ["So"], "read": read, "batch_size": 1}
     SteeredModelForCausalLM.from_demonstrations(model, tokenizer, **options)
     assert {text for text in seen if "Be kind" in text} == {f"<s>{TURNS}Go.", f"<s>{TURNS}Hello."}
 

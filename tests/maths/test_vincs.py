@@ -110,6 +110,7 @@ def test_real_activations_with_a_huge_mean_and_huge_coordinates_stay_accurate():
         assert abs(cosine(fitter.direction(**named(weights)), expected)) > 0.9999
 
 
+@pytest.mark.heavy
 def test_matrices_wider_than_one_panel_are_right():
     x, labels = random_data(examples=12, templates=2, size=600)
     expected = top_eigenvector(vincs_matrix(vincs_terms(x, labels), (2, 0.5, 1, 1)))

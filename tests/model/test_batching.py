@@ -47,6 +47,7 @@ def test_generate_batch_equals_generate_for_each_prompt(steered):
         pytest.param(ContinuousBatchingConfig(4, 58, max_batch_tokens=128, safety_margin=0), id="pre-emption"),
     ],
 )
+@pytest.mark.heavy
 def test_requests_keep_their_own_steering(steered, config, request):
     options = [
         {},
@@ -64,6 +65,7 @@ def test_requests_keep_their_own_steering(steered, config, request):
     assert [results[name].generated_tokens for name in names] == expected
 
 
+@pytest.mark.heavy
 def test_a_gate_decides_for_each_request(model, tokenizer):
     probe, steered = fit_digits(model, tokenizer), steer(model)
     prompts = [tokenizer(text).input_ids for text in ("abc de7777fgh.", "abc deabcdfgh.")]
@@ -118,6 +120,7 @@ def test_what_cannot_be_steered_is_refused(steered, options, error, cause):
 
 
 @pytest.mark.parametrize("sample", [False, True])
+@pytest.mark.heavy
 def test_a_row_that_overflows_is_an_error_and_leaves_the_others_as_they_would_be(model, sample):
     steered = steer(model.half(), rule="add")
     config = GenerationConfig(max_new_tokens=NEW, do_sample=sample, top_k=1, eos_token_id=-1)

@@ -5,6 +5,8 @@ from transformers import CompileConfig
 from hf_icv import ExponentialDecay
 from tests.support.tiny import assert_close, assert_differs, generate, make_model, steer
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():

@@ -37,6 +37,7 @@ def load_in_low_precision(name, folder):
     return SteeredModelForCausalLM.from_pretrained(folder / "adapter", device_map="cpu", **low_precision(name))
 
 
+@pytest.mark.heavy
 def test_four_bit_layers_are_refined_through_only_if_they_pass_gradients(tokenizer, prompt, tmp_path):
     base = load_in_low_precision("nf4", tmp_path).get_base_model()
     generate(base, prompt)
@@ -51,6 +52,7 @@ def test_four_bit_layers_are_refined_through_only_if_they_pass_gradients(tokeniz
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "float16", "nf4", "int8"])
+@pytest.mark.heavy
 def test_low_precision_fits_and_steers_as_plain_hooks_do(tokenizer, prompt, name, tmp_path):
     steered = load_in_low_precision(name, tmp_path)
     base = steered.get_base_model()

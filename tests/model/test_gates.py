@@ -34,9 +34,9 @@ PROMPTS = ["abc 7777 def", "abc", "a7777", "hed fag bed cab had"]
 OPEN = torch.tensor([1.0, 0.0, 1.0, 0.0])
 
 
-@pytest.fixture(scope="module")
-def probe():
-    return fit_digits(make_model(), make_tokenizer(chat=True))
+@pytest.fixture
+def probe(digits_probe):
+    return digits_probe
 
 
 @pytest.fixture
@@ -109,6 +109,7 @@ def test_each_adapter_has_its_own_gate_which_can_be_removed(model, probe, batch)
     assert torch.equal(steered(**batch).logits, plain(**batch).logits)
 
 
+@pytest.mark.heavy
 def test_it_is_saved_and_holds_in_a_pipeline(saved_model, probe, batch, tmp_path):
     steered = gated(saved_model, probe, strength=3)
     steered.save_pretrained(tmp_path)
@@ -139,6 +140,7 @@ def push_and_load(probe_folder):
     assert torch.equal(logits, steer(model)(**batch, steering_strength=OPEN).logits)
 
 
+@pytest.mark.heavy
 def test_a_probe_and_its_gate_go_through_the_hub(hub, probe, tmp_path):
     probe.save_pretrained(tmp_path / "probe")
     hub.run(push_and_load, str(tmp_path / "probe"), home=tmp_path)
@@ -187,6 +189,7 @@ def test_a_call_that_hides_the_prompt_is_refused(model, probe, batch):
         assert torch.equal(steered(inputs_embeds=embeddings).logits, model(inputs_embeds=embeddings).logits)
 
 
+@pytest.mark.heavy
 def test_a_gated_model_can_be_read_compiled_and_evaluated(model, tokenizer, probe, batch, tmp_path):
     steered = gated(model, probe)
     scores = [probe.score(each, tokenizer, PROMPTS, layer=2) for each in (steered, steer(model), model)]

@@ -106,6 +106,7 @@ def test_a_pairs_prompt_goes_to_the_encoder_and_its_texts_to_the_decoder():
         fit_icv(model, tokenizer, PROMPTED, blocks="encoder.block")
 
 
+@pytest.mark.heavy
 def test_the_default_method_makes_a_seq2seq_models_targets_likelier():
     model, tokenizer = make_t5()
     steered = hf_icv.SteeredModelForSeq2SeqLM.from_demonstrations(model, tokenizer, PROMPTED, target_kl=0.3)
@@ -174,6 +175,7 @@ def test_a_processor_serves_as_the_tokenizer_and_an_image_in_a_fit_is_refused():
 
 @pytest.mark.parametrize("model_type", ["mistral3", "qwen3_vl"])
 @pytest.mark.parametrize("released", [False, True])
+@pytest.mark.heavy
 def test_a_model_that_only_the_image_text_class_loads_comes_back(model_type, released, tokenizer, tmp_path):
     model, _ = saved(tmp_path / "base", zoo.build(model_type, AutoModelForImageTextToText), tokenizer)
     steered = hf_icv.SteeredModelForCausalLM(model, ADD, VECTOR)
@@ -189,6 +191,7 @@ def test_a_model_that_only_the_image_text_class_loads_comes_back(model_type, rel
 
 
 @pytest.mark.parametrize("head", ["", "ForSequenceClassification", "ForTokenClassification", "ForMaskedLM"])
+@pytest.mark.heavy
 def test_a_forward_only_model_comes_back_with_its_head(head, tmp_path):
     auto_class = getattr(transformers, f"AutoModel{head}")
     model, _ = saved(tmp_path / "base", *make_bert(auto_class))

@@ -56,6 +56,7 @@ def held_at(module, job):
 
 
 @pytest.mark.usefixtures("restless")
+@pytest.mark.heavy
 def test_first_calls_on_new_wrappers_run_beside_each_other_and_a_fit(model, tokenizer, prompt):
     expected = generate(steer(make_model(), decay=DECAY), prompt, 2)[1]
     vector = fit_icv(make_model(), tokenizer, PAIRS)
@@ -116,6 +117,7 @@ def test_an_adapter_that_is_deleted_while_a_call_reads_its_options_still_steers_
 
 
 @pytest.mark.usefixtures("restless")
+@pytest.mark.heavy
 def test_every_call_gets_one_whole_adapter_while_they_come_and_go(model, prompt):
     steered, done = steer(model), Event()
     possible = [generate(steer(model, seed), prompt, 1)[1] for seed in (0, 1)]

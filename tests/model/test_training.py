@@ -54,6 +54,7 @@ def test_trainer_trains_the_vector_alone_and_saves_the_adapter(saved_model, prom
 
 
 @pytest.mark.parametrize("names", [["default"], ["mine"], ["default", "mine"], ["mine", "default"], ["first", "mine"]])
+@pytest.mark.heavy
 def test_resuming_ends_where_an_unbroken_run_does(names, tmp_path):
     def fresh():
         model = get_steered_model(make_model(), SteeringConfig(), make_vector(), names[0], is_trainable=True)
@@ -69,6 +70,7 @@ def test_resuming_ends_where_an_unbroken_run_does(names, tmp_path):
     assert trained_names(resumed) == [f"steering.adapter_{names[-1]}.directions"]
 
 
+@pytest.mark.heavy
 def test_resuming_with_several_active_adapters_is_refused(model, tmp_path):
     steered = get_steered_model(model, SteeringConfig(), make_vector(), is_trainable=True)
     steered.add_adapter("other", SteeringConfig(), make_vector(1))
@@ -78,6 +80,7 @@ def test_resuming_with_several_active_adapters_is_refused(model, tmp_path):
         trainer_of(steered, tmp_path).train(resume_from_checkpoint=True)
 
 
+@pytest.mark.heavy
 def test_a_lora_base_stays_frozen_and_a_checkpoints_tokenizer_has_the_adapters_variables(model, tokenizer, tmp_path):
     tuned = get_peft_model(model, LoraConfig(init_lora_weights=False))
     before, config = copy.deepcopy(tuned.state_dict()), SteeringConfig(chat_template_kwargs={"think": False})
@@ -92,6 +95,7 @@ def test_a_lora_base_stays_frozen_and_a_checkpoints_tokenizer_has_the_adapters_v
     assert loaded.steering_vector == steered.steering_vector != {"default": make_vector()}
 
 
+@pytest.mark.heavy
 def test_training_that_could_not_be_saved_is_refused_before_its_first_step(saved_model, tmp_path):
     before = copy.deepcopy(saved_model.state_dict())
     with pytest.raises(ValueError, match="is_trainable=True"):
@@ -111,6 +115,7 @@ def test_training_that_could_not_be_saved_is_refused_before_its_first_step(saved
     assert steered.steering_vector["default"] == make_vector()
 
 
+@pytest.mark.heavy
 def test_the_best_checkpoint_is_loaded_at_the_end(model, tmp_path):
     steered = get_steered_model(model, SteeringConfig(), make_vector(), "first", is_trainable=True)
     steered.add_adapter("mine", SteeringConfig(), make_vector(1))
@@ -121,6 +126,7 @@ def test_the_best_checkpoint_is_loaded_at_the_end(model, tmp_path):
     assert steered.steering_vector["mine"] == second.steering_vector["default"] != last.steering_vector["default"]
 
 
+@pytest.mark.heavy
 def test_a_classifier_and_a_seq2seq_model_train_too(tmp_path):
     bert, t5 = (
         get_steered_model(make()[0], SteeringConfig(), make_vector(), is_trainable=True)

@@ -20,6 +20,7 @@ from tests.support.tiny import make_model, steer
         (lambda: zoo.build("mamba"), False),
     ],
 )
+@pytest.mark.heavy
 def test_each_prompt_gets_what_generate_gives_it_alone_and_shared_tokens_run_once(make, packs):
     model, generator = make(), torch.Generator().manual_seed(0)
     model.generation_config.eos_token_id = list(range(10, 20))

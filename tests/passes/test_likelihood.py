@@ -39,6 +39,7 @@ def test_logits_in_parts_give_the_likelihood_and_the_gradient_of_a_plain_pass(ma
 
 @pytest.mark.filterwarnings("ignore:Only .* practice")
 @pytest.mark.parametrize("method", ["practice", "preference"])
+@pytest.mark.heavy
 def test_a_fit_neither_makes_nor_keeps_the_logits_of_a_whole_reply(method):
     vocabulary, made, kept = 3001, [], []
     model, tokenizer = make_model(vocab_size=vocabulary), make_tokenizer(chat=True)

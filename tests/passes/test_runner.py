@@ -42,6 +42,7 @@ def tokens_run(model, texts, **options):
         (lambda: zoo.build("lfm2"), None),
     ],
 )
+@pytest.mark.heavy
 def test_shared_prefixes_are_computed_once_where_that_is_exact(make, packs):
     model, texts = make(), branching_texts()
     (fast, few), (plain, many) = tokens_run(model, texts), tokens_run(model, texts, batch_size=1)
@@ -69,6 +70,7 @@ def test_nothing_runs_past_the_deepest_block_wanted(model, tokenizer):
 
 
 @pytest.mark.parametrize("capacity", [120, 10])
+@pytest.mark.heavy
 def test_batches_shrink_when_memory_runs_out(model, capacity):
     texts = branching_texts()
     expected = tokens_run(model, texts)[0]

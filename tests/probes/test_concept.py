@@ -22,8 +22,8 @@ def tokenizer():
 
 
 @pytest.fixture
-def probe(model, tokenizer):
-    return fit_digits(model, tokenizer)
+def probe(digits_probe):
+    return digits_probe
 
 
 @pytest.mark.parametrize("form", [str, as_chat])
@@ -57,6 +57,7 @@ def test_a_token_scores_by_its_unit_activation_and_a_text_as_its_highest_token(m
 
 @pytest.mark.filterwarnings("ignore:No layer beats chance")
 @pytest.mark.parametrize("text", ["  two  spaces \n", "naïve 🦜 日本語", "<s> a", "a"])
+@pytest.mark.heavy
 def test_the_pieces_join_to_the_text_whatever_the_tokens_cut(text):
     backend = ByteLevelBPETokenizer(trim_offsets=True)
     backend.train_from_iterator(["two spaces two spaces"], vocab_size=270, special_tokens=["<s>"], show_progress=False)
@@ -66,6 +67,7 @@ def test_the_pieces_join_to_the_text_whatever_the_tokens_cut(text):
     assert all(piece and 0 <= score <= 1 for piece, score in scores)
 
 
+@pytest.mark.heavy
 def test_special_tokens_get_no_piece_and_a_chat_is_shown_as_it_is_read(model):
     tokenizer = make_tokenizer(chat=True, bos=True, eos=True)
     probe = fit_digits(model, tokenizer)

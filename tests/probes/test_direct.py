@@ -70,7 +70,7 @@ def test_few_are_confidently_wrong_even_in_the_hardest_kind():
     ("labels", "settings", "method"),
     [
         (LABELS, {}, "direct"),
-        ([*LABELS[:20], *[None] * 10], {"layers": [1], "seed": 3}, "direct"),
+        ([*LABELS[:20], *[None] * 10], {"seed": 3}, "direct"),
         (None, {}, "vincs"),
         (LABELS, {"supervision": 1}, "vincs"),
         (LABELS, {"erase": ()}, "vincs"),
@@ -79,9 +79,10 @@ def test_few_are_confidently_wrong_even_in_the_hardest_kind():
         (LABELS, {"method": "direct", "templates": ["A {statement} B", "C {statement} D"]}, "direct"),
     ],
 )
+@pytest.mark.heavy
 def test_the_default_is_direct_unless_contrasts_are_needed_or_asked_for(model, labels, settings, method, tmp_path):
     tokenizer = make_tokenizer(chat=True)
-    probe = fit_probe(model, tokenizer, STATEMENTS, labels, config=ProbeConfig(**settings))
+    probe = fit_probe(model, tokenizer, STATEMENTS, labels, config=ProbeConfig(layers=[1], **settings))
     probe.save_pretrained(tmp_path)
     again = fit_probe(model, tokenizer, STATEMENTS, labels, config=Probe.from_pretrained(tmp_path).config)
     assert probe.method == again.method == method

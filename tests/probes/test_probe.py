@@ -54,6 +54,7 @@ def test_each_template_and_choice_is_read_at_its_own_last_token_and_only_trainin
 
 @pytest.mark.parametrize("method", ["vincs", "mean_diff", "logistic"])
 @pytest.mark.parametrize("known", [60, 24])
+@pytest.mark.heavy
 def test_all_or_some_labels_give_a_probe_that_beats_chance(model, tokenizer, method, known):
     labels = EASY_LABELS[:known] + [None] * (60 - known)
     with warnings.catch_warnings(action="error", category=UserWarning):
@@ -89,6 +90,7 @@ def test_the_zero_shot_figure_is_the_models_own_answer(model, tokenizer):
 
 
 @pytest.mark.parametrize("settings", [{"method": "vincs", "supervision": 0}, {"method": "crc"}, {"method": "ccs"}])
+@pytest.mark.heavy
 def test_without_labels_the_models_answers_stand_in(model, tokenizer, settings, tmp_path):
     odds = torch.tensor([own_log_odds(model, statement) for statement in STATEMENTS])
     shared, answers = {"templates": "{statement}", "layers": [1]}, (odds > odds.median()).tolist()
@@ -109,6 +111,7 @@ def test_without_labels_the_models_answers_stand_in(model, tokenizer, settings, 
         (CLUSTERS, ProbeConfig("crc")),
     ],
 )
+@pytest.mark.heavy
 def test_a_reloaded_probe_gives_the_same_scores(model, tmp_path, statements, config):
     tokenizer = make_tokenizer(chat=True)
     probe = fit_probe(model, tokenizer, statements, LABELS, config=config)

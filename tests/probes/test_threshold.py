@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from hf_icv import ConceptProbe, FitWarning, fit_concept_probe
-from tests.support.concepts import as_chat, fit_digits, texts_and_labels
-from tests.support.tiny import make_model, make_tokenizer, steer
+from tests.support.concepts import as_chat, texts_and_labels
+from tests.support.tiny import make_tokenizer, steer
 
 SEVENS, LETTERS = "ab 7777 cd", "ab abcd ef"
 
@@ -15,12 +15,13 @@ def tokenizer():
     return make_tokenizer(chat=True)
 
 
-@pytest.fixture(scope="module")
-def probe():
-    return fit_digits(make_model(), make_tokenizer(chat=True))
+@pytest.fixture
+def probe(digits_probe):
+    return digits_probe
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.3])
+@pytest.mark.heavy
 def test_new_texts_raise_no_more_false_alarms_than_were_asked_for(model, tokenizer, rate, tmp_path):
     fitted = fit_concept_probe(model, tokenizer, *texts_and_labels(160), name="digits", false_alarms=rate)
     fitted.save_pretrained(tmp_path)

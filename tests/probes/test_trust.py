@@ -22,6 +22,7 @@ OTHER = ["Paris is in France.", "THE SUN IS COLD!", "Cats are not fish, they say
 
 
 @pytest.mark.parametrize("method", ["direct", "vincs", "logistic"])
+@pytest.mark.heavy
 def test_other_kinds_are_flagged_and_its_own_kind_is_not(model, tokenizer, method, tmp_path):
     config = ProbeConfig(method, templates="So {statement}", layers=[2])
     fit_probe(model, tokenizer, OWN[:200], OWN_LABELS[:200], config=config).save_pretrained(tmp_path)
@@ -50,6 +51,7 @@ def test_unfamiliar_statements_are_never_sure_and_keep_their_order(model, tokeni
 
 
 @pytest.mark.parametrize("method", ["vincs", "logistic"])
+@pytest.mark.heavy
 def test_the_held_out_examples_have_no_say_in_the_block(tokenizer, method):
     """On noise, a block that they had chosen would be their best one nearly every time."""
     model, best = make_model(num_hidden_layers=8), 0
@@ -86,6 +88,7 @@ def test_a_damaged_familiarity_is_refused(model, tokenizer, tmp_path, damage):
 
 @pytest.mark.parametrize("variants", [[str] * 5, VARIANTS], ids=["repeats", "near copies"])
 @pytest.mark.parametrize("kind", ["direct", "logistic", "concept"])
+@pytest.mark.heavy
 def test_copies_do_not_make_noise_beat_chance(model, tokenizer, kind, variants):
     def fit(texts, labels):
         if kind == "concept":

@@ -7,6 +7,7 @@ from tests.support.tiny import make_model, steer
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.heavy
 def test_a_block_costs_one_operator_under_add_and_six_under_norm(dtype):
     checks = 3 * (dtype == torch.float16)  # for an overflow
     assert extra_operators(dtype, rule="add") == (1, checks)

@@ -54,6 +54,7 @@ def test_its_adapter_belongs_to_the_changed_base_and_a_cast_is_no_change(saved_m
 
 @pytest.mark.parametrize("kind", PEFT_CONFIGS)
 @pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.heavy
 def test_no_peft_adapter_on_the_base_is_dropped(saved_model, tmp_path, kind, when):
     steered = steer(saved_model)
     tuned = peft.get_peft_model(saved_model, PEFT_CONFIGS[kind]()).eval()

@@ -57,6 +57,7 @@ def test_no_read_is_mixed_or_fails_under_two_writers(saved_model, base_folder, t
     assert {path.name for path in tmp_path.iterdir()} == {"README.md", "config.json", "steering.safetensors"}
 
 
+@pytest.mark.heavy
 def test_writers_may_race_to_make_the_folder(saved_model, tmp_path):
     models = [steer(saved_model, version, strength=version) for version in range(4)]
     with ThreadPoolExecutor(4) as pool:

@@ -55,7 +55,12 @@ def lost(old, new, path=""):
     return [] if old == new else [path.rstrip(".")]
 
 
-@pytest.mark.parametrize("name", SAVED)
+def heavy_if_evaluated(name):
+    """Saving an evaluation draws its plot."""
+    return pytest.param(name, marks=[pytest.mark.heavy] if read_json(name, "config.json").get("evaluation") else [])
+
+
+@pytest.mark.parametrize("name", [heavy_if_evaluated(name) for name in SAVED])
 def test_loading_and_saving_again_keeps_every_field_and_tensor(name, tmp_path, monkeypatch):
     if name.startswith("format-1"):
         monkeypatch.chdir(FIXTURES / "format-1")

@@ -15,6 +15,8 @@ from hf_icv.store.fetch import Source
 from tests.support.hub import Repo
 from tests.support.tiny import LABELS, STATEMENTS, generate, steer
 
+pytestmark = pytest.mark.heavy
+
 INPUTS = {"input_ids": torch.tensor([[9, 10, 11]])}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -14,10 +15,16 @@ from tests.support.tiny import make_model, steer
 WEIGHTS = "steering.safetensors"
 
 
+@pytest.fixture(scope="module")
+def intact(base_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("intact")
+    steer(AutoModelForCausalLM.from_pretrained(base_folder)).save_pretrained(folder)
+    return folder
+
+
 @pytest.fixture
-def folder(saved_model, tmp_path):
-    steer(saved_model).save_pretrained(tmp_path)
-    return tmp_path
+def folder(intact, tmp_path):
+    return shutil.copytree(intact, tmp_path, dirs_exist_ok=True)
 
 
 def edit(folder, **changes):

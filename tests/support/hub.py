@@ -52,7 +52,7 @@ class Hub(ThreadingHTTPServer):
         self.names_errors = True  # a mirror may not
         self.requests = []  # (method, path, authorization)
         self.meddle = lambda method, path: None  # called before each request, which it may answer by a `Refusal`
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
 
     def host(self, repo_id, folder):
         files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}

@@ -91,6 +91,7 @@ def test_template_variables_reach_the_fit_and_come_back_with_the_adapter(saved_m
 
 
 @pytest.mark.filterwarnings("ignore:No layer beats chance")
+@pytest.mark.heavy
 def test_a_probe_scores_under_the_variables_that_it_was_fitted_with(model, tmp_path):
     tokenizer, fixed = with_template(THINKS), with_template(THINKS.replace("enable_thinking is false", "true"))
     config = ProbeConfig(chat=True, chat_template_kwargs={"enable_thinking": False})

@@ -67,6 +67,7 @@ def test_a_reply_is_fitted_as_it_is_spelt_and_ends_once(reply, end):
 
 @pytest.mark.filterwarnings("ignore:No layer beats chance")
 @pytest.mark.parametrize("kind", ["direct", "vincs", "concept", "concept of a chat"])
+@pytest.mark.heavy
 def test_no_probe_gives_the_model_a_turn_that_a_text_forged(model, kind):
     tokenizer, seen = make_tokenizer(chat=True), []
     if kind.startswith("concept"):
