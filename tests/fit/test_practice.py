@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from hf_icv import FitWarning, SteeredModelForCausalLM
-from hf_icv.fit import training as losses
+from hf_icv.fit.training import imitation, wanted_probabilities
 from tests.support.tiny import PAIRS, make_model, make_tokenizer
+from tests.support.watching import inputs_of, texts_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:Only .* practice", "ignore:The teacher does not seem")
 
@@ -22,19 +23,6 @@ def tokenizer():
     return make_tokenizer(chat=True)
 
 
-@pytest.fixture
-def learnt(monkeypatch, tokenizer):
-    """The texts that reach the objective."""
-    texts, train = [], losses.Imitation.train
-
-    def spy(self, runner, layers, replies, targets, workers):
-        texts.extend(tokenizer.decode(text.ids) for text in [*targets, *replies])
-        return train(self, runner, layers, replies, targets, workers)
-
-    monkeypatch.setattr(losses.Imitation, "train", spy)
-    return texts
-
-
 def sleepy(chats):
     return ["zzz." if "Sleep" in chat[-1]["content"] else "Awake." for chat in chats]
 
@@ -48,6 +36,7 @@ def loss(model, tokenizer, reply, **options):
 
 
 @pytest.mark.parametrize(("rule", "tokens"), [("add", "all"), ("norm", "all"), ("mlp", "all"), ("add", "generated")])
+@pytest.mark.heavy
 def test_an_instruction_is_learnt_under_the_rule_that_is_applied(model, tokenizer, rule, tokens):
     options = {"prompts": PROMPTS, "teacher": sleepy, "layers": [0, 1, 2]}
     steered = from_instruction(model, tokenizer, "Sleep.", rule=rule, tokens=tokens, **options)
@@ -57,21 +46,25 @@ def test_an_instruction_is_learnt_under_the_rule_that_is_applied(model, tokenize
         assert steered.steering_vector != usual.steering_vector
 
 
-def test_the_instruction_is_the_teachers_alone(saved_model, tokenizer, learnt, tmp_path):
+def test_the_instruction_is_the_teachers_alone(saved_model, tokenizer, tmp_path):
+    trained_on = inputs_of(saved_model, training=True)
     from_instruction(saved_model, tokenizer, "Sleep.", prompts=["Hi"], teacher=sleepy).save_pretrained(tmp_path)
-    assert learnt == ["<s><user>Hi</s> <assistant>zzz.</s>"]
+    assert texts_in(trained_on, tokenizer) == {"<s><user>Hi</s> <assistant>zzz.</s>"}
     assert not any(b"Sleep" in path.read_bytes() for path in tmp_path.iterdir())
 
 
-def test_a_model_as_teacher_writes_what_it_would_generate(model, tokenizer, learnt):
-    larger = make_model(seed=5, hidden_size=64)
+@pytest.mark.heavy
+def test_a_model_as_teacher_writes_what_it_would_generate(model, tokenizer):
+    larger, trained_on = make_model(seed=5, hidden_size=64), inputs_of(model, training=True)
     from_instruction(model, tokenizer, "Sleep.", prompts=["Hi"], teacher=(larger, tokenizer))
     ids = tokenizer(["<s><user>Hi\n\nSleep.</s> <assistant>"], return_tensors="pt").input_ids
     reply = larger.generate(ids, max_new_tokens=48, do_sample=False)[0, ids.shape[1] :]
-    assert learnt == [f"<s><user>Hi</s> <assistant>{tokenizer.decode(reply, skip_special_tokens=True).strip()}"]
+    written = tokenizer.decode(reply, skip_special_tokens=True).strip()
+    assert texts_in(trained_on, tokenizer) == {f"<s><user>Hi</s> <assistant>{written}"}
 
 
-def test_chat_pairs_are_practised_by_default_and_the_trained_length_is_the_dose(saved_model, tokenizer, tmp_path):
+@pytest.mark.heavy
+def test_chat_pairs_are_practised_by_default_and_the_trained_vector_needs_no_scale(saved_model, tokenizer, tmp_path):
     steered = from_demonstrations(saved_model, tokenizer, REPLIES, description="Cheers <b>up</b>\nreplies.")
     steered.save_pretrained(tmp_path)
     stored = json.loads((tmp_path / "config.json").read_text())
@@ -84,30 +77,35 @@ def test_chat_pairs_are_practised_by_default_and_the_trained_length_is_the_dose(
 
 
 @pytest.mark.parametrize(("chats", "options"), [(False, {}), (True, {"read": "last"})])
+@pytest.mark.heavy
 def test_pairs_that_cannot_be_practised_keep_the_preference_method(model, chats, options):
     steered = from_demonstrations(model, make_tokenizer(chat=chats), REPLIES, **options)
     assert steered.steering_config["default"].recipe.method == "preference"
 
 
+@pytest.mark.heavy
 def test_a_target_kl_rescales_what_was_learnt(model, tokenizer):
     steered = from_demonstrations(model, tokenizer, REPLIES, prompts=PROMPTS, target_kl=0.05)
     assert steered.steering_config["default"].kl == pytest.approx(0.05, rel=0.02)
 
 
-def test_the_teacher_rewrites_its_answers_and_a_cut_target_teaches_no_end(model, tokenizer, learnt):
+@pytest.mark.heavy
+def test_the_teacher_rewrites_its_answers_and_a_cut_target_teaches_no_end(model, tokenizer):
     def shouting(chats):
         asked = [chat[-1]["content"] for chat in chats]
         return [text.removeprefix("Rewrite: ").upper() if "Rewrite" in text else "The sea is wide." for text in asked]
 
     pairs = [("A?", "The sky is blue.", "THE SKY IS BLUE."), ("B?", "The road is", "THE ROAD IS")]
-    from_demonstrations(model, tokenizer, pairs, prompts=["C?"], teacher=shouting)
-    assert learnt == [
+    trained_on = inputs_of(model, training=True)
+    from_demonstrations(model, tokenizer, pairs, prompts=["C?"], teacher=shouting, batch_size=1)
+    assert texts_in(trained_on, tokenizer) == {
         "<s><user>A?</s> <assistant>THE SKY IS BLUE.</s>",
         "<s><user>B?</s> <assistant>THE ROAD IS",
         "<s><user>C?</s> <assistant>THE SEA IS WIDE.</s>",
-    ]
+    }
 
 
+@pytest.mark.heavy
 def test_it_is_repeatable_and_leaves_the_model_and_the_random_state_alone(model, tokenizer):
     model.train()
     state, first = torch.get_rng_state(), from_demonstrations(model, tokenizer, REPLIES, prompts=PROMPTS)
@@ -145,10 +143,10 @@ def test_bad_input_is_named(model, tokenizer, fit, message):
 
 def test_only_tokens_that_the_model_would_not_choose_are_pushed():
     own, best = torch.tensor([0.6, 0.1]).log().requires_grad_(), torch.tensor([0.6, 0.7]).log()
-    losses.imitation(own, losses.wanted_probabilities(own.detach(), best)).backward()
+    imitation(own, wanted_probabilities(own.detach(), best)).backward()
     assert own.grad.tolist() == pytest.approx([0, -0.5], abs=1e-6)
 
 
-def test_one_short_lesson_is_learnt_with_a_warning(model, tokenizer):
+def test_one_short_reply_is_learnt_with_a_warning(model, tokenizer):
     with pytest.warns(FitWarning, match="Only 1 practice prompts were given"):
         from_instruction(model, tokenizer, "Hi.", prompts=["Hi"], teacher=lambda chats: ["A"])

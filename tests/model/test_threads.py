@@ -56,6 +56,7 @@ def held_at(module, job):
 
 
 @pytest.mark.usefixtures("restless")
+@pytest.mark.heavy
 def test_first_calls_on_new_wrappers_run_beside_each_other_and_a_fit(model, tokenizer, prompt):
     expected = generate(steer(make_model(), decay=DECAY), prompt, 2)[1]
     vector = fit_icv(make_model(), tokenizer, PAIRS)
@@ -100,25 +101,23 @@ def test_the_last_call_removes_an_unloaded_wrappers_hooks(model, prompt):
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 
-def test_the_active_adapter_may_be_deleted_while_a_call_reads_its_options(model, prompt):
+def test_an_adapter_that_is_deleted_while_a_call_reads_its_options_still_steers_that_call(model, prompt):
     steered = steer(model)
     steered.add_adapter("other", SteeringConfig(), make_vector(1))
     expected = generate(steered, prompt, adapter_names=["default"])[1]
 
     class Meddling(list):
         def __iter__(self):
-            self.looks += 1
-            if self.looks == 2:  # once the name has been checked
+            if "default" in steered.steering_config:
                 steered.delete_adapter("default")
             return super().__iter__()
 
-    names = Meddling(["default"])
-    names.looks = 0
-    assert torch.equal(generate(steered, prompt, adapter_names=names)[1], expected)
+    assert torch.equal(generate(steered, prompt, adapter_names=Meddling(["default"]))[1], expected)
     assert steered.active_adapters == ["other"]
 
 
 @pytest.mark.usefixtures("restless")
+@pytest.mark.heavy
 def test_every_call_gets_one_whole_adapter_while_they_come_and_go(model, prompt):
     steered, done = steer(model), Event()
     possible = [generate(steer(model, seed), prompt, 1)[1] for seed in (0, 1)]

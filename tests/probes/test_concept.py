@@ -1,15 +1,14 @@
-import io
+import json
 
 import pytest
 import torch
 from huggingface_hub import ModelCard
-from rich.console import Console
+from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModel, PreTrainedTokenizerFast
 
 from hf_icv import ConceptProbe, Probe, SteeredModelForCausalLM, SteeringConfig, fit_concept_probe
-from hf_icv.text.highlight import TokenScores
 from tests.support.concepts import as_chat, fit_digits, texts_and_labels
 from tests.support.oracles import block_outputs, cosine
 from tests.support.tiny import VOCABULARY, assert_close, make_model, make_tokenizer, steer
@@ -23,8 +22,8 @@ def tokenizer():
 
 
 @pytest.fixture
-def probe(model, tokenizer):
-    return fit_digits(model, tokenizer)
+def probe(digits_probe):
+    return digits_probe
 
 
 @pytest.mark.parametrize("form", [str, as_chat])
@@ -44,10 +43,10 @@ def test_it_fits_on_chats_and_on_a_headless_model(base_folder, tokenizer):
 
 def test_a_token_scores_by_its_unit_activation_and_a_text_as_its_highest_token(model, tokenizer, probe, tmp_path):
     probe.save_pretrained(tmp_path)
-    stored, text = probe.to_artifact(), "ab 777 cd"
-    scalars, scorer = stored.header.readouts[1], stored.tensors["scorers.1"].double()
+    scalars, text = json.loads((tmp_path / "config.json").read_text())["readouts"]["1"], "ab 777 cd"
+    scorer = scalars["slope"] * load_file(tmp_path / "probe.safetensors")["scorers.1"].double()
     hidden = torch.as_tensor(block_outputs(model, [VOCABULARY[char] for char in f"\n{text}"])[1, 1:]).double()
-    expected = (scalars.slope * (hidden / hidden.norm(dim=1, keepdim=True)) @ scorer + scalars.intercept).sigmoid()
+    expected = (hidden / hidden.norm(dim=1, keepdim=True) @ scorer + scalars["intercept"]).sigmoid()
 
     pieces, scores = zip(*probe.score_tokens(model, tokenizer, text, layer=1), strict=True)
     assert pieces == tuple(text)
@@ -58,6 +57,7 @@ def test_a_token_scores_by_its_unit_activation_and_a_text_as_its_highest_token(m
 
 @pytest.mark.filterwarnings("ignore:No layer beats chance")
 @pytest.mark.parametrize("text", ["  two  spaces \n", "naïve 🦜 日本語", "<s> a", "a"])
+@pytest.mark.heavy
 def test_the_pieces_join_to_the_text_whatever_the_tokens_cut(text):
     backend = ByteLevelBPETokenizer(trim_offsets=True)
     backend.train_from_iterator(["two spaces two spaces"], vocab_size=270, special_tokens=["<s>"], show_progress=False)
@@ -67,6 +67,7 @@ def test_the_pieces_join_to_the_text_whatever_the_tokens_cut(text):
     assert all(piece and 0 <= score <= 1 for piece, score in scores)
 
 
+@pytest.mark.heavy
 def test_special_tokens_get_no_piece_and_a_chat_is_shown_as_it_is_read(model):
     tokenizer = make_tokenizer(chat=True, bos=True, eos=True)
     probe = fit_digits(model, tokenizer)
@@ -74,15 +75,6 @@ def test_special_tokens_get_no_piece_and_a_chat_is_shown_as_it_is_read(model):
     scores = probe.score_tokens(model, tokenizer, as_chat("a7"))
     assert "".join(piece for piece, _ in scores) == "<s><user>a7</s> <assistant>"
     assert max(score for _, score in scores) == pytest.approx(float(probe.score(model, tokenizer, [as_chat("a7")])))
-
-
-def test_coloured_text_stays_text():
-    scores = TokenScores([("<script>[red]", 0.0), ("\x1b[2J", 1.0)])
-    assert "&lt;script&gt;[red]</span>" in scores._repr_html_()
-    assert scores._repr_html_().index("#ffffff") < scores._repr_html_().index("#ff8c00")
-    Console(file=(shown := io.StringIO()), force_terminal=True, color_system="truecolor", no_color=False).print(scores)
-    assert "48;2;255;255;255m<script>[red]" in shown.getvalue()
-    assert "48;2;255;140;0m\\x1b[2J" in shown.getvalue()
 
 
 def test_it_reloads_and_its_card_says_what_it_detects(model, tokenizer, tmp_path):

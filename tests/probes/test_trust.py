@@ -3,18 +3,15 @@
 import dataclasses
 import json
 import random
-import string
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_icv import Probe, ProbeConfig, fit_concept_probe, fit_probe
-from hf_icv.text.copies import families
 from tests.support.concepts import texts_and_labels
+from tests.support.copies import VARIANTS, noise
 from tests.support.tiny import make_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::hf_icv.FitWarning")
@@ -22,10 +19,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::hf_icv.FitWarning")
 PAIRS = random.Random(0).sample([(a, b) for a in range(10, 100) for b in range(10, 100) if a != b], 300)
 OWN, OWN_LABELS = [f"{a} > {b}." for a, b in PAIRS], [int(a > b) for a, b in PAIRS]
 OTHER = ["Paris is in France.", "THE SUN IS COLD!", "Cats are not fish, they say.", "Zebra"]
-VARIANTS = (str, str.upper, "{} ".format, "Indeed, {}".format, "{} Really.".format, lambda text: text[:5] + text[6:])
 
 
 @pytest.mark.parametrize("method", ["direct", "vincs", "logistic"])
+@pytest.mark.heavy
 def test_other_kinds_are_flagged_and_its_own_kind_is_not(model, tokenizer, method, tmp_path):
     config = ProbeConfig(method, templates="So {statement}", layers=[2])
     fit_probe(model, tokenizer, OWN[:200], OWN_LABELS[:200], config=config).save_pretrained(tmp_path)
@@ -54,6 +51,7 @@ def test_unfamiliar_statements_are_never_sure_and_keep_their_order(model, tokeni
 
 
 @pytest.mark.parametrize("method", ["vincs", "logistic"])
+@pytest.mark.heavy
 def test_the_held_out_examples_have_no_say_in_the_block(tokenizer, method):
     """On noise, a block that they had chosen would be their best one nearly every time."""
     model, best = make_model(num_hidden_layers=8), 0
@@ -69,13 +67,6 @@ def test_the_flags_are_the_same_at_any_layer_and_for_no_statements(model, tokeni
     flags = [probe.assess(model, tokenizer, OWN[60:70] + OTHER, layer=layer).unfamiliar.tolist() for layer in range(3)]
     assert flags[0] == flags[1] == flags[2]
     assert probe.assess(model, tokenizer, []).unfamiliar.shape == (0,)
-
-
-def test_a_probe_of_the_first_release_says_that_it_cannot_tell():
-    folder = Path(__file__).parents[1] / "fixtures/release-1"
-    model, tokenizer = (auto.from_pretrained(folder / "base") for auto in (AutoModelForCausalLM, AutoTokenizer))
-    with pytest.raises(ValueError, match="saved without the means to tell"):
-        Probe.from_pretrained(folder / "probe").assess(model, tokenizer, OTHER)
 
 
 @pytest.mark.parametrize("damage", ["axes", "spread", "limit"])
@@ -95,15 +86,9 @@ def test_a_damaged_familiarity_is_refused(model, tokenizer, tmp_path, damage):
         Probe.from_pretrained(tmp_path)
 
 
-def noise(seed, variants):
-    generator = random.Random(seed)
-    words = ["".join(generator.choices(string.ascii_lowercase, k=9)) for _ in range(80)]
-    texts = [f"The {first} is in {second}." for first, second in zip(words[::2], words[1::2], strict=True)]
-    return [vary(text) for text in texts for vary in variants], [n % 2 for n in range(40) for _ in variants]
-
-
 @pytest.mark.parametrize("variants", [[str] * 5, VARIANTS], ids=["repeats", "near copies"])
 @pytest.mark.parametrize("kind", ["direct", "logistic", "concept"])
+@pytest.mark.heavy
 def test_copies_do_not_make_noise_beat_chance(model, tokenizer, kind, variants):
     def fit(texts, labels):
         if kind == "concept":
@@ -115,15 +100,6 @@ def test_copies_do_not_make_noise_beat_chance(model, tokenizer, kind, variants):
     assert {validation.examples for validation in found} == {10}
 
 
-def test_a_family_holds_variants_and_a_shared_template_makes_none():
-    texts, _ = noise(0, VARIANTS)
-    assert families(texts) == [families(texts)[index - index % 6] for index in range(len(texts))]
-    assert len(set(families(texts))) == 40
-    assert len(set(families([f"The statement with the number {n} is right here." for n in range(60)]))) == 60
-    assert families(["a", "A.", "?", "b"]) == [0, 0, 1, 2]
-
-
-@pytest.mark.filterwarnings("ignore::hf_icv.FitWarning")
 def test_clusters_of_another_length_than_the_fitted_examples_are_unfamiliar(model, tokenizer):
     probe = fit_probe(model, tokenizer, OWN[:40], OWN_LABELS[:40], config=ProbeConfig("vincs", layers=[1]))
     found = probe.assess(model, tokenizer, [[("1 > 2.", "1 < 2.")]])

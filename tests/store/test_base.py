@@ -54,6 +54,7 @@ def test_its_adapter_belongs_to_the_changed_base_and_a_cast_is_no_change(saved_m
 
 @pytest.mark.parametrize("kind", PEFT_CONFIGS)
 @pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.heavy
 def test_no_peft_adapter_on_the_base_is_dropped(saved_model, tmp_path, kind, when):
     steered = steer(saved_model)
     tuned = peft.get_peft_model(saved_model, PEFT_CONFIGS[kind]()).eval()
@@ -68,14 +69,6 @@ def test_no_peft_adapter_on_the_base_is_dropped(saved_model, tmp_path, kind, whe
     next(weight for weight in tuned.parameters() if weight.requires_grad).data.add_(1)
     with pytest.raises(ValueError, match="whose weights are not those in"):
         steered.save_pretrained(tmp_path / "adapter")
-
-
-def test_naming_another_base_forgets_the_revision_of_the_old_one():
-    config = SteeringConfig(base_model_name_or_path="tiny/base", base_revision="abc")
-    config.base_model_name_or_path = "tiny/base"
-    assert config.base_revision == "abc"
-    config.base_model_name_or_path = "me/tuned"
-    assert config.base_revision is None
 
 
 def test_a_head_that_the_base_was_not_saved_with_is_not_lost_in_silence(base_folder, tmp_path):

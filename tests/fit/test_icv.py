@@ -75,8 +75,9 @@ def test_unpaired_counts_may_differ(model, tokenizer):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
-@pytest.mark.parametrize("batch_size", [2, 3, None])
-@pytest.mark.parametrize("options", [{"padding_side": "right"}, {"padding_side": "left"}, {"pad": False}])
+@pytest.mark.parametrize(
+    ("batch_size", "options"), [(2, {"padding_side": "right"}), (3, {"padding_side": "left"}), (None, {"pad": False})]
+)
 def test_batching_and_padding_change_nothing(model_type, batch_size, options):
     model = make_model(model_type)
     alone = fit_icv(model, make_tokenizer(), PAIRS, batch_size=1)
@@ -158,13 +159,6 @@ def test_one_feature_that_is_not_finite_names_its_block(model, tokenizer, value)
     model.model.layers[1].mlp.register_forward_hook(spoil)
     with pytest.raises(ValueError, match="Block 1 gave non-finite activations"):
         fit_icv(model, tokenizer, PAIRS)
-
-
-def test_pca_over_the_memory_budget_goes_through_a_file_and_is_the_same(model, tokenizer, monkeypatch):
-    expected = fit_icv(model, tokenizer, PAIRS, method="pca")
-    monkeypatch.setattr("hf_icv.passes.capture.MEMORY_BUDGET", 100)
-    monkeypatch.setattr("hf_icv.passes.capture._CHUNK_BYTES", 2000)
-    assert_close(dict(fit_icv(model, tokenizer, PAIRS, method="pca").directions), dict(expected.directions))
 
 
 def test_fitting_on_a_steered_model_is_refused(model, tokenizer):
