@@ -22,6 +22,8 @@ def install() -> None:
 class _Config:
     """Stands in for `SteeringConfig`. Every Auto class begins by asking `AutoConfig`, which calls one of these."""
 
+    model_type = MODEL_TYPE
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return resolve_name("hf_icv.model:SteeringConfig")(*args, **kwargs)
 

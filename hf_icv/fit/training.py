@@ -50,9 +50,15 @@ class Imitation:
         return {name: value for name, value in vars(self).items() if name not in ("settings", "seed")}
 
     def train(
-        self, runner: Runner, layers: list[int], replies: list[Encoded], targets: list[Encoded], workers: Workers
+        self,
+        runner: Runner,
+        layers: list[int],
+        replies: list[Encoded],
+        targets: list[Encoded],
+        workers: Workers,
+        start: Tensor | None = None,
     ) -> tuple[Tensor, list[float]]:
-        """The directions [layers, hidden], and the loss at each step."""
+        """The directions [layers, hidden], trained from `start` or from nothing, and the loss at each step."""
         runner, drawn = runner.for_training(uneven=True), self._draw(replies, targets)
         # Each process takes its share of each step's texts, and so needs the base model's view of those alone.
         steps = [workers.share(_weighted(kinds)) for kinds in drawn]
@@ -69,7 +75,8 @@ class Imitation:
 
             # Not quite nothing, since a rule may divide by the vector's length.
             noise = torch.randn(len(layers), runner.layout.width, generator=torch.Generator().manual_seed(self.seed))
-            return descend(runner, gradient, 1e-3 * noise.to(unit), unit, steps=self.steps, rate=self.rate)
+            start = 1e-3 * noise.to(unit) if start is None else start.to(unit) / unit
+            return descend(runner, gradient, start, unit, steps=self.steps, rate=self.rate)
 
     def _draw(self, replies: list[Encoded], targets: list[Encoded]) -> list[Kinds]:
         """Each step's texts. With no practice replies, the targets take their place."""

@@ -124,8 +124,9 @@ class BaseProbe(ABC, Generic[Stored]):
     def read(cls, source: Source) -> Self:
         """From the stored form."""
         stored = cls.record.parse(source.config(cls.record.model_fields["kind"].default), f"The config of {source}")
-        layers, depth = stored.readouts.keys(), stored.signature.depth
-        if stored.layer not in layers or layers != stored.validation.layers.keys() or not layers <= {*range(depth)}:
+        layers = stored.readouts.keys()
+        in_range = all(0 <= layer < stored.signature.depth for layer in layers)
+        if stored.layer not in layers or layers != stored.validation.layers.keys() or not in_range:
             raise ValueError(f"The config of {source} is not valid: its layer, readouts and validation disagree.")
         tensors, missing = source.tensors(stored), Tensor()
         readouts = {
@@ -135,8 +136,8 @@ class BaseProbe(ABC, Generic[Stored]):
             for layer, scalars in stored.readouts.items()
         }
         probe, width = cls(stored, readouts), stored.signature.hidden_size
-        shapes = {(*readout.direction.shape, *readout.scorer.shape) for readout in readouts.values()}
-        if shapes != {(width, width * probe._activations_per_score)} or not probe._take_tensors(tensors):
+        shapes = {(readout.direction.shape, readout.scorer.shape) for readout in readouts.values()}
+        if shapes != {((width,), (width * probe._activations_per_score,))} or not probe._take_tensors(tensors):
             raise ValueError(f"The tensors of {source} do not have the layers and width of its config. Save it again.")
         return probe
 

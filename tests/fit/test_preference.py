@@ -69,3 +69,16 @@ def test_the_repetition_loss_counts_each_earlier_wrong_token_once():
     p, tokens = torch.randn(5, 4).softmax(dim=1), [0, 1, 0, 2, 1]
     terms = [-math.log(1 - p[t, other]) for t, token in enumerate(tokens) for other in set(tokens[:t]) - {token}]
     assert repetition(p.log(), torch.tensor(tokens)) == pytest.approx(sum(terms) / 5)
+
+
+def test_on_replies_it_starts_from_the_sources_and_makes_the_targets_likelier(model):
+    tokenizer, pairs = make_tokenizer(chat=True), [("Well?", "aaa.", "zzz."), ("So?", "aa.", "zz.")]
+    vector = fit_icv(model, tokenizer, pairs, method="preference")
+    assert vector != fit_icv(
+        model, tokenizer, [(prompt, "No", target) for prompt, _, target in pairs], method="preference"
+    )
+
+    steered = SteeredModelForCausalLM(model, SteeringConfig(scale=1, rule="add"), vector)
+    ids = tokenizer(["<s><user>New?</s> <assistant>zzz."], return_tensors="pt").input_ids
+    labels = ids.masked_fill(torch.arange(ids.shape[1]) < ids.shape[1] - 4, -100)
+    assert steered(ids, labels=labels).loss < model(ids, labels=labels).loss - 0.5

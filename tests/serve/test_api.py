@@ -29,6 +29,7 @@ def text(reply):
     return reply.choices[0].message.content
 
 
+@pytest.mark.heavy
 def test_twelve_requests_with_a_long_shared_prefix_each_equal_generate(shelf, server, client):
     system = "Some rules that every request begins with. " * 7
     assert len(shelf.tokenizer(system).input_ids) > 256
@@ -133,6 +134,7 @@ def test_the_narrowest_sampling_is_greedy(client, options):
     assert text(ask(client, **{"temperature": 2} | options)) == text(ask(client))
 
 
+@pytest.mark.heavy
 def test_samples_follow_the_models_probabilities(shelf, client):
     logits = shelf.steered(**shelf.tokenizer("Once", return_tensors="pt"), steering_strength=0).logits[0, -1]
     chances, best = torch.softmax(logits / 0.4, dim=0).max(dim=0)

@@ -61,6 +61,7 @@ def generated(catalog, prompt, strengths):
     ],
     ids=["qwen3", "sliding window", "mamba", "eager", "t5"],
 )
+@pytest.mark.heavy
 def test_a_model_is_batched_or_else_the_log_says_why(make, batches, caplog):
     catalog, requests = catalog_of(*make()), [("Once upon", {"a": 1}), ("Hi", {}), ("The soup was", {"a": -2})]
     assert serve(catalog, requests) == (batches, [generated(catalog, *request) for request in requests])
@@ -68,6 +69,7 @@ def test_a_model_is_batched_or_else_the_log_says_why(make, batches, caplog):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.heavy
 def test_an_overflow_fails_its_own_request_alone(model, dtype):
     catalog, largest = catalog_of(model.to(dtype)), torch.finfo(dtype).max / 2
     catalog.steered.add_adapter("huge", SteeringConfig(rule="add"), SteeringVector({0: torch.full((WIDTH,), largest)}))

@@ -46,6 +46,7 @@ def test_a_full_queue_answers_at_once_and_clients_that_leave_free_it(shelf, serv
     assert (reply.choices[0].text, reply.usage.completion_tokens) == (shelf.reply("Once", {"plain": 1}, 16), 16)
 
 
+@pytest.mark.heavy
 def test_a_thousand_requests_of_all_sorts(shelf, server):
     expected = cache(lambda prompt, name, strength: shelf.reply(prompt, {name: strength}, 4))
 

@@ -3,13 +3,14 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from hf_icv import SteeredModelForCausalLM
+from hf_icv import Probe, SteeredModelForCausalLM
 from tests.support.tiny import make_model, steer
 
 WEIGHTS = "steering.safetensors"
@@ -110,3 +111,13 @@ def test_a_model_is_not_taken_for_an_adapter(base_folder):
 def test_a_base_of_another_shape_is_refused(folder, shape):
     with pytest.raises(ValueError, match="of width 32 and depth 3, but this model has"):
         SteeredModelForCausalLM.from_pretrained(make_model(**shape), folder)
+
+
+def test_a_probes_tensors_must_each_have_their_shape(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/release-1/probe", tmp_path / "probe")
+    tensors, layer = load_file(folder / "probe.safetensors"), Probe.from_pretrained(folder).layer
+    width = len(tensors[f"directions.{layer}"])
+    tensors |= {f"directions.{layer}": torch.ones(width, width), f"scorers.{layer}": torch.tensor(1.0)}
+    save_file(tensors, folder / "probe.safetensors")
+    with pytest.raises(ValueError, match="do not have the layers and width"):
+        Probe.from_pretrained(folder)

@@ -1,7 +1,7 @@
-"""The `"preference"` method: from the mean shift, train +v to raise log p(target) − log p(source), and −v to lower it.
+"""The `"preference"` method: the mean shift, refined by gradient steps on the vector alone.
 
-Lone texts are only contrasted, since imitating them would teach their topic too. Replies are imitated instead: their
-prompts explain their topics away, and a contrast alone is too weak to give them a style.
+For lone texts, +v is trained to raise log p(target) − log p(source), and −v to lower it. Imitating them would teach
+their topic too. Replies are imitated: their prompts explain their topics away, and a contrast alone is too weak.
 """
 
 from collections.abc import Sequence
@@ -30,29 +30,28 @@ class Preference(Mean):
     needs_pairs = predicts = True
 
     def directions(self, examples: Examples, layers: list[int], read: Read) -> Tensor:
+        mean, request = super().directions(examples, layers, read), self.request
+        start = mean / len(layers)  # each block's difference already holds those before it, so the blocks share it
         if are_replies(self.given):
-            imitation, targets = Imitation(Settings(rule="add"), self.request.seed), examples.targets
-            return imitation.train(self.runner, layers, [], [each.closed for each in targets], self.request.workers)[0]
-        mean = super().directions(examples, layers, read)
+            imitation, targets = Imitation(Settings(rule="add"), request.seed), [t.closed for t in examples.targets]
+            return imitation.train(self.runner, layers, [], targets, request.workers, start)[0]
         runner, pairs = self.runner.for_training(), examples.pairs(closed=True)
-        drawn = draws(len(pairs), _PAIRS_PER_STEP, _STEPS, self.request.seed)
+        drawn = draws(len(pairs), _PAIRS_PER_STEP, _STEPS, request.seed)
         used = sorted({index for draw in drawn for index in draw})
         totals = log_likelihoods(runner, [text for index in used for text in pairs[index]]).view(-1, 2)
         margins = dict(zip(used, (totals[:, 1] - totals[:, 0]).tolist(), strict=True))
 
         with training(runner) as predictor:
-            # Each block's difference already holds those before it, so the blocks share the shift.
             unit = spreads(runner, [text for index in drawn[0] for text in pairs[index]], layers) / len(layers)
 
             def gradient(directions: Tensor, step: int) -> tuple[Tensor, Tensor]:
                 batch = [(pairs[index], margins[index]) for index in drawn[step]]
                 return _loss_and_gradient(predictor, layers, directions, batch, sign=(-1.0) ** step)
 
-            mean = mean.to(unit)
-            refined, _ = descend(runner, gradient, mean / len(layers) / unit, unit, steps=_STEPS, rate=_STEP_SIZE)
+            refined, _ = descend(runner, gradient, start.to(unit) / unit, unit, steps=_STEPS, rate=_STEP_SIZE)
         # A few texts let the steps learn their very words. The mean errs in other ways, so the two do better together.
         lengths: Tensor = refined.norm(dim=1, keepdim=True)
-        return refined + _MEAN_SHARE * lengths * normalize(mean, dim=1)
+        return refined + _MEAN_SHARE * lengths * normalize(mean.to(refined), dim=1)
 
 
 def _loss_and_gradient(
