@@ -232,16 +232,20 @@ def test_an_oversized_field_is_refused(tmp_path, suffix):
         read_pairs(write_table(tmp_path / f"pairs.{suffix}", [("source", "target"), ("a" * 1_000_001, "b")]))
 
 
-def test_an_oversized_file_is_refused_unread(tmp_path, monkeypatch):
+def test_an_oversized_file_is_refused_unread(tmp_path):
     (tmp_path / "pairs.csv").touch()
     os.truncate(tmp_path / "pairs.csv", 2**30)
     with pytest.raises(ValueError, match="over the limit of 256 MiB"):
         read_pairs(tmp_path / "pairs.csv")
 
-    monkeypatch.setattr("hf_icv.data.text.MAX_FILE_BYTES", 50_000)
-    with zipfile.ZipFile(tmp_path / "bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("sheet.xml", "0" * 100_000)
-    write_table(tmp_path / "bomb.parquet", [("source", "target"), *[("a" * 1000, "b")] * 100])
+
+@pytest.mark.heavy
+def test_a_small_file_that_unpacks_to_an_oversized_one_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "bomb.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("sheet.xml", bytes(257 * 2**20))
+    repeated = pyarrow.DictionaryArray.from_arrays([0] * 257, ["a" * 2**20])  # stored once, and so declared as 1 MiB
+    table = pyarrow.table({"source": repeated, "target": ["b"] * 257})
+    pyarrow.parquet.write_table(table, tmp_path / "bomb.parquet", store_schema=False, dictionary_pagesize_limit=2**22)
     for name in ("bomb.xlsx", "bomb.parquet"):
         with pytest.raises(ValueError, match="unpacked, is over the limit"):
             read_pairs(tmp_path / name)

@@ -58,6 +58,7 @@ ANY = st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff`")  # thos
 LOOKALIKES = ["a +AGEAYgBj- b", "~{<:Ky2;S{#,~}", "\x1b[2J", "\x1b$B$3$s\x1b(B", "%PDF-1.4", "<meta charset='cp1251'>"]
 
 
+@pytest.mark.heavy
 @settings(max_examples=200)
 @given(
     start=st.sampled_from(["", "# coding: cp1251\n", "a\x7fb", *LOOKALIKES]),

@@ -25,6 +25,7 @@ def test_the_grid_is_the_posts_45_settings():
     np.testing.assert_allclose(sorted(SWEPT_WEIGHTS), np.array(sorted(expected), dtype=float), atol=1e-8)
 
 
+@pytest.mark.heavy
 def test_the_mean_auroc_and_its_interval_match_scikit_learn_and_scipy():
     torch.manual_seed(0)
     labels = (torch.arange(60) < 20).double()
@@ -51,6 +52,7 @@ def test_a_term_that_alone_decides_the_outcome_gets_the_whole_effect():
     assert found == pytest.approx({"variance": 0, "invariance": 0.5, "covariance": 0, "supervision": 0}, abs=1e-6)
 
 
+@pytest.mark.heavy
 def test_a_sweep_on_a_users_statements(base_folder, tmp_path, capsys):
     with (tmp_path / "s.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("statement", "label"), *zip(STATEMENTS, LABELS, strict=True), ("Unsure.", "")])
