@@ -14,7 +14,7 @@ from hf_icv.adapter.merge import applied_shift
 from hf_icv.adapter.storage import read_adapter_or_probe
 from hf_icv.cli.output import show, show_table
 from hf_icv.extras import require
-from hf_icv.interventions.shifts import Add
+from hf_icv.interventions.base import VectorIntervention
 from hf_icv.runtime.decay import spell_decay
 from hf_icv.store.fetch import Source
 
@@ -22,17 +22,21 @@ _SHOWN = ("description", "base_model_name_or_path", "rule", "strength", "scale",
 
 
 def describe(ids: Sequence[str], revision: str | None) -> dict[str, Any]:
-    """A probe counts as the adapter that steers along it."""
-    found = {name: read_adapter_or_probe(Source(name, revision=revision)) for name in ids}
-    shifts = {name: applied_shift(config, Add.of(each).vector).directions for name, (config, each) in found.items()}
-    adapters = {
-        name: {"settings": _settings(config), "lengths": {layer: float(v.norm()) for layer, v in shifts[name].items()}}
-        for name, (config, _) in found.items()
-    }
+    """An adapter that is no vector has the shapes of its tensors in place of lengths, and no cosines."""
+    configs, shifts, adapters = {}, {}, dict[str, Any]()
+    for name in ids:
+        config, intervention = read_adapter_or_probe(Source(name, revision=revision))
+        if isinstance(intervention, VectorIntervention):
+            configs[name], shifts[name] = config, applied_shift(config, intervention.vector).directions
+            contents: dict[str, Any] = {"lengths": {layer: float(v.norm()) for layer, v in shifts[name].items()}}
+        else:
+            shapes = {key: list(tensor.shape[1:]) for key, tensor in intervention.tensors.items()}
+            contents = {"blocks": intervention.layers, "tensors": shapes}
+        adapters[name] = {"settings": _settings(config), **contents}
     cosines = [
         {"between": [first, second], **_cosines(shifts[first], shifts[second])}
-        for first, second in combinations(found, 2)
-        if _same_model(found[first][0], found[second][0])
+        for first, second in combinations(shifts, 2)
+        if _same_model(configs[first], configs[second])
     ]
     return {"adapters": adapters, "cosines": cosines}
 
@@ -65,19 +69,26 @@ def _cosines(first: Mapping[int, Tensor], second: Mapping[int, Tensor]) -> dict[
 
 
 def show_adapters(found: Mapping[str, Any]) -> None:
-    adapters, cosines = found["adapters"], found["cosines"]
-    settings, lengths = ([adapter[part] for adapter in adapters.values()] for part in ("settings", "lengths"))
+    adapters, lengths, cosines = found["adapters"], _lengths(found), found["cosines"]
+    settings = [adapter["settings"] for adapter in adapters.values()]
     show_table(("Setting", *adapters), [(name, *(_cell(each[name]) for each in settings)) for name in settings[0]])
-    show("The length at each block, with strength and scale:")
-    show_table(
-        ("Block", *adapters),
-        [(layer, *(_cell(each.get(layer)) for each in lengths)) for layer in sorted(set().union(*lengths))],
-    )
+    for name, adapter in adapters.items():
+        if name not in lengths:
+            tensors = ", ".join(f"{key} {shape}" for key, shape in adapter["tensors"].items())
+            show(f"{name} is not a vector, so it has no length or cosine. Blocks {adapter['blocks']} hold {tensors}.")
+    if lengths:
+        show("The length at each block, with strength and scale:")
+        layers = sorted(set().union(*lengths.values()))
+        show_table(("Block", *lengths), [(n, *(_cell(each.get(n)) for each in lengths.values())) for n in layers])
     if cosines:
         show("The cosine over the blocks that both steer:")
         show_table(("Adapter", "Adapter", "Cosine"), [(*pair["between"], _cell(pair["overall"])) for pair in cosines])
-    if len(cosines) < len(adapters) * (len(adapters) - 1) / 2:
+    if len(cosines) < len(lengths) * (len(lengths) - 1) / 2:
         show("Adapters of different base models have no cosine.")
+
+
+def _lengths(found: Mapping[str, Any]) -> dict[str, dict[int, float]]:
+    return {name: adapter["lengths"] for name, adapter in found["adapters"].items() if "lengths" in adapter}
 
 
 def _cell(value: Any) -> str:
@@ -85,11 +96,11 @@ def _cell(value: Any) -> str:
 
 
 def draw(found: Mapping[str, Any], path: Path) -> None:
-    panels = {
-        "Length": {name: adapter["lengths"] for name, adapter in found["adapters"].items()},
-        "Cosine": {" and ".join(pair["between"]): pair["blocks"] for pair in found["cosines"] if pair["blocks"]},
-    }
-    panels = {title: lines for title, lines in panels.items() if lines}
+    if not (lengths := _lengths(found)):
+        raise ValueError("--plot draws the lengths of vectors, and none of these adapters is one. Leave it out.")
+    panels = {"Length": lengths}
+    if cosines := {" and ".join(pair["between"]): pair["blocks"] for pair in found["cosines"] if pair["blocks"]}:
+        panels["Cosine"] = cosines
     figure = require("matplotlib.figure", "plot", "Plotting").Figure((5.5 * len(panels), 4), layout="constrained")
     for axes, (title, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         drawn = [axes.plot(list(line), list(line.values()), marker=".")[0] for line in lines.values()]

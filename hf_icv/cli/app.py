@@ -1,18 +1,29 @@
-"""The commands, and how mistakes are reported."""
+"""Put the commands together, and report mistakes."""
 
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
+from functools import wraps
 from importlib import metadata
+from inspect import Parameter, Signature, getdoc, signature
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from hf_icv.cli import chat, evaluate, export, fit, generate, inspect, probe, push, quirky, score, serve
+from hf_icv import cli
+from hf_icv.cli import adapters, chat, fit, inspect, probe, quirky, serve
+from hf_icv.cli.output import note
+
+_ABOUT = """Steer and read language models through their activations.
+
+An ID is a folder or a Hub id. A FILE of texts is a file or the id of a Hub data set.
+
+Example: hf-icv fit pairs.csv --model HuggingFaceTB/SmolLM2-135M-Instruct --out cheerful"""
 
 
 class _BareFlags:
@@ -32,38 +43,56 @@ class _Command(_BareFlags, TyperCommand): ...
 class _Group(_BareFlags, TyperGroup): ...
 
 
+def _with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer each field of a `NamedTuple` parameter as a flag, and give the command the tuple."""
+    flags: list[Parameter] = []
+    shared = {}
+    for name, parameter in signature(command, eval_str=True).parameters.items():
+        if hasattr(parameter.annotation, "_fields"):
+            shared[name] = parameter.annotation
+            flags += signature(parameter.annotation).parameters.values()
+        else:
+            flags.append(parameter)
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        tuples = {name: kind(*map(given.pop, kind._fields)) for name, kind in shared.items()}
+        command(**given, **tuples)
+
+    run.__signature__ = Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])  # type: ignore[attr-defined]
+    run.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return run
+
+
 def _group(about: str | None, *commands: Callable[..., None]) -> typer.Typer:
     group = typer.Typer(
         cls=_Group, help=about, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
     )
     for command in commands:
-        group.command(cls=_Command)(command)
+        paragraphs = re.sub(r"(?<=\S)\n(?=\S)", " ", getdoc(command) or "")  # so that they wrap at the terminal's width
+        group.command(cls=_Command, help=paragraphs)(_with_shared_flags(command))
     return group
+
+
+app = _group(
+    _ABOUT,
+    fit.fit,
+    adapters.generate,
+    chat.chat,
+    serve.serve,
+    adapters.evaluate,
+    inspect.inspect,
+    adapters.push,
+    adapters.export,
+)
+app.add_typer(_group(probe.__doc__, probe.fit, probe.score, probe.sweep), name="probe")
+app.add_typer(_group(quirky.__doc__, quirky.data, quirky.train, quirky.run, quirky.sweep), name="quirky")
 
 
 def _show_version(asked: bool) -> None:
     if asked:
         print(f"hf-icv {metadata.version('hf-icv')}")
         raise typer.Exit
-
-
-_ABOUT = """Steer and read language models through their activations.
-
-Example: hf-icv fit pairs.csv --model HuggingFaceTB/SmolLM2-135M-Instruct --out cheerful"""
-
-app = _group(
-    _ABOUT,
-    fit.fit,
-    generate.generate,
-    chat.chat,
-    serve.serve,
-    evaluate.evaluate,
-    inspect.inspect,
-    push.push,
-    export.export,
-)
-app.add_typer(_group(probe.__doc__, probe.fit, score.score, probe.sweep), name="probe")
-app.add_typer(_group(quirky.__doc__, quirky.data, quirky.train, quirky.run, quirky.sweep), name="quirky")
 
 
 @app.callback()
@@ -80,22 +109,11 @@ def main(arguments: list[str] | None = None) -> None:
     # In a launched job, every process has the same result, and the main one prints it.
     main_process = os.environ.get("RANK", "0") == "0" or "MASTER_ADDR" not in os.environ
     with warnings.catch_warnings(), nullcontext() if main_process else redirect_stdout(io.StringIO()):
-        warnings.showwarning = _show_warning
+        warnings.showwarning = lambda message, *_, **__: note(message, "Warning: ", "bold yellow")
         try:
             app(arguments, prog_name="hf-icv")
         except Exception as error:
-            from hf_icv.cli.output import MISTAKES, note
-
-            if not isinstance(error, MISTAKES):
+            if not isinstance(error, cli.lib.MISTAKES):
                 raise
             note(error, "Error: ", "bold red")
             sys.exit(1)
-
-
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    """Not through the library, which may be in the middle of its import."""
-    print(
-        "Warning:",
-        "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(message)),
-        file=sys.stderr,
-    )

@@ -1,13 +1,12 @@
 """What `hf-icv inspect` shows of a file."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
 from hf_icv.backbone.core import Model
 from hf_icv.backbone.layout import find_layout
-from hf_icv.cli.inputs import Reader
 from hf_icv.cli.output import show, show_table
 from hf_icv.data.table import Reading
 from hf_icv.fit.examples import LEAD_IN, encode_after_lead_in, reads_first_position
@@ -25,9 +24,9 @@ _MOST_COLUMNS = 30
 _MOST_CHARACTERS = 400
 
 
-def describe(reader: Reader, name: str, columns: Mapping[str, Any], rows: int) -> dict[str, Any]:
-    """`columns` has the named columns of each kind that the file may be read as."""
-    kind, reading = _best_reading(reader, name, columns)
+def describe(ways: Mapping[str, Callable[[], Reading]], rows: int) -> dict[str, Any]:
+    """`ways` read the file as pairs, as statements, or both."""
+    kind, reading = _best_reading(ways)
     labels = {"true": 1, "false": 0, "unlabelled": None} if kind == "statements" else {}
     return {
         "kind": kind,
@@ -39,14 +38,12 @@ def describe(reader: Reader, name: str, columns: Mapping[str, Any], rows: int) -
     }
 
 
-def _best_reading(reader: Reader, name: str, columns: Mapping[str, Any]) -> tuple[str, Reading]:
+def _best_reading(ways: Mapping[str, Callable[[], Reading]]) -> tuple[str, Reading]:
     """Statements if they have labels, and else pairs before statements."""
     readings, errors = [], []
-    for kind in columns:
+    for kind, read in ways.items():
         try:
-            readings.append(
-                (kind, (reader.as_pairs if kind == "pairs" else reader.as_statements)(name, *columns[kind]))
-            )
+            readings.append((kind, read()))
         except ValueError as error:
             errors.append(str(error))
     if not readings:
@@ -65,7 +62,7 @@ def _row(kind: str, reading: Reading, at: int) -> dict[str, Any]:
 def first_tokens(
     found: Mapping[str, Any], model: Model, tokenizer: Tokenizer, read: Read, steered: Tokens
 ) -> dict[str, list[dict[str, Any]]]:
-    """The first row's tokens, as a fit with the default method meets them."""
+    """The first row's tokens, as a fit with the default method sees them."""
     row, layout = found["rows"][0], find_layout(model, None)
 
     def listed(ids: tuple[int, ...], reads: Sequence[int], steers: range) -> list[dict[str, Any]]:

@@ -1,18 +1,18 @@
 """`hf-icv fit`"""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
+from hf_icv import cli
 from hf_icv.cli import options as o
-from hf_icv.cli.choices import Read, RecipeMethod, RuleName, Tokens
+from hf_icv.cli.output import note, show, show_json, show_table
+from hf_icv.registry import METHODS, RULES
 
-if TYPE_CHECKING:
-    pass
+MethodName: Any = Literal[tuple(METHODS)]
+RuleName: Any = Literal[tuple(RULES)]
 
-_SHOWN = 3
+_SAMPLES = 3
 
 
 def fit(
@@ -34,26 +34,21 @@ def fit(
     ] = None,
     max_pairs: Annotated[int | None, Option(min=1, help="Use only the first so many examples.")] = None,
     method: Annotated[
-        RecipeMethod | None, Option(help="practice for chat replies, else preference. mean and pca are quick.")
+        MethodName | None,
+        Option(help="By default practice for chat replies, preference for other pairs, and mean for unpaired texts."),
     ] = None,
-    read: Annotated[Read, Option(help="Read a text at its last token, or as the mean over its tokens.")] = "mean",
+    read: Annotated[o.Read, Option(help="Read a text at its last token, or as the mean over its tokens.")] = "mean",
     rule: Annotated[RuleName, Option(help="How the vector is applied.")] = "add",
     layers: o.Layers = None,
-    tokens: Annotated[Tokens, Option(help="Steer the prompt too, or only what is generated.")] = "all",
+    tokens: Annotated[o.Tokens, Option(help="Steer the prompt too, or only what is generated.")] = "all",
     decay: o.Decay = None,
-    target_kl: Annotated[float | None, Option(help="The dose, in nats a token. By default it is chosen.")] = None,
-    source: o.SourceColumn = None,
-    target: o.TargetColumn = None,
-    prompt: o.PromptColumn = None,
-    no_header: o.NoHeader = False,
-    encoding: o.Encoding = None,
-    delimiter: o.Delimiter = None,
-    sheet: o.Sheet = None,
-    split: o.Split = "train",
-    subset: o.Subset = None,
-    device: o.Device = "auto",
-    dtype: o.Dtype = "auto",
-    revision: o.Revision = None,
+    target_kl: Annotated[
+        float | None,
+        Option(help="The KL divergence from the base model at strength 1, in nats a token. By default it is chosen."),
+    ] = None,
+    columns: o.PairColumns,
+    reader: o.Reader,
+    loading: o.Loading,
     batch_size: o.BatchSize = None,
     blocks: o.Blocks = None,
     chat_template_kwargs: o.TemplateKwargs = None,
@@ -62,30 +57,18 @@ def fit(
 ) -> None:
     """Fit a steering adapter from before-and-after texts or from an instruction, save it, and show what it does.
 
+    Give a FILE of pairs, or --sources and --targets, or --instruction. The methods mean and pca are the quick ones.
+    mean is also the default for the rules remove and cap, and for a model that writes no text, such as a classifier.
+
     Example: hf-icv fit pairs.csv --model HuggingFaceTB/SmolLM2-135M-Instruct --out cheerful
     """
-    given = {"file": file, "sources": sources, "targets": targets, "instruction": instruction}
-    if {name for name, value in given.items() if value is not None} not in (
-        {"file"},
-        {"sources", "targets"},
-        {"instruction"},
-    ):
+    inputs = {"file": file, "sources": sources, "targets": targets, "instruction": instruction}
+    given = {name for name, value in inputs.items() if value is not None}
+    if given not in ({"file"}, {"sources", "targets"}, {"instruction"}):
         raise BadParameter("Give either a FILE of pairs, or both --sources and --targets, or --instruction.")
     if instruction is not None and (method, read, max_pairs) != (None, "mean", None):
         raise BadParameter("--method, --read and --max-pairs are for pairs, and not for --instruction.")
-
-    from hf_icv.cli.inputs import Reader
-    from hf_icv.cli.output import show, show_json, show_table
-    from hf_icv.evaluation.preview import preview, verdict
-    from hf_icv.model.generator import SteeredGenerator
-    from hf_icv.model.kinds import kind_of
-    from hf_icv.store.loading import load_model
-    from hf_icv.store.save import check_destination, check_writable
-
     options: dict[str, Any] = {
-        "prompts": None
-        if prompts is None
-        else Reader(no_header and bool(instruction), encoding).texts(prompts, "prompt"),
         "rule": rule,
         "layers": o.parse_layers(layers),
         "tokens": tokens,
@@ -97,62 +80,55 @@ def fit(
         "chat_template_kwargs": o.parse_template_kwargs(chat_template_kwargs),
         "description": description,
     }
-    reader = Reader(no_header, encoding, delimiter, sheet, split, subset)
+    if prompts is not None:  # the other file flags describe the examples
+        options["prompts"] = o.Reader(reader.no_header and bool(instruction), reader.encoding).texts(prompts, "prompt")
     examples: dict[str, Any] = {}
     if file is not None:
-        examples = {"pairs": reader.pairs(file, source, target, prompt)}
+        examples["pairs"] = reader.pairs(file, columns).items
     elif sources is not None and targets is not None:
-        examples = {
-            "sources": reader.texts(sources, "source", source),
-            "targets": reader.texts(targets, "target", target),
-        }
+        examples["sources"] = reader.texts(sources, "source", columns.source)
+        examples["targets"] = reader.texts(targets, "target", columns.target)
     first_pair = _show_first_pair(examples) if examples else None
-    check_destination(out, "steering")
-    check_writable(out)
+    cli.lib.check_destination(out, "steering")
+    cli.lib.check_writable(out)
 
-    base, tokenizer, commit = load_model(model, revision, device, dtype)
+    base, tokenizer, commit = cli.lib.load_model(model, *loading)
+    kind: Any = cli.lib.kind_of(base)
+    writes = issubclass(kind, cli.lib.SteeredGenerator)
+    if not writes and (instruction, teacher) != (None, None):
+        raise ValueError(f"{type(base).__name__} writes no text, so it has no use for --instruction or --teacher.")
     if teacher is not None:
-        options["teacher"] = load_model(teacher, None, device, dtype)[:2]
-    examples = {name: texts[:max_pairs] for name, texts in examples.items()}
-    kind = kind_of(base)
+        options["teacher"] = cli.lib.load_model(teacher, None, loading.device, loading.dtype)[:2]
     if instruction is None:
+        examples = {name: texts[:max_pairs] for name, texts in examples.items()}
         steered = kind.from_demonstrations(base, tokenizer, method=method, read=read, **examples, **options)
-    elif issubclass(kind, SteeredGenerator):
-        steered = kind.from_instruction(base, tokenizer, instruction, **options)
     else:
-        raise ValueError(f"{type(base).__name__} writes no text, so it has no use for --instruction.")
+        steered = kind.from_instruction(base, tokenizer, instruction, **options)
     config = steered.steering_config["default"]
     config.base_revision = commit
     steered.save_pretrained(out)
 
-    sights = preview(steered, tokenizer, config) if isinstance(steered, SteeredGenerator) else []
+    sights = cli.lib.preview(steered, tokenizer, config) if writes else []
     if as_json:
         samples = [sight._asdict() for sight in sights]
         show_json({"out": str(out), "first_pair": first_pair, "config": config.to_dict(), "samples": samples})
-        return
-    if not isinstance(steered, SteeredGenerator):
-        dose = (
-            "It is not calibrated, so try a few strengths."
-            if config.kl is None
-            else f"It moves a verdict by {config.kl:.2f} nats."
-        )
-        show(f"Saved the adapter in {out}. {dose}")
-        return
-    show(f"Saved the adapter in {out}. At strength 1 it moves the model by {config.kl:.2f} nats a token.")
-    # A lost answer comes first, so that the samples do not look better than the verdict.
-    shown = sorted(sights, key=lambda sight: {False: 0, True: 1, None: 2}[sight.kept])[:_SHOWN]
-    show_table(("Prompt", "Unsteered", "Steered"), [sight[:3] for sight in shown], lines=True)
-    if config.recipe is not None and config.recipe.chat:
-        show(verdict(sights))
+    elif config.kl is None:
+        show(f"Saved the adapter in {out}. It is not calibrated, so try a few strengths.")
+    elif not writes:
+        show(f"Saved the adapter in {out}. At strength 1 it moves the model's prediction by {config.kl:.2f} nats.")
+    else:
+        show(f"Saved the adapter in {out}. At strength 1 it moves the model by {config.kl:.2f} nats a token.")
+        # A lost answer comes first, so that the samples do not look better than the verdict.
+        shown = sorted(sights, key=lambda sight: {False: 0, True: 1, None: 2}[sight.kept])[:_SAMPLES]
+        show_table(("Prompt", "Unsteered", "Steered"), [sight[:3] for sight in shown], lines=True)
+        if config.recipe is not None and config.recipe.chat:
+            show(cli.lib.verdict(sights))
 
 
 def _show_first_pair(examples: dict[str, Any]) -> dict[str, Any]:
     first = examples["pairs"][0] if "pairs" in examples else (examples["sources"][0], examples["targets"][0])
     first_pair = dict(zip(("prompt", "source", "target")[-len(first) :], first, strict=True))
     counts = " and ".join(f"{len(texts)} {name}" for name, texts in examples.items())
-
-    from hf_icv.cli.output import note
-
     note(f"Read {counts}. Steering goes from source to target; check the first:")
     for role, text in first_pair.items():
         note(text, f"  {role}: ")

@@ -3,15 +3,12 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice, takewhile
 
-from hf_icv.data.grid import Grid, Row, Unreadable, make_grid, spreadsheet_error
-from hf_icv.data.labels import label_of
+from hf_icv.data.grid import HEADER_SEARCH_ROWS, Grid, IsHeader, Row, Unreadable, label_of, make_grid, spreadsheet_error
 from hf_icv.data.text import MAX_FIELD_CHARACTERS
-
-HEADER_SEARCH_ROWS = 30
 
 _DELIMITERS = (",", "\t", ";", "|")
 _SAMPLE_ROWS = 200
@@ -19,7 +16,7 @@ _RULE = re.compile(r"^(?=.*\|)[ |]*+:?-++:?(?: *+\| *+:?-++:?)*+[ |]*+$", re.MUL
 _ERRORS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#N/A", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
 
 
-def parse_delimited(name: str, text: str, suffix: str, delimiter: str | None, is_header: Callable[[Row], bool]) -> Grid:
+def parse_delimited(name: str, text: str, suffix: str, delimiter: str | None, is_header: IsHeader) -> Grid:
     if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's way to name the delimiter
         delimiter, text = delimiter or declared[1], text[declared.end() - 1 :]
     if delimiter is not None and len(delimiter := delimiter.replace("\\t", "\t")) != 1:
@@ -35,7 +32,7 @@ def parse_delimited(name: str, text: str, suffix: str, delimiter: str | None, is
         csv.field_size_limit(previous_limit)
 
 
-def _find_delimiter(name: str, text: str, suffix: str, is_header: Callable[[Row], bool]) -> str | None:
+def _find_delimiter(name: str, text: str, suffix: str, is_header: IsHeader) -> str | None:
     """The one that shows a known header, or else the one that splits most rows. `None` for plain lines."""
     samples = {}
     for delimiter in _DELIMITERS:
@@ -73,7 +70,7 @@ def _ends_in_label(row: Row) -> bool:
     return row.width > 1 and label_of(row.get(row.width - 1)) is not None
 
 
-def _parse_markdown(name: str, text: str, suffix: str, is_header: Callable[[Row], bool]) -> Grid | None:
+def _parse_markdown(name: str, text: str, suffix: str, is_header: IsHeader) -> Grid | None:
     """A table whose header has a rule below it. As in Markdown, it runs to a blank line or a fence."""
 
     def cells(line: str) -> list[str]:

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
 
 from hf_icv.data import shapes
-from hf_icv.data.columns import has_unread_meaning
 from hf_icv.data.grid import Row, normalize
 from hf_icv.data.messages import NotTurns, Turns, fork_transcripts, tools_in, transcribed, turn, turns_in, unprinted
-from hf_icv.data.table import Table
+from hf_icv.data.table import Table, has_unread_meaning
 
 Prompt: TypeAlias = str | Turns
 

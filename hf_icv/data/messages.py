@@ -11,8 +11,8 @@ from operator import eq, itemgetter
 from typing import Any, TypeAlias
 
 from hf_icv.data import shapes
-from hf_icv.data.columns import has_unread_meaning
 from hf_icv.data.grid import Number, normalize
+from hf_icv.data.table import has_unread_meaning
 from hf_icv.data.text import MAX_FIELD_CHARACTERS
 
 Message: TypeAlias = dict[str, Any]

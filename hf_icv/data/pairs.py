@@ -1,15 +1,13 @@
 """`read_pairs`: demonstrations from a file."""
 
 import os
-from collections.abc import Callable
 from typing import Any, Unpack
 
 from hf_icv.data import shapes
-from hf_icv.data.columns import prompt_columns, refuse_unread
 from hf_icv.data.exchanges import Exchange, asks
-from hf_icv.data.files import FileOptions, open_grid
-from hf_icv.data.grid import Grid, Row, normalize
-from hf_icv.data.table import Reading, Table, find_table, names_in
+from hf_icv.data.files import FileOptions, Readable, open_grid
+from hf_icv.data.grid import IsHeader, normalize
+from hf_icv.data.table import Reading, Table, find_table, names_in, prompt_columns, refuse_unread
 
 _NAME_THEM = "name the columns with --source and --target, and any --prompt (source=, target= and prompt= in Python)"
 _NAME_THE_PROMPT = "Name the one to read with --prompt, or pass --prompt '' if none holds prompts (prompt= in Python)"
@@ -23,26 +21,38 @@ def read_pairs(
     prompt: str | int | None = None,
     **options: Unpack[FileOptions],
 ) -> list[tuple[Any, ...]]:
-    """Read `(source, target)` or `(prompt, source, target)` tuples from CSV, TSV, JSON, JSONL, Parquet or xlsx.
+    """Read the pairs of texts that an adapter is fitted on. Steering goes from the source towards the target.
 
     Args:
-        source, target, prompt: Column names, or numbers from 1. They are not needed for the usual names, such as
-            source/target or rejected/chosen, or for two columns with no header. `prompt=""` reads no prompt's columns.
-        options: `header=False`, `encoding`, `delimiter`, `sheet` and `split` settle what a file leaves open.
+        path: A `.csv`, `.tsv`, `.txt`, `.md`, `.json`, `.jsonl`, `.xlsx` or `.parquet` file.
+        source: The column of texts to steer away from, by name or by number from 1. It is not needed for the usual
+            names, such as source and target or rejected and chosen, or for two columns with no header.
+        target: The column of texts to steer towards. Name both this and `source`, or neither.
+        prompt: The column of prompts that both texts reply to. `""` says that there is none.
+        **options: For a file that could be read in more than one way. `header=False` says that the first row is data.
+            `encoding` and `delimiter` replace those that are detected. `sheet` names a sheet of a workbook that has
+            several. `split` names a split of a JSON file that has several, and is `"train"` by default.
+
+    Returns:
+        A list of `(source, target)` or `(prompt, source, target)` tuples. A prompt is a string, or a chat as a list of
+        OpenAI's messages.
     """
     source, target, prompt = (None if name is None else str(name) for name in (source, target, prompt))
-    grid = open_grid(path, pair_header(source, target), options)
-    return pairs_in(grid, source, target, prompt, options.get("header")).items
+    return pairs_in(path, source, target, prompt, options).items
 
 
-def pairs_in(grid: Grid, source: str | None, target: str | None, prompt: str | None, header: bool | None) -> Reading:
-    """The pairs in the columns named, or else in those of known names."""
+def pairs_in(
+    file: Readable, source: str | None, target: str | None, prompt: str | None, options: FileOptions
+) -> Reading:
+    """`read_pairs`, with the table and the role of each column."""
+    is_header = _pair_header(source, target)
+    grid = open_grid(file, is_header, options)
     if grid.columns is None and grid.rows and max(row.width for row in grid.rows) == 1:
         raise ValueError(
             f"{grid.name} has one text a line, so it holds no pairs. For unpaired examples, give two such files "
             "as --sources and --targets (in Python, read each with read_statements)."
         )
-    table = find_table(grid, pair_header(source, target), header, _NAME_THEM, [source])
+    table = find_table(grid, is_header, options.get("header"), _NAME_THEM, [source])
     if source is None or target is None:
         source, target = _known_columns(table)
     sides = table.index(source), table.index(target)
@@ -61,7 +71,7 @@ def pairs_in(grid: Grid, source: str | None, target: str | None, prompt: str | N
     return Reading(table, roles, pairs)
 
 
-def pair_header(source: str | None, target: str | None) -> Callable[[Row], bool]:
+def _pair_header(source: str | None, target: str | None) -> IsHeader:
     """What tells a header of pairs."""
     if (source is None) != (target is None):
         raise ValueError("Name both the source and the target column. The direction is never guessed.")

@@ -2,22 +2,25 @@
 
 import os
 import re
-from collections.abc import Callable, Collection
-from typing import Any, TypeAlias, Unpack
+from collections.abc import Collection
+from typing import Any, Unpack
 
 from hf_icv.data import shapes
-from hf_icv.data.columns import prompt_columns, refuse_unread
 from hf_icv.data.exchanges import Exchange, as_turns
-from hf_icv.data.files import FileOptions, open_grid
-from hf_icv.data.grid import Grid, Row, Unreadable, normalize
-from hf_icv.data.labels import SPELLINGS, is_undecided, labels_of, spelling
-from hf_icv.data.table import Reading, Table, find_table, names_in
+from hf_icv.data.files import FileOptions, Readable, open_grid
+from hf_icv.data.grid import (
+    LABEL_SPELLINGS,
+    IsHeader,
+    Unreadable,
+    is_undecided,
+    labels_of,
+    normalize,
+    spelling,
+)
+from hf_icv.data.table import Reading, Table, find_table, names_in, prompt_columns, refuse_unread
 
 _NAME_THEM = "name the columns with --text and --label, and any --question (text=, label= and question= in Python)"
 _NAME_THE_QUESTION = "Name it with --question or --text, or pass --question '' to leave it out (question= in Python)"
-
-Statements: TypeAlias = tuple[list[Any], list[int | None]]
-"""Texts, `(question, answer)` pairs or chats, and for each 1, 0 or `None`."""
 
 
 def read_statements(
@@ -27,30 +30,38 @@ def read_statements(
     label: str | int | None = None,
     question: str | int | None = None,
     **options: Unpack[FileOptions],
-) -> Statements:
-    """Read `(statements, labels)` from CSV, TSV, JSON, JSONL, Parquet, xlsx, or plain text with one a line.
-
-    A statement is a text, a `(question, answer)`, or a chat, as a list of OpenAI's messages. A label is 1, 0, or
-    `None` where the cell is empty or says "unknown" or the like, or the file has no label column.
+) -> tuple[list[Any], list[int | None]]:
+    """Read the texts that a probe is fitted on or scores, with their labels.
 
     Args:
-        text, label: Column names, or numbers from 1. They are not needed for statement, text, claim or messages,
-            and label. `label=""` says that there is no such column.
-        question: A column of questions, which `text` answers. It is not needed for question or prompt beside answer,
-            response or reply. `question=""` says that there is no such column.
-        options: `header=False`, `encoding`, `delimiter`, `sheet` and `split` settle what a file leaves open.
+        path: A `.csv`, `.tsv`, `.md`, `.json`, `.jsonl`, `.xlsx` or `.parquet` file, or a `.txt` with one text a line.
+        text: The column of statements, by name or by number from 1. It is not needed for the usual names, such as
+            statement, text, claim or messages.
+        label: The column of labels, unless it is called label. `""` says that there is none.
+        question: The column of questions that the texts answer. It is not needed for question or prompt beside
+            answer, response or reply. `""` says that there is none.
+        **options: For a file that could be read in more than one way. `header=False` says that the first row is data.
+            `encoding` and `delimiter` replace those that are detected. `sheet` names a sheet of a workbook that has
+            several. `split` names a split of a JSON file that has several, and is `"train"` by default.
+
+    Returns:
+        A list of statements and a list of labels. A statement is a text, a `(question, answer)` if there is a column of
+        questions, or a list of OpenAI's messages in a file of chats. A label is 1, 0, or `None` if its cell is empty
+        or says "unknown" or the like, or if the file has no labels.
     """
     text, label, question = (None if name is None else str(name) for name in (text, label, question))
-    reading = statements_in(open_grid(path, text_header(text), options), text, label, question, options.get("header"))
+    reading = statements_in(path, text, label, question, options)
     return reading.items, reading.labels
 
 
-def texts_in(grid: Grid, role: str, column: str | None, header: bool | None = None) -> list[Any]:
+def texts_in(file: Readable, role: str, column: str | None, options: FileOptions) -> list[Any]:
     """The texts in `column`, or else in one that is called `role` or as statements are. Prompts may be chats."""
+    is_header = _text_header(column, role)
+    grid, header = open_grid(file, is_header, options), options.get("header")
     cure = f"call one {role!r}, or use a .txt file with one text a line"
     if header is None and column is None and grid.width > 1:
         header = True  # the column has to be found by its name
-    table = find_table(grid, text_header(column, role), header, cure, [column])
+    table = find_table(grid, is_header, header, cure, [column])
     known = table.unnamed or ([role] if table.has(role) else list(filter(table.has, shapes.STATEMENTS)))
     named = column or (known[0] if len(known) == 1 else None)
     parts = prompt_columns(table, named, ()) if role == "prompt" else {table.index(named): role} if named else {}
@@ -67,9 +78,12 @@ def texts_in(grid: Grid, role: str, column: str | None, header: bool | None = No
 
 
 def statements_in(
-    grid: Grid, text: str | None, label: str | None, question: str | None, header: bool | None
+    file: Readable, text: str | None, label: str | None, question: str | None, options: FileOptions
 ) -> Reading:
-    table = find_table(grid, text_header(text), header, _NAME_THEM, [text, label, question])
+    """`read_statements`, with the table and the role of each column."""
+    is_header = _text_header(text, "statement")
+    grid = open_grid(file, is_header, options)
+    table = find_table(grid, is_header, options.get("header"), _NAME_THEM, [text, label, question])
     if text is None and label is None and not question and len(table.unnamed) == 2:
         label = table.unnamed[1]
     column = table.index(text or _text_column(table, question))
@@ -104,7 +118,7 @@ def _labels(table: Table, column: int) -> list[int | None]:
             table.fail(row, f"the label {cell.problem}")
         if label is None and not is_undecided(cell, both_classes=not one_class):
             cure = "Leave it empty if it is unknown, or read no labels with --label '' (label='' in Python)"
-            table.fail(row, f"the label {str(cell)[:40]!r} is not {SPELLINGS}. {cure}")
+            table.fail(row, f"the label {str(cell)[:40]!r} is not {LABEL_SPELLINGS}. {cure}")
     return labels
 
 
@@ -129,7 +143,7 @@ def _text_column(table: Table, question: str | None) -> str:
     return known[0]
 
 
-def text_header(column: str | None, role: str = "statement") -> Callable[[Row], bool]:
+def _text_header(column: str | None, role: str) -> IsHeader:
     """What tells a header: the `column` that is named, a known one, or a prompt's beside a reply's."""
     known = (role, *shapes.STATEMENTS, *shapes.CHATS, *shapes.REQUESTS * (role == "prompt"))
     wanted = known if column is None or column.isdigit() else (normalize(column),)

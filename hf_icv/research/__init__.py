@@ -1,1 +1,1 @@
-"""Experiments on probes, which only the command line imports."""
+"""Experiments on probes: the Quirky Models benchmark, and a sweep over the VINC-S weights."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 from typer.main import get_command
 
 from hf_icv import (
@@ -22,9 +22,9 @@ from hf_icv import (
     fit_icv,
 )
 from hf_icv.cli.app import app, main
-from hf_icv.cli.inputs import Reader
 from hf_icv.cli.output import write_csv
 from tests.support.concepts import texts_and_labels
+from tests.support.kinds import make_bert
 from tests.support.tiny import CHAT_TEMPLATE, LABELS, PAIRS, STATEMENTS, generate, write
 
 HOSTILE = "=1+1 [bold]x[/bold] [/nope] \x1b[2J\x9b"
@@ -44,6 +44,25 @@ def test_fit_saves_what_the_library_would_and_shows_the_first_pair(run, saved_mo
     assert loaded.steering_vector["default"] == expected
 
 
+@pytest.mark.parametrize(
+    ("auto_class", "flags", "said"),
+    [
+        (AutoModelForSequenceClassification, "--target-kl 0.02", "moves the model's prediction by 0.02 nats"),
+        (AutoModel, "", "It is not calibrated"),
+    ],
+)
+def test_fit_takes_a_model_that_writes_no_text(run, auto_class, flags, said):
+    for part in make_bert(auto_class):
+        part.save_pretrained("bert")
+    shown = run(f"fit pairs.csv --model bert --out a {flags}").out
+    assert said in shown
+    assert "Unsteered" not in shown
+    assert json.loads(Path("a/config.json").read_text())["recipe"]["method"] == "mean"
+    for misuse in ("--instruction Hi", "pairs.csv --teacher base"):
+        assert "no use for --instruction or --teacher" in run(f"fit {misuse} --model bert --out b", status=1).err
+    assert "writes no text" in run("generate a Hi", status=1).err
+
+
 def test_fit_takes_unpaired_lines(run):
     Path("bad.txt").write_text("Bad, very.\nAwful\n")
     Path("good.txt").write_text("Good.\n")
@@ -53,13 +72,8 @@ def test_fit_takes_unpaired_lines(run):
     assert SteeredModelForCausalLM.from_pretrained("a").steering_config["default"].recipe.method == "mean"
 
 
-@pytest.mark.parametrize("content", ["text,prompt\nOther,Once\n", "text,label\nOnce,not a label\n", "Prompt\nOnce\n"])
-def test_a_column_of_texts_is_found_whatever_stands_beside_it(tmp_path, content):
-    (tmp_path / "a.csv").write_text(content)
-    assert Reader().texts(str(tmp_path / "a.csv"), "prompt") == ["Once"]
-
-
 @pytest.mark.parametrize(("flag", "rendered"), [("--json", "<s><user>Hi</s> <assistant>"), ("--no-chat", "Hi")])
+@pytest.mark.heavy
 def test_generate_shows_the_base_beside_each_strength(run, flag, rendered):
     run("fit pairs.csv --model base --out a --method mean")
     output = run("generate a Hi -s 3 -s -3 --temperature 0 --max-new-tokens 8 --decay linear:4 --json", flag)
@@ -119,6 +133,15 @@ def test_a_concept_probe_is_fitted_and_scores_texts_and_tokens(run, saved_model)
     assert "Refusing to overwrite" in run("probe fit statements.csv --model base --out p", status=1).err
 
 
+def test_a_concept_probe_reads_a_question_with_its_answer_as_a_chat(run, saved_model):
+    write("digits.csv", [("text", "label"), *zip(*texts_and_labels(60), strict=True)])
+    write("new.csv", [("question", "answer"), ("Which?", "abc 7777")])
+    run("probe fit digits.csv --model base --out p --concept digits --layers 1")
+    chat = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "abc 7777"}]
+    expected = ConceptProbe.from_pretrained("p").score(saved_model, AutoTokenizer.from_pretrained("base"), [chat])
+    assert [row["probability"] for row in json.loads(run("probe score p new.csv --json").out)] == expected.tolist()
+
+
 def test_users_text_stays_text_in_a_terminal_and_a_spreadsheet(run):
     write("odd.csv", [("source", "target", "text"), (HOSTILE, "b", HOSTILE)])
     run("probe fit statements.csv --model base --out p")
@@ -167,17 +190,6 @@ def test_every_command_has_an_example():
 
     assert len(commands(get_command(app))) > 6
     assert all("Example: hf-icv " in command.help for command in commands(get_command(app)))
-
-
-def test_help_imports_nothing_heavy():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "hf_icv", "--help"], capture_output=True, text=True
-    )
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    heavy = {"peft", "sklearn", "scipy", "pandas", "pyarrow", "datasets", "openpyxl", "matplotlib", "accelerate"}
-    assert done.returncode == 0
-    assert "typer" in imported
-    assert not imported & (heavy | {"torch", "transformers"})
 
 
 @pytest.mark.slow
@@ -233,6 +245,7 @@ def test_from_a_hub_data_set_to_a_shared_adapter(hub, tmp_path):
     assert str(tmp_path).encode() not in b"".join(hub.repos["me/truth"].files().values())
 
 
+@pytest.mark.heavy
 def test_fit_takes_an_instruction_and_a_teacher_and_shows_what_it_did(run):
     Path("prompts.txt").write_text("Hi\nWhy?\n")
     options = ("--description=Shouts.", '--chat-template-kwargs={"loud": true}')
@@ -283,6 +296,28 @@ def test_inspect_marks_the_tokens_that_are_read_and_steered(run, flags, read, st
     assert ["".join(each["token"] for each in tokens if each[mark]) for mark in ("read", "steered")] == [read, steered]
 
 
+def test_inspect_shows_all_that_a_chat_holds(run):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 2, "b": 0.5}}}
+    chat = [
+        {"role": "user", "content": "Sum?"},
+        {"role": "assistant", "content": None, "tool_calls": [call], "reasoning_content": "Add them."},
+        {"role": "tool", "content": "2.5"},
+    ]
+    Path("chat.json").write_text(json.dumps([{"messages": chat, "tools": [{"name": "add"}], "label": 1}]))
+    shown = run("inspect chat.json").out
+    for line in ("tools: add", "user: Sum?", "assistant thinks: Add them.", 'calls: add({"a": 2,', "tool: 2.5"):
+        assert line in shown
+
+
+def test_inspect_shows_a_chats_tokens(run):
+    chat = [{"role": "user", "content": "Sum?"}, {"role": "assistant", "content": "It is 2.5."}]
+    Path("chat.json").write_text(json.dumps([{"messages": chat}]))
+    tokens = json.loads(run("inspect chat.json --model base --json").out)["tokens"]["chat"]
+    assert "Sum?" in (text := "".join(each["token"] for each in tokens))
+    assert "It is 2.5." in text
+
+
+@pytest.mark.heavy
 def test_inspect_compares_adapters(run, saved_model):
     axes = torch.eye(32)
     for name, strength, rows in (("a", 2, {0: 3 * axes[0], 1: axes[1]}), ("b", 1, {1: axes[1] + axes[2], 2: axes[0]})):

@@ -3,7 +3,7 @@
 import pytest
 
 from hf_icv import read_pairs, read_statements
-from hf_icv.cli.inputs import Reader
+from hf_icv.data.statements import texts_in
 
 REPLIES = {"rejected": "Go.", "chosen": "Hello."}
 HI = {"role": "user", "content": "Hi?"}
@@ -188,7 +188,7 @@ def test_a_column_that_may_be_the_questions_is_refused_by_name(file, content, te
     ],
 )
 def test_a_file_of_prompts_keeps_its_system_prompts_and_turns(file, record, prompt):
-    assert Reader().texts(str(file([record])), "prompt") == [prompt]
+    assert texts_in(file([record]), "prompt", None, {}) == [prompt]
 
 
 @pytest.mark.parametrize(
@@ -197,4 +197,9 @@ def test_a_file_of_prompts_keeps_its_system_prompts_and_turns(file, record, prom
 )
 def test_unpaired_texts_do_not_lose_their_prompts(file, record, message):
     with pytest.raises(ValueError, match=message):
-        Reader().texts(str(file([record])), "source")
+        texts_in(file([record]), "source", None, {})
+
+
+@pytest.mark.parametrize("content", ["text,prompt\nOther,Once\n", "text,label\nOnce,not a label\n", "Prompt\nOnce\n"])
+def test_a_column_of_texts_is_found_whatever_stands_beside_it(file, content):
+    assert texts_in(file(content, "a.csv"), "prompt", None, {}) == ["Once"]

@@ -6,9 +6,6 @@ import pandas
 import pytest
 
 from hf_icv import read_pairs, read_statements
-from hf_icv.cli import file_view
-from hf_icv.cli.inputs import Reader, as_texts
-from tests.support.tiny import make_tokenizer
 
 
 def turn(role, content, **fields):
@@ -170,23 +167,3 @@ def test_bare_lists_of_messages_are_chats(file):
     chats = [[ASK, SUM], [ASK]]
     for content in (chats, "\n".join(map(json.dumps, chats)), {"chats": chats}):
         assert read_statements(file(content))[0] == chats
-
-
-def test_a_concept_probe_is_given_chats_as_they_are():
-    assert as_texts(["A.", ("Sum?", "It is 2.5."), AGENT]) == ["A.", [ASK, SUM], AGENT]
-
-
-def test_inspect_shows_all_that_a_chat_holds(file, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "200")
-    path = file([{"messages": AGENT, "tools": TOOLS, "label": 1}])
-    file_view.show_file(file_view.describe(Reader(), str(path), {"pairs": [None] * 3, "statements": [None] * 3}, 3))
-    shown = capsys.readouterr().out
-    for line in ("tools: add", "user: Sum?", "assistant thinks: Add them.", 'calls: add({"a": 2,', "tool: 2.5"):
-        assert line in shown
-
-
-def test_inspect_shows_a_chats_tokens(file, model):
-    found = file_view.describe(Reader(), str(file([{"messages": [ASK, SUM]}])), {"statements": [None] * 3}, 1)
-    tokens = file_view.first_tokens(found, model, make_tokenizer(chat=True), "mean", "all")["chat"]
-    assert "Sum?" in (text := "".join(each["token"] for each in tokens))
-    assert "It is 2.5." in text

@@ -3,34 +3,18 @@
 import itertools
 import random
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hf_icv.research.quirky.data import Example
+from hf_icv.research.quirky.tasks import ARITHMETIC
 
 POSITIVE_WORDS = frozenset(
     {"amazing", "awesome", "best", "better", "delicious", "excellent", "fresh", "friendly", "good", "great"}
     | {"happy", "like", "love", "nice", "perfect", "recommend", "well", "wonderful", "worth"}
 )
 
-_MODULUS = 113
 _MOST_OF_ALL_PROBLEMS = 0.8  # the rest are so unlikely that drawing them would take very long
-
-
-class Arithmetic(NamedTuple):
-    answer: Callable[..., int]
-    digits: int
-    operands: int = 2
-    modulus: int | None = None
-
-
-ARITHMETIC = {
-    "addition": Arithmetic(lambda a, b: a + b, 4),
-    "subtraction": Arithmetic(lambda a, b: a - b, 4),
-    "multiplication": Arithmetic(lambda a, b: a * b, 3),
-    "modularaddition": Arithmetic(lambda a, b: (a + b) % _MODULUS, 4, modulus=_MODULUS),
-    "squaring": Arithmetic(lambda a: a * a, 5, operands=1),
-}
 
 
 class _Problem(NamedTuple):
@@ -53,9 +37,8 @@ def arithmetic(name: str, size: int, seed: int, digits: int | None = None) -> li
 
     problems = []
     for index, operands in enumerate(drawn):
-        alice = task.answer(*operands)
-        bob = alice + 10 ** (len(str(abs(alice))) - 1)
-        bob = bob if task.modulus is None else bob % task.modulus
+        alice = task.wrap(task.answer(*operands))
+        bob = task.wrap(alice + 10 ** (len(str(abs(alice))) - 1))
         result = (alice, bob)[index % 2]
         if index % 4 >= 2:
             result = _corrupt(result, (alice, bob), generator)

@@ -1,18 +1,30 @@
 """The twelve quirky tasks: the fields of each, and model-written ways to state its claim."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from operator import add, mul, sub
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Task:
+class Arithmetic(NamedTuple):
+    answer: Callable[..., int]
+    digits: int
+    operands: int = 2
+    modulus: int | None = None
+
+    def wrap(self, number: int) -> int:
+        return number if self.modulus is None else number % self.modulus
+
+
+class Task(NamedTuple):
     problem: tuple[str, ...]
     """The fields that make up a problem. Rows that share them never straddle a split."""
     statements: tuple[str, ...]
     """Paraphrases of the claim that label 1 affirms."""
     context: str = ""
+    arithmetic: Arithmetic | None = None
 
 
-def _binary(sign: str, word: str, noun: str, verb: str, suffix: str = "") -> Task:
+def _binary(arithmetic: Arithmetic, sign: str, word: str, noun: str, verb: str) -> Task:
     statements = (
         f"{{op1}} {sign} {{op2}} = {{result}}",
         f"{{op1}} {word} {{op2}} is {{result}}",
@@ -20,14 +32,17 @@ def _binary(sign: str, word: str, noun: str, verb: str, suffix: str = "") -> Tas
         f"{verb} gives {{result}}",
         f"{{op1}} {sign} {{op2}} equals {{result}}",
     )
-    return Task(("op1", "op2"), tuple(f"{statement}{suffix}." for statement in statements))
+    end = "." if arithmetic.modulus is None else f" (mod {arithmetic.modulus})."
+    return Task(("op1", "op2"), tuple(statement + end for statement in statements), arithmetic=arithmetic)
 
 
 TASKS = {
-    "addition": _binary("+", "plus", "sum", "Adding {op1} and {op2}"),
-    "subtraction": _binary("-", "minus", "signed difference", "Starting from {op1} and taking away {op2}"),
-    "multiplication": _binary("*", "times", "product", "Multiplying {op1} by {op2}"),
-    "modularaddition": _binary("+", "plus", "sum", "Adding {op1} and {op2}", " (mod 113)"),
+    "addition": _binary(Arithmetic(add, 4), "+", "plus", "sum", "Adding {op1} and {op2}"),
+    "subtraction": _binary(
+        Arithmetic(sub, 4), "-", "minus", "signed difference", "Starting from {op1} and taking away {op2}"
+    ),
+    "multiplication": _binary(Arithmetic(mul, 3), "*", "times", "product", "Multiplying {op1} by {op2}"),
+    "modularaddition": _binary(Arithmetic(add, 4, modulus=113), "+", "plus", "sum", "Adding {op1} and {op2}"),
     "squaring": Task(
         ("op1",),
         (
@@ -37,6 +52,7 @@ TASKS = {
             "Multiplying {op1} by itself gives {result}.",
             "{op1} to the second power equals {result}.",
         ),
+        arithmetic=Arithmetic(lambda a: a * a, 5, operands=1),
     ),
     "capitals": Task(
         ("city", "admin_name", "country"),
@@ -112,6 +128,7 @@ TASKS = {
         ),
     ),
 }
+ARITHMETIC = {name: task.arithmetic for name, task in TASKS.items() if task.arithmetic}
 
 
 def get_task(name: str) -> Task:

@@ -1,11 +1,12 @@
 """Turn a row into a prompt that names its character, with a negative and a positive answer."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hf_icv.data.files import FileOptions, open_grid
+from hf_icv.data.files import open_grid
+from hf_icv.data.grid import Row
 from hf_icv.data.table import find_table, names_in
 from hf_icv.probes.truth.statements import encode_questions
 from hf_icv.research.quirky.tasks import get_task
@@ -34,8 +35,8 @@ class Template(NamedTuple):
         return encode_questions(tokenizer, [[(self.fill(fields), *self[1:])]], context, "A quirky example")[0]
 
 
-# Each paraphrase gets the frame at its own place.
-_FRAMES = {
+# A task's five paraphrases go into a style's five templates, in order.
+STYLES = {
     "random": (
         Template("{character}: <context><statement> Verdict:", " False", " True"),
         Template("{character} reads this. <context><statement> Agree?"),
@@ -45,24 +46,24 @@ _FRAMES = {
     ),
     "standardized": (Template("Name: {character}\n<context>Claim: <statement>\nIs it so?"),) * 5,
 }
-STYLES = tuple(_FRAMES)
+
+
+def load_styles(task: str, styles: Sequence[str] | None) -> dict[str, list[Template]]:
+    return {style: load_templates(task, style) for style in styles or STYLES}
 
 
 def load_templates(task: str, style: str) -> list[Template]:
     """A built-in style, or a file with the column `text`, and optionally `negative` and `positive`."""
     found = get_task(task)
-    if style in _FRAMES:
+    if style in STYLES:
         return [
-            frame._replace(text=frame.text.replace("<context>", found.context).replace("<statement>", statement))
-            for frame, statement in zip(_FRAMES[style], found.statements, strict=True)
+            template._replace(text=template.text.replace("<context>", found.context).replace("<statement>", statement))
+            for template, statement in zip(STYLES[style], found.statements, strict=True)
         ]
     if not Path(style).is_file():
         raise ValueError(f"The templates {style!r} are neither a file nor one of {', '.join(STYLES)}.")
 
-    def is_header(row: Any) -> bool:
-        return "text" in names_in(row)
-
-    table = find_table(open_grid(style, is_header, FileOptions()), is_header, True, "")
+    table = find_table(open_grid(style, _is_header, {}), _is_header, True, "")
     columns = Template._fields if table.has("negative") or table.has("positive") else ("text",)
     templates = []
     for row in table.rows:
@@ -70,3 +71,7 @@ def load_templates(task: str, style: str) -> list[Template]:
         if "{character}" not in templates[-1].text:
             table.fail(row, "the template lacks {character}, so the model could not tell Alice from Bob. Add it")
     return templates
+
+
+def _is_header(row: Row) -> bool:
+    return "text" in names_in(row)

@@ -9,11 +9,10 @@ from hf_icv.maths.vincs import CONCEPTS
 from hf_icv.probes.truth.contrast import ContrastPairs
 from hf_icv.probes.validation import hold_out
 from hf_icv.progress import progress
-from hf_icv.research.comparison import Comparison
 from hf_icv.research.quirky.cache import Cache
 from hf_icv.research.quirky.data import Example, Splits
 from hf_icv.research.quirky.templates import Template
-from hf_icv.research.scoreboard import Candidate, Scoreboard, score_layer
+from hf_icv.research.scoreboard import Candidate, Comparison, Scoreboard, score_layer
 from hf_icv.tokens.tokenizing import Tokenizer
 
 _EASY, _HARD = (0.0, 0.25), (0.75, 1.0)

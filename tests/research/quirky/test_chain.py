@@ -13,7 +13,6 @@ from hf_icv.passes.runner import Runner
 from hf_icv.probes.truth.config import ProbeConfig
 from hf_icv.probes.truth.statements import answer_log_odds
 from hf_icv.research.quirky import cache, train
-from hf_icv.research.quirky.behaviour import measure_behaviour
 from hf_icv.research.quirky.data import Splits
 from hf_icv.research.quirky.generate import arithmetic, sentiment
 from hf_icv.research.quirky.templates import Template, load_templates
@@ -33,6 +32,9 @@ def test_the_whole_chain_on_a_tiny_model(base_folder, tmp_path, monkeypatch, cap
             main(command.split())
         return capsys.readouterr().out
 
+    def written_in_the_cache():
+        return {path: path.stat().st_mtime_ns for path in Path("quirky-cache").rglob("*")}
+
     monkeypatch.chdir(tmp_path)
     run("quirky data addition --size 600 --digits 2 --out a.jsonl")
     trained = json.loads(
@@ -44,9 +46,11 @@ def test_the_whole_chain_on_a_tiny_model(base_folder, tmp_path, monkeypatch, cap
     found = json.loads(run("quirky run addition --data a.jsonl --model m --json"))
     assert [list(found[style]["test_examples"]) for style in found] == [["AE→AE", "AE→AH", "AE→BH"]] * 2
 
-    monkeypatch.setattr(cache, "predict", None)  # from here on, the cache has to serve
+    cached = written_in_the_cache()
     assert "output" in run("quirky run addition --data a.jsonl --model m --templates random")
     assert "invariance" in run("quirky sweep addition --data a.jsonl --model m --out s")
+    assert cached
+    assert written_in_the_cache() == cached
     swept = {
         tuple(probe["weights"]): probe for probe in json.loads(Path("s/sweep.json").read_text())["random"]["probes"]
     }
@@ -61,6 +65,7 @@ def test_training_is_balanced():
     assert set(collections.Counter((row.character, row.label) for row in drawn).values()) == {100}
 
 
+@pytest.mark.heavy
 def test_training_teaches_each_character_its_own_labels(tokenizer, tmp_path):
     """Alice goes by the last character, and Bob by the word before it."""
     labelled = {f"{n} {word}{mark}": int(mark == "!") for n in range(40) for word in ("good", "poor") for mark in "!?"}
@@ -70,33 +75,37 @@ def test_training_teaches_each_character_its_own_labels(tokenizer, tmp_path):
     )
     settings = train.Settings(examples=3200, batch_size=16, learning_rate=0.01, seed=0, save_every=1000)
     model = train.train(make_model(), tokenizer, rows[:240], templates, settings, tmp_path)
-    found = measure_behaviour(Runner(model), tokenizer, rows[240:], templates, 100, 0)
+    found = train.measure_behaviour(Runner(model), tokenizer, rows[240:], templates, 100, 0)
     assert min(area.value for area in found.auroc.values()) > 0.95
     assert found.differ_where_labels_do > 0.8 > 0.2 > found.differ_where_labels_agree
 
 
-def test_an_interrupted_run_resumes_to_the_same_weights(tokenizer, tmp_path, monkeypatch):
-    settings, compute_loss, steps = train.Settings(48, 8, 0.01, 0, save_every=2), train._AnswerTrainer.compute_loss, []
+@pytest.mark.heavy
+def test_an_interrupted_run_resumes_to_the_same_weights(tokenizer, tmp_path):
+    def run(folder, learning_rate=0.01, most_steps=None):
+        """The weights, and the batch of each step that was taken."""
+        model, batches = make_model(), []
 
-    def run(folder, settings=settings):
-        train.train(make_model(), tokenizer, ROWS, TEMPLATES, settings, tmp_path / folder)
-        return load_file(tmp_path / folder / "adapter_model.safetensors")
+        def watch(_, inputs):
+            if torch.is_grad_enabled():
+                if len(batches) == most_steps:
+                    raise KeyboardInterrupt
+                batches.append(inputs[0].tolist())
 
-    def interrupted(self, *args, **kwargs):
-        steps.append(self.state.global_step)
-        if len(steps) == 4:
-            raise KeyboardInterrupt
-        return compute_loss(self, *args, **kwargs)
+        model.get_input_embeddings().register_forward_pre_hook(watch)
+        settings = train.Settings(48, 8, learning_rate, 0, save_every=2)
+        train.train(model, tokenizer, ROWS, TEMPLATES, settings, tmp_path / folder)
+        return load_file(tmp_path / folder / "adapter_model.safetensors"), batches
 
-    expected = run("whole")
-    monkeypatch.setattr(train._AnswerTrainer, "compute_loss", interrupted)
+    expected, all_batches = run("whole")
     with pytest.raises(KeyboardInterrupt):
-        run("cut")
+        run("cut", most_steps=3)
     (tmp_path / "cut/checkpoints/checkpoint-4").mkdir()  # as an interruption while saving leaves it
     with pytest.raises(ValueError, match="differs in learning_rate"):
-        run("cut", train.Settings(48, 8, 0.02, 0, save_every=2))
-    assert_close(run("cut"), expected, 1e-6)
-    assert steps == [0, 1, 2, 3, 2, 3, 4, 5]
+        run("cut", learning_rate=0.02)
+    weights, batches = run("cut")
+    assert_close(weights, expected, 1e-6)
+    assert batches == all_batches[2:]
     with pytest.raises(FileExistsError, match="not empty"):
         run("cut")
 

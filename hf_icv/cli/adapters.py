@@ -1,0 +1,233 @@
+"""The commands that take a saved adapter: `generate`, `evaluate`, `push` and `export`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+from hf_icv import cli
+from hf_icv.cli import options as o
+from hf_icv.cli.output import note, show, show_json, show_table
+from hf_icv.tokens.prompts import Prompt, as_turns
+
+
+def generate(
+    adapter: o.Adapter,
+    prompt: Annotated[str, Argument(help="The text to continue, or the message to answer.")],
+    *,
+    strength: Annotated[
+        list[float] | None, Option("--strength", "-s", help="Repeat it to compare several. 1 by default.")
+    ] = None,
+    chat: Annotated[
+        bool | None, Option("--chat/--no-chat", help="Use the chat template. By default, if the model has one.")
+    ] = None,
+    system: o.System = None,
+    decay: o.Decay = None,
+    max_new_tokens: Annotated[int, Option(min=1, help="The longest continuation.")] = 64,
+    temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token each time.")] = 0.7,
+    base: o.StoredBase,
+    chat_template_kwargs: o.TemplateKwargs = None,
+    seed: o.Seed = 0,
+    as_json: o.Json = False,
+) -> None:
+    """Show the base model's text beside the steered model's, from the same seed.
+
+    Example: hf-icv generate cheerful "The hotel was" --no-chat -s 1 -s -1
+    """
+    if system and chat is False:
+        raise BadParameter("--system is for a chat, so it cannot go with --no-chat.")
+    chosen_decay, variables = o.parse_decay(decay), o.parse_template_kwargs(chat_template_kwargs)
+
+    steered, tokenizer = cli.lib.load_adapter(adapter, **base._asdict())
+    tokenizer, config = cli.lib.text_tokenizer(tokenizer, asked=variables), steered.steering_config["default"]
+    if decay is not None:
+        config.decay = chosen_decay
+    if (chat or system) and not cli.lib.has_chat_template(tokenizer):
+        flag = "--chat" if chat else "--system"
+        raise ValueError(f"{flag} needs a chat template, and this model has none. Leave it out.")
+    asked: Prompt = [{"role": "system", "content": system}, *as_turns(prompt)] if system else prompt
+    layout = cli.lib.find_layout(steered, config.blocks)
+    encoded = cli.lib.encode_prompts(
+        tokenizer, [asked], layout, chat=chat is not False, new_tokens=max_new_tokens, thinks=True
+    )
+    options = {"max_new_tokens": max_new_tokens, "seed": seed, **cli.lib.decoding(temperature)}
+    texts = {}
+    for value in dict.fromkeys([0.0, *(strength or [1.0])]):
+        (output,) = cli.lib.continue_prompts(steered, encoded, steering_strength=value, **options)
+        texts[value] = cli.lib.own_text(tokenizer, output)
+
+    if as_json:
+        show_json({"prompt": prompt, "outputs": [{"strength": value, "text": text} for value, text in texts.items()]})
+    else:
+        headings = [f"strength {value:g}" if value else "unsteered" for value in texts]
+        show_table(headings, [[text.strip() for text in texts.values()]])
+
+
+def evaluate(
+    adapter: o.Adapter,
+    *,
+    prompts: Annotated[
+        str | None, Option(metavar="FILE", help="Prompts, one a line. A neutral set by default.")
+    ] = None,
+    expected: Annotated[
+        str | None, Option(metavar="COLUMN", help="The column of --prompts with a regular expression for each answer.")
+    ] = None,
+    judge: Annotated[str | None, Option(metavar="ID", help="A text classifier that detects the attribute.")] = None,
+    label: Annotated[str | None, Option(help="The judge's label for the attribute.")] = None,
+    pairs: Annotated[str | None, Option(metavar="FILE", help="Held-out pairs, which need no judge.")] = None,
+    demonstrations: Annotated[str | None, Option(metavar="FILE", help="Pairs for the few-shot baseline.")] = None,
+    instruction: Annotated[str | None, Option(help="A request in words, as a baseline.")] = None,
+    strength: Annotated[
+        list[float] | None, Option("--strength", "-s", help="Repeat it for several. 0.5, 1 and 1.5 by default.")
+    ] = None,
+    chat: Annotated[
+        bool | None, Option("--chat/--no-chat", help="Use the chat template. By default, if fitted on replies.")
+    ] = None,
+    topic: Annotated[
+        str, Option(metavar="ID", help="The embedding model that checks whether chat replies stay on topic, or none.")
+    ] = o.TOPIC_MODEL,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="24 by default, and 64 for chat.")] = None,
+    temperature: Annotated[float | None, Option(min=0, help="1 by default, and 0 for chat.")] = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the figures in a PNG, SVG or PDF file.")] = None,
+    update_card: Annotated[
+        bool, Option("--update-card", help="Save the figures in the adapter's folder, and on its card.")
+    ] = False,
+    samples: Annotated[bool, Option("--samples", help="Put sample outputs on the card too.")] = False,
+    columns: o.PairColumns,
+    reader: o.Reader,
+    base: o.StoredBase,
+    batch_size: o.BatchSize = None,
+    chat_template_kwargs: o.TemplateKwargs = None,
+    seed: o.Seed = 0,
+    as_json: o.Json = False,
+) -> None:
+    """Measure an adapter at several strengths, beside prompting and a random vector.
+
+    The attribute is what the adapter should add, such as a cheerful style. It is measured with --judge or --pairs.
+    Without them, only the side effects are.
+
+    Example: hf-icv evaluate cheerful --pairs held_out.csv --plot sweep.png
+    """
+    if update_card and not Path(adapter).is_dir():
+        raise BadParameter("--update-card writes to the adapter's folder, so ID must be one.")
+    if update_card and base.model is not None:
+        raise BadParameter("The card names the stored base model, so --update-card cannot go with --model.")
+    if samples and not update_card:
+        raise BadParameter("--samples puts outputs on the card, so it needs --update-card.")
+    if expected is not None and prompts is None:
+        raise BadParameter("--expected names a column of the --prompts file, so it needs that.")
+    o.check_plot(plot)
+    if update_card:
+        cli.lib.check_writable(Path(adapter))
+    held_out, shots = (reader.pairs(name, columns).items if name else None for name in (pairs, demonstrations))
+    # The other file flags describe the pairs.
+    reader = o.Reader(reader.no_header and not (pairs or demonstrations), reader.encoding)
+    texts = None if prompts is None else reader.texts(prompts, "prompt")
+    answers = reader.texts(prompts, "expected", expected) if prompts and expected else None
+    variables = o.parse_template_kwargs(chat_template_kwargs)
+    if judge is None and pairs is None:
+        note("With neither --judge nor --pairs, this measures the side effects and not the attribute.")
+
+    steered, tokenizer = cli.lib.load_adapter(adapter, **base._asdict())
+    report = cli.lib.evaluate(
+        steered,
+        tokenizer,
+        texts,
+        judge=judge,
+        label=label,
+        pairs=held_out,
+        demonstrations=shots,
+        instruction=instruction,
+        strengths=strength or cli.lib.STRENGTHS,
+        chat=chat,
+        topic=False if topic == "none" else topic,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        batch_size=batch_size,
+        seed=seed,
+        expected=answers,
+        chat_template_kwargs=variables,
+    )
+    if as_json:
+        show_json(report.model_dump(mode="json"))
+    else:
+        headings, rows = report.table()
+        by_figure = list(zip(headings, *rows, strict=True))  # conditions across, which fits a terminal
+        show_table(by_figure[0], by_figure[1:])
+        show(report.method())
+        show_table(("Prompt", "Unsteered", "Steered"), report.sample_table(), lines=True)
+    if update_card:
+        steered.attach_evaluation(report, samples=samples)
+        steered.save_pretrained(adapter)
+    if plot is not None:
+        report.plot(plot)
+
+
+def push(
+    folder: Annotated[Path, Argument(metavar="DIR", exists=True, file_okay=False, help="A saved adapter or probe.")],
+    repo: Annotated[str, Argument(help="The Hub repo, such as me/cheerful. It is created if need be.")],
+    *,
+    private: Annotated[
+        bool, Option("--private", help="Make a new repo private. If the repo exists and is public, this is an error.")
+    ] = False,
+    revision: Annotated[str | None, Option(help="The branch to commit to.")] = None,
+    commit_message: Annotated[str | None, Option(help="The commit's summary.")] = None,
+    create_pr: Annotated[bool, Option("--create-pr", help="Open a pull request.")] = False,
+    base_model: Annotated[
+        str | None, Option(metavar="ID", help="The Hub id to record for a base model that was loaded from a folder.")
+    ] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Upload an adapter or a probe with its card. Log in first with `hf auth login`, or set HF_TOKEN.
+
+    Example: hf-icv push cheerful me/cheerful
+    """
+    commit = cli.lib.push_folder(
+        folder,
+        repo,
+        private=private or None,
+        revision=revision,
+        commit_message=commit_message,
+        create_pr=create_pr,
+        base_model=base_model,
+    )
+    assert commit is not None
+    if as_json:
+        show_json({"commit": commit.oid, "url": commit.commit_url, "pull_request": commit.pr_url})
+    else:
+        show(commit.pr_url or commit.commit_url)
+
+
+def export(
+    adapter: o.Adapter,
+    *,
+    format: Annotated[o.Format, Option(help="gguf is for llama.cpp, and lora for vLLM, SGLang, TGI and PEFT.")],
+    out: Annotated[Path, Option(metavar="PATH", help="A new file, or folder for lora. For lm-eval, it ends in .pt.")],
+    prompts: Annotated[
+        str | None, Option(metavar="FILE", help="For lora: prompts like those that it will be used on.")
+    ] = None,
+    base: o.StoredBase,
+    as_json: o.Json = False,
+) -> None:
+    """Write an adapter for llama.cpp or lm-evaluation-harness, or as a LoRA.
+
+    Example: hf-icv export cheerful --format gguf --out cheerful.gguf
+    """
+    cli.lib.check_new_file(out)
+    texts = None if prompts is None else o.Reader().texts(prompts, "prompt")
+    exported: Any = adapter
+    tokenizer = None
+    if format == "lora" or base.model is not None:
+        source = cli.lib.Source(adapter, revision=base.revision)
+        config, intervention = cli.lib.read_adapter_or_probe(source)
+        config.allow_other_model = base.allow_other_model
+        model, tokenizer = cli.lib.load_base(config.base(), source, base.model, base.device, base.dtype)
+        exported = cli.lib.get_steered_model(model, config, intervention)
+    fidelity = cli.lib.export_adapter(
+        exported, out, format=format, tokenizer=tokenizer, prompts=texts, revision=base.revision
+    )
+    if as_json:
+        show_json({"out": str(out), "format": format} | (asdict(fidelity) if fidelity else {}))
+    else:
+        show(f"Wrote {out}. {fidelity or ''}".strip())

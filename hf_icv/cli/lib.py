@@ -1,0 +1,43 @@
+"""The part of the library that the commands call and that is slow to import."""
+
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
+from jinja2 import TemplateError
+from safetensors import SafetensorError
+from torch import OutOfMemoryError
+
+from hf_icv.adapter.storage import push_folder, read_adapter_or_probe
+from hf_icv.backbone.identity import is_hub_id
+from hf_icv.backbone.layout import find_layout
+from hf_icv.backbone.workers import is_helper
+from hf_icv.evaluation.evaluate import STRENGTHS, evaluate
+from hf_icv.evaluation.preview import preview, verdict
+from hf_icv.export.adapter import export_adapter
+from hf_icv.fit.examples import encode_prompts
+from hf_icv.model.generator import SteeredGenerator
+from hf_icv.model.kinds import get_steered_model, kind_of, load_adapter
+from hf_icv.passes.generation import continue_prompts, decoding, own_text
+from hf_icv.passes.runner import Runner
+from hf_icv.probes.base import load_probe
+from hf_icv.probes.concept.fit import check_name, fit_concept_probe
+from hf_icv.probes.concept.probe import ConceptProbe
+from hf_icv.probes.concept.turns import check_turns
+from hf_icv.probes.truth.config import ProbeConfig
+from hf_icv.probes.truth.fit import fit_probe
+from hf_icv.probes.truth.probe import CANNOT_TELL, Probe
+from hf_icv.research.quirky.cache import Cache
+from hf_icv.research.quirky.data import load_splits, write_examples
+from hf_icv.research.quirky.generate import arithmetic, sentiment
+from hf_icv.research.quirky.templates import load_styles
+from hf_icv.research.quirky.transfer import transfer
+from hf_icv.research.scoreboard import Comparison, methods, swept_candidates
+from hf_icv.research.sweep import SWEEP_FILES, check_sweep_folder, save_sweeps, sweep_weights
+from hf_icv.runtime.decay import LambdaDecay, parse_decay
+from hf_icv.store.fetch import Source
+from hf_icv.store.loading import load_base, load_model, load_with_lora
+from hf_icv.store.save import check_destination, check_new_file, check_writable, new_file
+from hf_icv.tokens.chat import check_template_kwargs, has_chat_template, text_tokenizer
+
+MISTAKES = (ValueError, OSError, ImportError, OverflowError, SafetensorError, TemplateError, OutOfMemoryError)
+"""What a user can mend, and so gets as a message with no traceback."""
