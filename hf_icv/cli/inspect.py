@@ -9,7 +9,7 @@ from typer import Argument, BadParameter, Option
 from hf_icv import cli
 from hf_icv.cli import options as o
 from hf_icv.cli.output import show_json
-from hf_icv.data.files import SUFFIXES
+from hf_icv.data.shapes import SUFFIXES
 
 
 def inspect(

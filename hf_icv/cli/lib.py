@@ -11,6 +11,12 @@ from hf_icv.adapter.storage import push_folder, read_adapter_or_probe
 from hf_icv.backbone.identity import is_hub_id
 from hf_icv.backbone.layout import find_layout
 from hf_icv.backbone.workers import is_helper
+from hf_icv.data.exchanges import as_turns
+from hf_icv.data.files import FileOptions, Readable
+from hf_icv.data.pairs import pairs_in
+from hf_icv.data.statements import statements_in, texts_in
+from hf_icv.data.structured import load_dataset
+from hf_icv.data.table import Reading
 from hf_icv.evaluation.evaluate import STRENGTHS, evaluate
 from hf_icv.evaluation.preview import preview, verdict
 from hf_icv.export.adapter import export_adapter

@@ -10,11 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from typer import Argument, BadParameter, Option
 
 from hf_icv import cli
-from hf_icv.data.files import SUFFIXES, FileOptions, Readable
-from hf_icv.data.pairs import pairs_in
-from hf_icv.data.statements import statements_in, texts_in
-from hf_icv.data.structured import load_dataset
-from hf_icv.data.table import Reading
+from hf_icv.data.shapes import SUFFIXES
 from hf_icv.extras import require
 
 # The library defines these beside torch, which help cannot import. A test keeps the two alike.
@@ -139,25 +135,25 @@ class Reader(NamedTuple):
     )
     subset: Annotated[str | None, _file_option(help="The configuration of a Hub data set that has several.")] = None
 
-    def pairs(self, name: str, columns: PairColumns) -> Reading:
-        return pairs_in(self._find(name), *columns, self._options())
+    def pairs(self, name: str, columns: PairColumns) -> "cli.lib.Reading":
+        return cli.lib.pairs_in(self._find(name), *columns, self._options())
 
-    def statements(self, name: str, columns: StatementColumns) -> Reading:
-        return statements_in(self._find(name), *columns, self._options())
+    def statements(self, name: str, columns: StatementColumns) -> "cli.lib.Reading":
+        return cli.lib.statements_in(self._find(name), *columns, self._options())
 
     def texts(self, name: str, role: str, column: str | None = None) -> list[Any]:
-        return texts_in(self._find(name), role, column, self._options())
+        return cli.lib.texts_in(self._find(name), role, column, self._options())
 
-    def _find(self, name: str) -> Readable:
+    def _find(self, name: str) -> "cli.lib.Readable":
         path = Path(name)
         may_be_file = "/" not in name or path.suffix.lower() in SUFFIXES or path.parent.exists()
         if may_be_file or not cli.lib.is_hub_id(name):  # so a mistyped file name is not sent to the Hub
             return name
-        return load_dataset(name, self.split, self.subset)
+        return cli.lib.load_dataset(name, self.split, self.subset)
 
-    def _options(self) -> FileOptions:
+    def _options(self) -> "cli.lib.FileOptions":
         header = False if self.no_header else None
-        return FileOptions(
+        return cli.lib.FileOptions(
             header=header, encoding=self.encoding, delimiter=self.delimiter, sheet=self.sheet, split=self.split
         )
 

@@ -11,7 +11,6 @@ from typer import Argument, BadParameter, Option
 from hf_icv import cli
 from hf_icv.cli import options as o
 from hf_icv.cli.output import note, report_scores, report_sweeps, show, show_json
-from hf_icv.data.exchanges import as_turns
 from hf_icv.probes.truth.templates import STYLES, check_templates
 from hf_icv.quality import warn_of_quality
 from hf_icv.registry import TRUTH_METHODS
@@ -232,4 +231,4 @@ def sweep(
 
 def _as_prompts(statements: list[Any]) -> list[Any]:
     """To a concept probe, a question with its answer is a chat."""
-    return [as_turns(each) if isinstance(each, tuple) else each for each in statements]
+    return [cli.lib.as_turns(each) if isinstance(each, tuple) else each for each in statements]

@@ -7,10 +7,8 @@ from typing import TypeAlias, TypedDict
 from hf_icv.data import structured
 from hf_icv.data.delimited import parse_delimited
 from hf_icv.data.grid import Grid, IsHeader
+from hf_icv.data.shapes import JSON_SUFFIXES, SUFFIXES
 from hf_icv.data.text import check_file, check_size, read_text
-
-_JSON = (".json", ".jsonl", ".ndjson")
-SUFFIXES = (".csv", ".tsv", ".txt", ".md", *_JSON, ".parquet", ".xlsx")
 
 Readable: TypeAlias = str | os.PathLike[str] | Grid
 """A file, or a data set that is already loaded."""
@@ -42,6 +40,6 @@ def open_grid(file: Readable, is_header: IsHeader, options: FileOptions) -> Grid
     if suffix == ".xlsx":
         return structured.parse_workbook(path, options.get("sheet"))
     text = read_text(path, options.get("encoding"))
-    if suffix in _JSON:
+    if suffix in JSON_SUFFIXES:
         return structured.parse_json(str(path), text, options.get("split") or "train", is_header)
     return parse_delimited(str(path), text, suffix, options.get("delimiter"), is_header)

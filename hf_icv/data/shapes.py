@@ -1,5 +1,8 @@
 """The names by which published data is known. Case, spaces and underscores do not count."""
 
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+SUFFIXES = (".csv", ".tsv", ".txt", ".md", *JSON_SUFFIXES, ".parquet", ".xlsx")
+
 PAIRS = (("source", "target"), ("before", "after"), ("negative", "positive"), ("rejected", "chosen"))
 LONGER_PAIRS = (
     ("rejected response", "chosen response"),
