@@ -2,7 +2,6 @@
 
 import csv
 import json
-import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -21,17 +20,6 @@ _BEST = 5  # the settings of a sweep that are printed
 
 def note(message: Any, heading: str = "", style: str = "bold") -> None:
     Console(stderr=True).print(Text.assemble((heading, style), plain(message)), soft_wrap=True)
-
-
-def log_to_terminal(logger: logging.Logger) -> None:
-    """Show the logger's records as notes."""
-
-    class Notes(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            note(self.format(record), "Warning: " * (record.levelno >= logging.WARNING), "bold yellow")
-
-    logger.handlers, logger.propagate = [Notes()], False
-    logger.setLevel(logging.INFO)
 
 
 def show(message: Any) -> None:

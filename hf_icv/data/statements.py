@@ -8,15 +8,7 @@ from typing import Any, Unpack
 from hf_icv.data import shapes
 from hf_icv.data.exchanges import Exchange, as_turns
 from hf_icv.data.files import FileOptions, Readable, open_grid
-from hf_icv.data.grid import (
-    LABEL_SPELLINGS,
-    IsHeader,
-    Unreadable,
-    is_undecided,
-    labels_of,
-    normalize,
-    spelling,
-)
+from hf_icv.data.grid import LABEL_SPELLINGS, IsHeader, Unreadable, is_undecided, labels_of, normalize, spelling
 from hf_icv.data.table import Reading, Table, find_table, names_in, prompt_columns, refuse_unread
 
 _NAME_THEM = "name the columns with --text and --label, and any --question (text=, label= and question= in Python)"

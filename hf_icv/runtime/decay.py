@@ -121,17 +121,13 @@ def decay_from_dict(stored: dict[str, Any]) -> LambdaDecay:
         raise ValueError(f"decay has settings {list(settings)} that do not fit the schedule {name!r}.") from None
 
 
-class Misspelt(ValueError):
-    """A text that does not have the form of a decay."""
-
-
 def parse_decay(text: str) -> LambdaDecay | None:
     """From NAME:VALUE[:FLOOR], or from "none"."""
     if text == "none":
         return None
     name, *values = text.split(":")
     if name not in SCHEDULES or len(values) not in (1, 2) or not all(re.fullmatch(_NUMBER, v) for v in values):
-        raise Misspelt(
+        raise ValueError(
             f"{reprlib.repr(text)} is not NAME:VALUE[:FLOOR], such as exponential:0.9. The names are "
             f"{', '.join(SCHEDULES)}."
         )

@@ -77,6 +77,7 @@ def test_a_port_in_use_is_named(run):
         assert "Choose another --host or --port" in run(f"serve plain --port {taken.getsockname()[1]}", status=1).err
 
 
+@pytest.mark.heavy
 def test_behind_a_proxy_it_prints_a_key_and_does_not_fit(shelf, tmp_path):
     with serving(tmp_path / "log", *shelf.ids("plain"), "--allow-host", "demo.example", "--no-batching") as server:
         said = server.log.read_text()
@@ -87,6 +88,7 @@ def test_behind_a_proxy_it_prints_a_key_and_does_not_fit(shelf, tmp_path):
         assert httpx.post(f"{server.url}/gradio_api/upload", auth=("", key)).status_code == 404
 
 
+@pytest.mark.heavy
 def test_without_gradio_it_serves_the_api_and_says_how_to_get_the_playground(shelf, tmp_path):
     advice = 'pip install ".[serve]"'
     with serving(tmp_path / "log", "--model", *shelf.ids("base"), missing=["gradio", "pandas"]) as server:
