@@ -20,6 +20,7 @@ from hf_icv.interventions.base import Intervention, VectorIntervention
 from hf_icv.interventions.vector import Origin, SteeringVector, origin_of, vector_from
 from hf_icv.registry import RULES
 from hf_icv.runtime.plan import Edit, steerable_layers
+from hf_icv.runtime.settings import Settings
 
 BASE = "__base__"
 
@@ -59,7 +60,10 @@ class Adapter(nn.Module):
     @property
     def intervention(self) -> Intervention:
         """The live tensors, under the config's present rule."""
-        return self.config.settings.kind(self.layers, **{name: getattr(self, name) for name in self.tensor_names})
+        return self._under(self.config.settings)
+
+    def _under(self, settings: Settings) -> Intervention:
+        return settings.rule_class(self.layers, **{name: getattr(self, name) for name in self.tensor_names})
 
     @property
     def vector(self) -> SteeringVector | None:
@@ -88,7 +92,7 @@ class Adapter(nn.Module):
         if self.config.lacks_scale() and multiplier.any():
             self.config.check_scale()
         settings = self.config.settings
-        return Edit.of(settings, settings.kind.of(self.intervention), self.layout, multiplier)
+        return Edit.of(settings, self._under(settings), self.layout, multiplier)
 
 
 @dataclass(frozen=True)
@@ -132,7 +136,7 @@ class AdapterSet(nn.Module):
 
     def add(self, name: str, config: SteeringConfig, vector: SteeringVector | Intervention, model: Model) -> None:
         """Add an adapter with a copy of `config` that is bound to `model`."""
-        if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]*", name) or name == BASE:
+        if not is_adapter_name(name):
             raise ValueError(f"{name!r} cannot name an adapter. Use letters, digits, '_' and '-', and not {BASE!r}.")
         if checked_config(config).blocks not in (None, self.layout.path):
             raise ValueError(f"The config has blocks={config.blocks!r}, but this model steers {self.layout.path!r}.")
@@ -144,7 +148,7 @@ class AdapterSet(nn.Module):
         config = config.bound_to(base)
         config.blocks = self._blocks
         config.follow(origin)
-        adapter = Adapter(config, config.settings.kind.of(vector), self.layout, fingerprint(unwrap(model)))
+        adapter = Adapter(config, config.settings.rule_class.of(vector), self.layout, fingerprint(unwrap(model)))
         config.belong_to(adapter.intervention)
         for fitted in origin.bases:
             check_same_model(fitted, base, "vector", allow_other=config.allow_other_model)
@@ -183,6 +187,11 @@ class AdapterSet(nn.Module):
         self.snapshot = Snapshot(adapters, tuple(active))
         # A new dict, as another thread may be walking the modules. The prefix lets an adapter be called "train".
         self._modules = {f"adapter_{name}": adapter for name, adapter in adapters.items()}
+
+
+def is_adapter_name(name: object) -> bool:
+    """It also names a subfolder."""
+    return isinstance(name, str) and re.fullmatch(r"\w[\w-]*", name) is not None and name != BASE
 
 
 def _origin(given: SteeringVector | Intervention) -> Origin:

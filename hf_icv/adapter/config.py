@@ -27,6 +27,7 @@ from hf_icv.store.report import Report
 from hf_icv.tokens.chat import check_template_kwargs, refuse_unknown_variables, text_tokenizer
 from hf_icv.tokens.tokenizing import Tokenizer
 
+WEIGHTS_NAME = "steering.safetensors"
 _LONGEST_DESCRIPTION = 500
 
 
@@ -213,12 +214,12 @@ class SteeringConfig(PreTrainedConfig):
 
     def lacks_scale(self) -> bool:
         """Whether an adapter with this config still waits for `calibrate`. Only strength ±1 claims to be calibrated."""
-        by_hand = abs(self.strength) != 1 and not self.settings.kind.takes_away
+        by_hand = abs(self.strength) != 1 and not self.settings.rule_class.takes_away
         return "scale" in self._left_open and self.ceilings is None and not by_hand
 
     def check_scale(self) -> None:
         if self.lacks_scale():
-            by_hand = "" if self.settings.kind.takes_away else ", or set the config's scale yourself"
+            by_hand = "" if self.settings.rule_class.takes_away else ", or set the config's scale yourself"
             raise ValueError(
                 "This vector is not calibrated, and as it comes from fit_icv it would wreck the model's output. "
                 f"Call calibrate(tokenizer, prompts) on the steered model{by_hand}. from_demonstrations fits and "
@@ -248,7 +249,7 @@ class SteeringConfig(PreTrainedConfig):
     def to_dict(self) -> dict[str, Any]:
         """The contents of `config.json`. `to_diff_dict` gives the same."""
         stored = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, "kind": "steering"}
-        stored |= {"weights": "steering.safetensors", **self.settings.to_stored()}
+        stored |= {"weights": WEIGHTS_NAME, **self.settings.to_stored()}
         stored |= {name: getattr(self, name) for name in (*_NAMES, *_NOTES)}
         for name in ("base_model_name_or_path", "lora_name_or_path"):
             stored[name] = portable(getattr(self, name))

@@ -111,7 +111,7 @@ def _read_adapter(source: Source) -> tuple[SteeringConfig, Intervention]:
             raise ValueError(f"The gate of {source} is missing, or does not fit its base. Save the adapter again.")
         config.gate = Gate(stored.gate, scorer)
     try:
-        intervention = config.settings.kind.from_state_dict(tensors, stored.signature.hidden_size)
+        intervention = config.settings.rule_class.from_state_dict(tensors, stored.signature.hidden_size)
     except ValueError as error:
         raise ValueError(f"The weights of {source} do not fit its config. {error}") from None
     config.belong_to(intervention)

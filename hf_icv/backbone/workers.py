@@ -78,7 +78,7 @@ class Workers:
         """The main process's result of `work`, which the others do not run."""
         return self.gather(lambda: [work()] if self.rank == 0 else [])[0][0]
 
-    def agree(self, prepare: Callable[[], Item], *settings: object) -> Item:
+    def same_in_all(self, prepare: Callable[[], Item], *settings: object) -> Item:
         """The result of `prepare`, after checking that it and the `settings` are the same in every process."""
         if self.count == 1:
             return prepare()

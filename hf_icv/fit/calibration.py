@@ -28,7 +28,7 @@ from hf_icv.runtime.settings import Settings
 from hf_icv.tokens.encoding import Encoded
 
 Item = TypeVar("Item")
-Reference: TypeAlias = Divergence | VerdictDivergence
+AnyDivergence: TypeAlias = Divergence | VerdictDivergence
 
 CONTINUATION_TOKENS = 12
 MAX_PROMPTS = 32
@@ -76,8 +76,8 @@ def check_target_kl(target_kl: float | None) -> None:
         raise ValueError(f"target_kl must be a positive number of nats, such as 0.3, not {target_kl!r}.")
 
 
-def reference(predictor: Predictor, prompts: Sequence[tuple[int, ...]], *, generates: bool = True) -> Reference:
-    """The base model on some of the prompts: along its continuations, or in its verdicts if it does not generate."""
+def divergence_on(predictor: Predictor, prompts: Sequence[tuple[int, ...]], *, generates: bool = True) -> AnyDivergence:
+    """Measures an edit on some of the prompts: along their continuations, or in a classifier's verdicts."""
     prompts = spaced(prompts, MAX_PROMPTS)
     if generates:
         return Divergence(predictor, sample_continuations(predictor.runner, prompts))
@@ -85,7 +85,7 @@ def reference(predictor: Predictor, prompts: Sequence[tuple[int, ...]], *, gener
 
 
 def calibrate(
-    divergence: Reference,
+    divergence: AnyDivergence,
     settings: Settings,
     intervention: Intervention,
     target_kl: float | None,
@@ -108,7 +108,7 @@ def calibrate(
 
 
 def find_scale(
-    divergence: Reference, edit: Edit, target_kl: float | None, targets: Sequence[Encoded] = ()
+    divergence: AnyDivergence, edit: Edit, target_kl: float | None, targets: Sequence[Encoded] = ()
 ) -> Calibration:
     """Search for the scale of `edit` that gives `target_kl` at strength 1 with no decay, or else spends the budget.
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from hf_icv.backbone.core import Model, refuse_steered, require_head
 from hf_icv.backbone.identity import describe
 from hf_icv.backbone.workers import Workers
-from hf_icv.fit.calibration import CONTINUATION_TOKENS, calibrate, reference, sparing_ordinary_text
+from hf_icv.fit.calibration import CONTINUATION_TOKENS, calibrate, divergence_on, sparing_ordinary_text
 from hf_icv.fit.examples import (
     LEAD_IN,
     Demonstrations,
@@ -77,7 +77,7 @@ class VectorMethod(Method):
             examples = after(lead_in)
             return after(LEAD_IN) if reads_first_position([*examples.sources, *examples.targets], read) else examples
 
-        examples = request.workers.agree(encode, layers, read, request.method)
+        examples = request.workers.same_in_all(encode, layers, read, request.method)
         return SteeringVector(dict(zip(layers, self.directions(examples, layers, read).cpu(), strict=True))), examples
 
     def fit(self) -> Fitted:
@@ -92,7 +92,7 @@ class VectorMethod(Method):
 
         vector, examples = self.find_vector(layers, LEAD_IN if generates and request.read == "mean" else None)
         sources = [source.text for source in examples.sources]
-        intervention = sparing_ordinary_text(self.runner, request.settings.kind.of(vector), sources)
+        intervention = sparing_ordinary_text(self.runner, request.settings.rule_class.of(vector), sources)
         settings, kl = self._calibrate(replace(request.settings, layers=layers), intervention, prompts)
         recipe = Recipe(
             method=str(request.method), read=request.read, examples=len(examples.targets), chat=chat, seed=request.seed
@@ -119,7 +119,7 @@ class VectorMethod(Method):
             examples = encode_examples(self.request.tokenizer, self.given, self.layout, LEAD_IN)
         with predicting(self.runner.for_many_passes()) as predictor:
             try:
-                divergence = reference(predictor, prompts, generates=generates)
+                divergence = divergence_on(predictor, prompts, generates=generates)
             except NoLogits:
                 if target_kl is not None or isinstance(intervention, Cap):
                     raise

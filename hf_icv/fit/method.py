@@ -89,7 +89,7 @@ class Method(ABC):
             raise ValueError(f"{method} has no use for a teacher. Give pairs, and leave method out.")
         if isinstance(request.given, Unpaired) and self.needs_pairs:
             raise ValueError(f"{method} needs pairs. For unpaired examples, use method='mean'.")
-        if not issubclass(request.settings.kind, self.fits):
+        if not issubclass(request.settings.rule_class, self.fits):
             raise ValueError(f"{method} does not find the tensors of rule={request.settings.rule!r}. Use another.")
         check_target_kl(request.target_kl)
 
@@ -119,7 +119,7 @@ def _usual_method(request: FitRequest) -> str:
     given = request.given
     if isinstance(given, str):
         return "practice"
-    if isinstance(given, Unpaired) or request.settings.kind.takes_away or not request.runner.generates:
+    if isinstance(given, Unpaired) or request.settings.rule_class.takes_away or not request.runner.generates:
         return "mean"
     chat_replies = has_chat_template(request.tokenizer) and are_replies(given) and request.read == "mean"
     return "practice" if chat_replies or request.teacher is not None else "preference"

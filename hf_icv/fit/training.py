@@ -22,7 +22,7 @@ from hf_icv.runtime.predictor import Predictor, predicting
 from hf_icv.runtime.settings import Settings
 from hf_icv.tokens.encoding import Encoded
 
-Kinds: TypeAlias = Sequence[list[Encoded]]
+TextGroups: TypeAlias = Sequence[list[Encoded]]
 """The texts of one step: some practice replies, and some targets."""
 Gradient: TypeAlias = Callable[[Tensor, int], tuple[Tensor, ...]]
 """From directions [layers, hidden] and the number of the step, the loss and its gradient."""
@@ -61,7 +61,7 @@ class Imitation:
         """The directions [layers, hidden], trained from `start` or from nothing, and the loss at each step."""
         runner, drawn = runner.for_training(uneven=True), self._draw(replies, targets)
         # Each process takes its share of each step's texts, and so needs the base model's view of those alone.
-        steps = [workers.share(_weighted(kinds)) for kinds in drawn]
+        steps = [workers.share(_weighted(groups)) for groups in drawn]
         texts = list(dict.fromkeys(text for step in steps for text, _ in step))
         with training(runner) as predictor:
             unit = spreads(runner, _with_enough_tokens(drawn[0][0]), layers) / len(layers)
@@ -78,14 +78,14 @@ class Imitation:
             start = 1e-3 * noise.to(unit) if start is None else start.to(unit) / unit
             return descend(runner, gradient, start, unit, steps=self.steps, rate=self.rate)
 
-    def _draw(self, replies: list[Encoded], targets: list[Encoded]) -> list[Kinds]:
+    def _draw(self, replies: list[Encoded], targets: list[Encoded]) -> list[TextGroups]:
         """Each step's texts. With no practice replies, the targets take their place."""
-        kinds = [kind for kind in (replies, targets) if kind]
-        by_kind = [
-            [[kind[index] for index in draw] for draw in draws(len(kind), size, self.steps, self.seed)]
-            for kind, size in zip(kinds, (self.replies_per_step, self.targets_per_step), strict=False)
+        groups = [group for group in (replies, targets) if group]
+        by_group = [
+            [[group[index] for index in draw] for draw in draws(len(group), size, self.steps, self.seed)]
+            for group, size in zip(groups, (self.replies_per_step, self.targets_per_step), strict=False)
         ]
-        return list(zip(*by_kind, strict=True))
+        return list(zip(*by_group, strict=True))
 
     def _loss_and_gradient(
         self,
@@ -104,7 +104,7 @@ class Imitation:
 
         @torch.enable_grad()
         def of_batch(batch: Batch) -> tuple[Tensor, Tensor]:
-            edit = predictor.edit(self.settings, self.settings.kind(layers, directions=directions))
+            edit = predictor.edit(self.settings, self.settings.rule_class(layers, directions=directions))
             replies = predictor.predict(batch, texts, edit, "seen").split()
             loss = torch.stack(list(map(loss_of, batch.members, replies))).sum()
             return loss.detach(), torch.autograd.grad(loss, directions)[0]
@@ -115,13 +115,13 @@ class Imitation:
         return total, gradient
 
 
-def _weighted(kinds: Kinds) -> list[tuple[Encoded, float]]:
-    """Each kind counts by its number of texts, and within a kind each token counts the same."""
-    count = sum(map(len, kinds))
+def _weighted(groups: TextGroups) -> list[tuple[Encoded, float]]:
+    """Each group counts by its number of texts, and within a group each token counts the same."""
+    count = sum(map(len, groups))
     return [
-        (text, len(kind) / count * len(text.own) / sum(len(other.own) for other in kind))
-        for kind in kinds
-        for text in kind
+        (text, len(group) / count * len(text.own) / sum(len(other.own) for other in group))
+        for group in groups
+        for text in group
     ]
 
 
@@ -216,6 +216,6 @@ def _require_gradients(model: Model) -> None:
     states = (getattr(weight, "quant_state", None) for weight in model.parameters())
     if any(getattr(state, "packing_format_for_cpu", False) for state in states):
         raise ValueError(
-            "On this CPU, bitsandbytes runs 4-bit layers with a kernel that passes no gradient, so refinement would "
+            "On this CPU, bitsandbytes runs 4-bit layers with a kernel that passes no gradient, so training would "
             "go astray. Use method='mean', or load the model without quantization."
         )

@@ -99,7 +99,8 @@ class _SteeredPasses:
         owners = torch.repeat_interleave(torch.tensor([each.query_length for each in batch])).to(positions.device)
         ends = torch.tensor([request.prompt_length - 1 for request in requests], device=positions.device)
         plan, steered = _merge(requests), manager.steered
-        blocks = steered.steering.layout.blocks(self._core) if may_overflow(self._core) else []
+        in_float16 = may_overflow(self._core)
+        blocks = steered.steering.layout.blocks(self._core) if in_float16 else []
         overflowed = torch.zeros_like(owners, dtype=torch.bool)
 
         def contain(layer: int, args: Any, hidden: Tensor) -> Tensor:
@@ -113,13 +114,13 @@ class _SteeredPasses:
             hooked(Editor(contain), dict(enumerate(blocks))),
         ):
             output = self._core(**inputs)
-        for owner in owners[overflowed].unique().tolist() if blocks else ():
+        for owner in owners[overflowed].unique().tolist() if in_float16 else ():
             _fail(batch[owner].state)
 
         writing = [(each.state, request) for each, request in zip(batch, requests, strict=True) if each.has_new_token]
         places = range(len(writing)) if "logits_to_keep" in inputs else inputs["logits_indices"].tolist()
         for place, (state, request) in zip(places, writing, strict=False):
-            if blocks and not (output.logits[:, place] < torch.inf).all():
+            if in_float16 and not (output.logits[:, place] < torch.inf).all():
                 _fail(state)
             if state.error is not None:
                 output.logits[:, place] = 0  # sampling from NaN would end the whole batch

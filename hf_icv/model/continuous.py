@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # they take seconds to import
 
     from hf_icv.model.batching import SteeredBatchingManager
 
-_PAGE = 256
+PAGE_TOKENS = 256
 _MOST_PAGES = 128
 _PASS_TOKENS = 1024
 
@@ -120,6 +120,8 @@ def _sized_for(inputs: Sequence[Sequence[int]], generation: "GenerationConfig") 
     """Left to itself, the cache takes most of the memory."""
     from transformers import ContinuousBatchingConfig
 
-    pages = [math.ceil((len(ids) + generation.max_new_tokens + 1) / _PAGE) for ids in inputs]
+    pages = [math.ceil((len(ids) + generation.max_new_tokens + 1) / PAGE_TOKENS) for ids in inputs]
     wanted = min(sum(pages) * (generation.num_return_sequences or 1), max(_MOST_PAGES, max(pages)))
-    return ContinuousBatchingConfig(_PAGE, max(wanted, _PASS_TOKENS // _PAGE) * 5 // 4, max_batch_tokens=_PASS_TOKENS)
+    return ContinuousBatchingConfig(
+        PAGE_TOKENS, max(wanted, _PASS_TOKENS // PAGE_TOKENS) * 5 // 4, max_batch_tokens=_PASS_TOKENS
+    )

@@ -7,7 +7,7 @@ from hf_icv.adapter.adapters import Adapter
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.backbone.core import Model
 from hf_icv.backbone.workers import Workers
-from hf_icv.fit.calibration import Calibration, Reference, calibrate, sparing_ordinary_text
+from hf_icv.fit.calibration import AnyDivergence, Calibration, calibrate, sparing_ordinary_text
 from hf_icv.fit.examples import Demonstrations, Examples, Pairs, check_demonstrations
 from hf_icv.fit.method import FitRequest, fit_adapter
 from hf_icv.fit.methods.practice.teachers import TeacherLike
@@ -49,8 +49,9 @@ class Fittable(SteeredBase):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         description: str | None = None,
     ) -> Self:
-        """Fit an adapter on before-and-after examples, calibrate it, and return the steered model.
+        """Fit an adapter on before-and-after examples, and return the steered model.
 
+        Strength 1 is then ready to use: `"practice"` learns the vector's size, and other methods calibrate it.
         The defaults may improve between releases, but a saved adapter keeps its own values.
 
         Args:
@@ -60,7 +61,7 @@ class Fittable(SteeredBase):
                 replies, and `"preference"` for other pairs. It is `"mean"` for unpaired `sources` and `targets`, for
                 the rules `"remove"` and `"cap"`, and for a model that does not generate.
             read, seed: As in `fit_icv`.
-            rule, tokens, decay: As in `SteeringConfig`.
+            rule, tokens, decay, blocks: As in `SteeringConfig`, but the default rule here is `"add"`.
             layers: The blocks to steer. The default depends on the method and the examples.
             target_kl: How much strength 1 changes the model, as in `calibrate`.
             teacher: Writes the practice replies instead of the model itself. It is a `(model, tokenizer)`, or a
@@ -98,7 +99,7 @@ class Fittable(SteeredBase):
         return cls(model, config, intervention)
 
     def _calibrate(
-        self, adapter: Adapter, divergence: Reference, target_kl: float | None, examples: Examples | None = None
+        self, adapter: Adapter, divergence: AnyDivergence, target_kl: float | None, examples: Examples | None = None
     ) -> Calibration:
         config = adapter.config
         if config.lacks_scale():  # it comes straight from `fit_icv`

@@ -10,7 +10,7 @@ from torch import Tensor
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.backbone.core import Model, generate, input_device, unwrap
 from hf_icv.backbone.hooks import paused_around
-from hf_icv.fit.calibration import CONTINUATION_TOKENS, Calibration, check_target_kl, reference
+from hf_icv.fit.calibration import CONTINUATION_TOKENS, Calibration, check_target_kl, divergence_on
 from hf_icv.fit.examples import LEAD_IN, Pairs, check_pairs, encode_examples, encode_prompts
 from hf_icv.fit.methods.practice.teachers import TeacherLike
 from hf_icv.model.calls import Strength, edits_of_call, plan_of, refuse_misspelt
@@ -138,4 +138,6 @@ class SteeredGenerator(Fittable):
         examples = None
         if pairs is not None and target_kl is None:
             examples = encode_examples(tokenizer, check_pairs(pairs), layout, LEAD_IN)
-        return self._calibrate(adapter, reference(Predictor(runner, self.steering_hooks), encoded), target_kl, examples)
+        return self._calibrate(
+            adapter, divergence_on(Predictor(runner, self.steering_hooks), encoded), target_kl, examples
+        )

@@ -7,7 +7,7 @@ from hf_icv.adapter.storage import read_adapter
 from hf_icv.backbone.core import Core, Model, unwrap
 from hf_icv.backbone.heads import CAUSAL, FORWARD_ONLY, IMAGE_TEXT, MULTIMODAL, SEQ2SEQ, Head, head_of
 from hf_icv.backbone.tasks import task_of
-from hf_icv.fit.calibration import Calibration, check_target_kl, reference
+from hf_icv.fit.calibration import Calibration, check_target_kl, divergence_on
 from hf_icv.fit.examples import encode_prompts
 from hf_icv.interventions.base import Intervention
 from hf_icv.interventions.vector import SteeringVector
@@ -108,7 +108,7 @@ class SteeredModel(Fittable):
         check_target_kl(target_kl)
         predictor = Predictor(Runner(self.base_model, blocks=adapter.config.blocks), self.steering_hooks)
         texts = encode_prompts(text_tokenizer(tokenizer), prompts, adapter.layout, chat=False, new_tokens=0)
-        return self._calibrate(adapter, reference(predictor, texts, generates=False), target_kl)
+        return self._calibrate(adapter, divergence_on(predictor, texts, generates=False), target_kl)
 
 
 KINDS: list[type[Fittable]] = [

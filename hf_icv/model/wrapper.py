@@ -9,7 +9,7 @@ from huggingface_hub import CommitInfo
 from torch import Tensor, nn
 
 from hf_icv.adapter.adapters import AdapterSet, checked_config
-from hf_icv.adapter.config import SteeringConfig
+from hf_icv.adapter.config import WEIGHTS_NAME, SteeringConfig
 from hf_icv.adapter.merge import constant_shift, fold_into_biases, note_merged
 from hf_icv.adapter.storage import read_adapter, save_artifacts, to_artifacts
 from hf_icv.backbone.core import Core, Model, unwrap
@@ -46,7 +46,7 @@ class SteeredBase(AdapterVerbs):
     heads: ClassVar[tuple[Head, ...]]
     """Their Auto classes load an adapter as this class. The first is the usual one."""
 
-    _weights_name = "steering.safetensors"
+    _weights_name = WEIGHTS_NAME
 
     def __init__(
         self, model: Model, config: SteeringConfig, vector: SteeringVector | Intervention, adapter_name: str = "default"

@@ -147,7 +147,7 @@ def _try_packed(
     """`None` if the model refuses a tree, or under `check` if its last logits are not those of a plain pass."""
     try:
         done, logits = _packed(runner, row, texts, new_tokens)
-        # The longest outruns a window over its own tokens, and the latest to end one over the row's.
+        # Check the two texts that are likeliest to exceed a sliding window: the longest, and the last to end.
         worst = {max(range(len(done)), key=key) for key in (lambda i: len(done[i].ids), lambda i: len(done[i].own))}
         return done if not check or all(_is_plain(runner, done[place], logits[place]) for place in worst) else None
     except Exception:  # a model refuses a tree-shaped mask in whatever way it likes
@@ -156,7 +156,7 @@ def _try_packed(
 
 def _is_plain(runner: Runner, text: Encoded, logits: Tensor) -> bool:
     inputs = runner.layout.task.inputs(torch.tensor([text.ids[:-1]], device=runner.device))
-    return runner.agree(logits, runner.model(**inputs, use_cache=False, logits_to_keep=1).logits[0, -1])
+    return runner.is_close(logits, runner.model(**inputs, use_cache=False, logits_to_keep=1).logits[0, -1])
 
 
 def _packed(runner: Runner, row: Row, texts: list[Encoded], new_tokens: int) -> tuple[list[Encoded], Tensor]:

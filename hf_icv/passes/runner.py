@@ -124,7 +124,7 @@ class Runner:
         """The model's output for the batch, with no cache."""
         return self.model(**batch.inputs, **self._without_cache, **options)
 
-    def agree(self, fast: Tensor, plain: Tensor) -> bool:
+    def is_close(self, fast: Tensor, plain: Tensor) -> bool:
         """Whether the results of two ways to run the model differ by no more than rounding."""
         tolerance = max(1e-4, 4 * torch.finfo(self.dtype).eps)
         return bool((fast.float() - plain.float()).norm() <= tolerance * plain.float().norm())
@@ -184,4 +184,4 @@ class Runner:
 
         with evaluating(self.model):
             packed, plain = read([row]), read(plain_rows([text]))
-        return self.agree(packed, plain)
+        return self.is_close(packed, plain)

@@ -37,7 +37,7 @@ class _Steering(Action):
         if site not in self.plan.sites:
             return None
         self.edited[site] = True
-        return self.plan.apply(site, hidden, self.lambdas, spare=_is_spare(hidden, args))
+        return self.plan.apply(site, hidden, self.lambdas, may_overwrite=_is_disposable(hidden, args))
 
 
 class SteeringHooks(Hooks):
@@ -99,7 +99,7 @@ def _checkpoint_contexts(slot: Slot) -> tuple[nullcontext[None], Holding]:
     return nullcontext(), Holding(slot, slot.action)
 
 
-def _is_spare(hidden: Tensor, args: Any) -> bool:
+def _is_disposable(hidden: Tensor, args: Any) -> bool:
     """Whether a block made this tensor in half precision for its output alone, and no gradient or graph needs it."""
     if hidden.element_size() > 2 or torch.is_grad_enabled() or torch.compiler.is_compiling():
         return False

@@ -1,4 +1,7 @@
-"""`Plan`: the edits that one call makes, and where."""
+"""`Plan`: the edits that one call makes, and where.
+
+λ, called `weight` in code, multiplies an edit at one token. It is the call's multiplier × strength × scale × decay.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -88,8 +91,8 @@ class Plan:
         """Each edit's λ in one forward pass."""
         return [edit.lambdas(frame) for edit in self.edits]
 
-    def apply(self, site: Site, hidden: Tensor, lambdas: Sequence[Tensor], *, spare: bool = False) -> Tensor:
-        """`hidden` [rows, tokens, hidden] after the site's edits. If it is `spare`, they may write over it."""
+    def apply(self, site: Site, hidden: Tensor, lambdas: Sequence[Tensor], *, may_overwrite: bool = False) -> Tensor:
+        """`hidden` [rows, tokens, hidden] after the site's edits."""
         framed = max(weight.shape[1] for weight in lambdas) if self.positional else 1
         if framed != 1 and framed != hidden.shape[1]:  # Dynamo gets `in` wrong for symbolic sizes
             raise ValueError(
@@ -98,7 +101,7 @@ class Plan:
             )
         for kind, members in self.sites[site]:
             terms = [self.edits[index].term(site[1], lambdas[index], hidden.device) for index in members]
-            edited = (kind.overwrite if spare else kind.edit)(hidden, terms)
+            edited = (kind.overwrite if may_overwrite else kind.edit)(hidden, terms)
             hidden = edited if edited.dtype == hidden.dtype else edited.to(hidden.dtype)
         return hidden
 
@@ -106,7 +109,7 @@ class Plan:
 def steerable_layers(settings: Settings, available: list[int], layout: Layout) -> list[int]:
     """The blocks to steer among those `available`, once each is known to have the rule's part."""
     layers = layout.resolve(settings.layers_among(available, layout.depth))
-    if settings.kind.part == "mlp" and (missing := [layer for layer in layers if layer not in layout.mlps]):
+    if settings.rule_class.part == "mlp" and (missing := [layer for layer in layers if layer not in layout.mlps]):
         raise ValueError(
             f"rule={settings.rule!r} needs an MLP whose output is added to the residual stream, and blocks "
             f"{missing} of this model have none that can be found. Use rule='norm' or rule='add'."

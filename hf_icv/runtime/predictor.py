@@ -33,7 +33,7 @@ class Predictor:
     def edit(self, settings: Settings, tensors: Intervention | SteeringVector, multiplier: float = 1.0) -> Edit:
         """What an adapter of these settings would do to this model."""
         factor = send(torch.tensor([multiplier], dtype=torch.float32), self.runner.device)
-        return Edit.of(settings, settings.kind.of(tensors), self.runner.layout, factor)
+        return Edit.of(settings, settings.rule_class.of(tensors), self.runner.layout, factor)
 
     def predict(self, batch: Batch, texts: Sequence[Encoded], edit: Edit | None, keep: Keep = "target") -> Predictions:
         """For one batch of the `texts`. `None` leaves the model unsteered."""

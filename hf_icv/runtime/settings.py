@@ -60,7 +60,7 @@ class Settings:
         assign("ceilings", None if self.ceilings is None else _ceilings(self.ceilings))
 
     @property
-    def kind(self) -> type[Intervention]:
+    def rule_class(self) -> type[Intervention]:
         """The intervention that the rule names."""
         return RULES.find(self.rule, "rule")
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from hf_icv.backbone.core import unwrap
+from hf_icv.model.continuous import PAGE_TOKENS
 from hf_icv.model.generator import SteeredGenerator
 from hf_icv.model.kinds import SteeredModelForCausalLM
 from hf_icv.passes.generation import continue_prompts, end_tokens
@@ -22,7 +23,6 @@ from hf_icv.serve.job import Job
 
 log = logging.getLogger(__name__)
 
-_PAGE = 256
 _CACHED_REPLIES = 4  # of the greatest length. Beyond that, transformers makes some wait and works them out again.
 _LEAST_CACHE = 8192
 _PASS_TOKENS = 512
@@ -75,6 +75,7 @@ class Writer:
         return chosen
 
     def fail(self, error: Exception) -> None:
+        """A backend also calls this whenever it stops. The engine has stopped reading by then, if the reply is whole."""
         if not self.ended:
             self.ended = True
             self.report(error)
@@ -101,7 +102,7 @@ class Alone:
             continue_prompts(
                 self._steered, [writer.job.prompt], stopping_criteria=[has_ended], **_PLAIN, **writer.options()
             )
-            writer.fail(RuntimeError("generate ended early."))  # no matter if the reply is whole by now
+            writer.fail(RuntimeError("generate ended early."))
         except Exception as error:
             writer.fail(error)
 
@@ -117,8 +118,8 @@ class Batched:
             raise ValueError("its attention would have to be replaced by one that gates, probes and fits cannot use")
         if rules := [name for name in _TOKEN_RULES if getattr(unwrap(steered).generation_config, name, None)]:
             raise ValueError(f"its generation config sets {', '.join(rules)}, which a batch would ignore")
-        blocks = math.ceil(max(_CACHED_REPLIES * max_tokens, _LEAST_CACHE) / _PAGE)
-        config = ContinuousBatchingConfig(_PAGE, blocks, max_batch_tokens=_PASS_TOKENS, auto_switch_to_flash=False)
+        pages = math.ceil(max(_CACHED_REPLIES * max_tokens, _LEAST_CACHE) / PAGE_TOKENS)
+        config = ContinuousBatchingConfig(PAGE_TOKENS, pages, max_batch_tokens=_PASS_TOKENS, auto_switch_to_flash=False)
         generation = GenerationConfig(eos_token_id=end_tokens(steered) or -1, do_sample=False)
         self._manager = steered.init_continuous_batching(generation, config)
         self._writers: dict[str, Writer] = {}
@@ -188,7 +189,9 @@ class Batched:
             continue_prompts(steered, [prompt], **_PLAIN, **options(record))
         batched, alone = (torch.cat([*first, *second]) for first, second in (seen[:2], seen[2:]))
         allowed = alone.isfinite()  # a model may rule tokens out
-        if not Runner(steered.base_model, blocks=steered.steering.layout.path).agree(batched[allowed], alone[allowed]):
+        if not Runner(steered.base_model, blocks=steered.steering.layout.path).is_close(
+            batched[allowed], alone[allowed]
+        ):
             raise ValueError("a trial batch gave other logits than generate")
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, Self
 
-from hf_icv.adapter.adapters import BASE
+from hf_icv.adapter.adapters import BASE, is_adapter_name
 from hf_icv.adapter.storage import is_probe, read_adapter
 from hf_icv.backbone.core import Model, unwrap
 from hf_icv.backbone.identity import Base, check_same_model, describe, is_hub_id
@@ -106,7 +106,7 @@ class Catalog:
         return has_chat_template(self.tokenizer)
 
     def strengths(self, model: str, steering: float | Mapping[str, float] | None) -> dict[str, float]:
-        """From a request's `model` and `steering`."""
+        """From a request's `model` and `steering`. A mapping names all the adapters that act, whatever `model` is."""
         known = self.steered.steering_config
         if model != BASE and model not in known:
             message = f"There is no model {model!r}. Choose from {[*self.adapters, BASE]}."
@@ -148,7 +148,7 @@ class Catalog:
             elif is_far_too_long(tokenizer, prompt, self.max_tokens):
                 ids = None
             else:
-                ids = task.encode_prompt(tokenizer, prompt, chat=False)
+                ids = task.encode_prompt(tokenizer, prompt, chat=False)  # a string is continued as it is
         except ValueError as error:
             raise Refusal(str(error), param) from error
         if ids is None or len(ids) + (max_new_tokens or 1) > self.max_tokens:
@@ -205,7 +205,7 @@ def _named(ids: Sequence[str]) -> dict[str, Source]:
         named = re.fullmatch(r"(\w[\w-]*)=(.+)", given)
         location = named[2] if named else given
         name = named[1] if named else PurePath(location).name
-        if not re.fullmatch(r"\w[\w-]*", name) or name == BASE:
+        if not is_adapter_name(name):
             raise ValueError(f"{name!r} cannot name an adapter. Give it a name of letters, as in NAME={location}.")
         if name in sources:
             raise ValueError(f"Two are called {name!r}. Give one another name, as in NAME={location}.")

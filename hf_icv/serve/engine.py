@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager, suppress
@@ -38,7 +39,7 @@ class Engine:
         self._alone = Alone(catalog.steered)
         self._batched = try_batching(catalog.steered, catalog.max_tokens) if batching else None
         self._large_requests = ThreadPoolExecutor(1)
-        self._restarting = asyncio.Lock()
+        self._restarting = threading.Lock()
         self._closing = False
 
     @property
@@ -52,7 +53,10 @@ class Engine:
             return await asyncio.get_running_loop().run_in_executor(threads, read, body)
 
     async def stream(self, job: Job) -> AsyncGenerator[Piece, None]:
-        """An empty piece as soon as the job has a place, and then its text. Closing this frees the place."""
+        """An empty piece as soon as the job has a place, and then its text.
+
+        Closing this stops the job and frees its place. `guard` brings that about when a client disconnects.
+        """
         with self._place():
             yield Piece("", 0)
             transcript, count = Transcript(self._catalog.tokenizer, job.prompt if job.continues else (), job.stops), 0
@@ -75,8 +79,9 @@ class Engine:
     def close(self) -> None:
         self._large_requests.shutdown(cancel_futures=True)
         self._alone.close()
-        if self._batched is not None:
-            self._batched.close()
+        with self._restarting:
+            if self._batched is not None:
+                self._batched.close()
 
     @contextmanager
     def _place(self) -> Iterator[None]:
@@ -110,11 +115,16 @@ class Engine:
             raise Refusal(str(error)) from error
 
     async def _working_batch(self) -> Batched | None:
-        async with self._restarting:
+        if self._batched is not None and not self._batched.running:
+            await asyncio.to_thread(self._restart)
+        return self._batched
+
+    def _restart(self) -> None:
+        """In a thread, which finishes and keeps the new batch even if the request that began it is cancelled."""
+        with self._restarting:
             if self._batched is not None and not self._batched.running:
                 self._batched.close()
-                self._batched = await asyncio.to_thread(try_batching, self._catalog.steered, self._catalog.max_tokens)
-        return self._batched
+                self._batched = try_batching(self._catalog.steered, self._catalog.max_tokens)
 
 
 async def _run(backend: Alone | Batched, job: Job, begun: Sequence[int] = ()) -> AsyncGenerator[int, None]:
@@ -125,6 +135,10 @@ async def _run(backend: Alone | Batched, job: Job, begun: Sequence[int] = ()) ->
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(reports.put_nowait, what)
 
+    def cancel_once_started(starting: asyncio.Future[Callable[[], object]]) -> None:
+        cancel = starting.result()
+        cancel()
+
     writer = Writer(job, report, begun)
     started = loop.run_in_executor(None, backend.start, writer)
     try:
@@ -133,7 +147,7 @@ async def _run(backend: Alone | Batched, job: Job, begun: Sequence[int] = ()) ->
         raise what
     finally:
         writer.ended = True
-        started.add_done_callback(lambda done: done.result()())
+        started.add_done_callback(cancel_once_started)
 
 
 class Transcript:
@@ -151,17 +165,21 @@ class Transcript:
 
     def add(self, token: int) -> str:
         self._waiting.append(token)
-        text = self._new_text()
-        if text.endswith(_PARTIAL) and len(self._waiting) < _CONTEXT:
+        text = self._new_text(self._waiting)
+        if text.endswith(_PARTIAL) and (len(self._waiting) < _CONTEXT or self._is_advancing(text)):
             return ""
         self._decoded, self._waiting = self._context([*self._decoded, *self._waiting]), []
         return self._release(text, more_to_come=True)
 
     def finish(self) -> str:
-        return "" if self.stopped else self._release(self._new_text(), more_to_come=False)
+        return "" if self.stopped else self._release(self._new_text(self._waiting), more_to_come=False)
 
-    def _new_text(self) -> str:
-        return self._decode(self._decoded + self._waiting)[len(self._decode(self._decoded)) :]
+    def _new_text(self, tokens: list[int]) -> str:
+        return self._decode(self._decoded + tokens)[len(self._decode(self._decoded)) :]
+
+    def _is_advancing(self, text: str) -> bool:
+        """Whether the last few tokens completed a character. If they did not, their bytes are not text."""
+        return text.rstrip(_PARTIAL) != self._new_text(self._waiting[: 1 - _CONTEXT]).rstrip(_PARTIAL)
 
     def _context(self, ids: Sequence[int]) -> list[int]:
         """The last few, from the start of a character, since one cut byte can spoil all the bytes that follow it."""

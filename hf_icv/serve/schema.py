@@ -91,7 +91,7 @@ class Request(_Strict):
     def read(cls, catalog: Catalog, body: bytes) -> tuple[Self, Job]:
         """The request in a JSON body, and the job that it asks for."""
         try:
-            request = cls.model_validate_json(json.dumps(json.loads(body, object_hook=_without_idle)))
+            request = cls.model_validate_json(json.dumps(_without_idle(json.loads(body))))
         except ValidationError as error:
             raise _explained(error) from None
         except (ValueError, RecursionError) as error:
@@ -152,9 +152,14 @@ class CompletionRequest(Request):
         return self.max_tokens or 16
 
 
-def _without_idle(given: dict[str, Any]) -> dict[str, Any]:
-    """Also without nulls, which stand for the default."""
-    return {name: value for name, value in given.items() if value is not None and not _is_idle(name, value)}
+def _without_idle(given: Any) -> Any:
+    """Also without nulls, which stand for the default. The keys of `steering` are adapters' names, and all stay."""
+    if isinstance(given, list) and given and isinstance(given[0], dict):
+        return list(map(_without_idle, given))
+    if not isinstance(given, dict):
+        return given
+    kept = {name: value for name, value in given.items() if value is not None and not _is_idle(name, value)}
+    return {name: value if name == "steering" else _without_idle(value) for name, value in kept.items()}
 
 
 def _is_idle(name: str, value: Any) -> bool:

@@ -53,7 +53,7 @@ def as_chat(tokenizer: Tokenizer, prompt: Prompt) -> Prompt:
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, *, chat: bool = True) -> tuple[int, ...]:
-    """The ids that a model continues: under the chat template, if `chat` and there is one."""
+    """The ids that a model continues. Messages always get the chat template, and a string does if `chat`."""
     if _is_chat(tokenizer, prompt, chat):
         return prompt_ids(tokenizer, as_turns(prompt))
     return _tokenize(tokenizer, str(prompt), special=True).ids

@@ -27,6 +27,8 @@ from tests.support.concepts import texts_and_labels
 from tests.support.kinds import make_bert
 from tests.support.tiny import CHAT_TEMPLATE, LABELS, PAIRS, STATEMENTS, generate, write
 
+pytestmark = pytest.mark.heavy
+
 HOSTILE = "=1+1 [bold]x[/bold] [/nope] \x1b[2J\x9b"
 
 
@@ -73,7 +75,6 @@ def test_fit_takes_unpaired_lines(run):
 
 
 @pytest.mark.parametrize(("flag", "rendered"), [("--json", "<s><user>Hi</s> <assistant>"), ("--no-chat", "Hi")])
-@pytest.mark.heavy
 def test_generate_shows_the_base_beside_each_strength(run, flag, rendered):
     run("fit pairs.csv --model base --out a --method mean")
     output = run("generate a Hi -s 3 -s -3 --temperature 0 --max-new-tokens 8 --decay linear:4 --json", flag)
@@ -245,7 +246,6 @@ def test_from_a_hub_data_set_to_a_shared_adapter(hub, tmp_path):
     assert str(tmp_path).encode() not in b"".join(hub.repos["me/truth"].files().values())
 
 
-@pytest.mark.heavy
 def test_fit_takes_an_instruction_and_a_teacher_and_shows_what_it_did(run):
     Path("prompts.txt").write_text("Hi\nWhy?\n")
     options = ("--description=Shouts.", '--chat-template-kwargs={"loud": true}')
@@ -317,7 +317,6 @@ def test_inspect_shows_a_chats_tokens(run):
     assert "It is 2.5." in text
 
 
-@pytest.mark.heavy
 def test_inspect_compares_adapters(run, saved_model):
     axes = torch.eye(32)
     for name, strength, rows in (("a", 2, {0: 3 * axes[0], 1: axes[1]}), ("b", 1, {1: axes[1] + axes[2], 2: axes[0]})):

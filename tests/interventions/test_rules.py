@@ -16,9 +16,9 @@ pytestmark = pytest.mark.parametrize("rule", RULES)
 def apply(rule, hidden, terms):
     """One block of a pass, with an adapter for each (λ, direction). A cap's ceiling is 0.5."""
     settings = Settings(rule=rule, ceilings={0: 0.5} if rule == "cap" else None)
-    plan = Plan([Edit(settings, settings.kind([0], directions=v[None]), [0], weight) for weight, v in terms])
+    plan = Plan([Edit(settings, settings.rule_class([0], directions=v[None]), [0], weight) for weight, v in terms])
     lambdas = plan.lambdas(Frame.of_one_request(torch.zeros(1, 1, dtype=torch.long)))
-    return plan.apply((settings.kind.part, 0), hidden[None], lambdas)[0]
+    return plan.apply((settings.rule_class.part, 0), hidden[None], lambdas)[0]
 
 
 @given(seed=st.integers(0, 1000), strengths=st.lists(st.floats(-3, 3, width=32), min_size=1, max_size=3))

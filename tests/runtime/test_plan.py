@@ -23,7 +23,7 @@ def test_at_one_site_each_edit_has_its_own_rule_and_those_that_share_one_add_up(
     rules = [Settings(rule=rule) for rule in ("add", "norm", "norm")]
     plan = Plan(
         [
-            Edit(each, each.kind([0], directions=v[None]), [0], torch.ones(1))
+            Edit(each, each.rule_class([0], directions=v[None]), [0], torch.ones(1))
             for each, v in zip(rules, directions, strict=True)
         ]
     )

@@ -17,6 +17,8 @@ from hf_icv.serve.playground.page import make_playground
 from hf_icv.serve.server import make_app, url_of
 from tests.support.tiny import make_model, make_tokenizer
 
+pytestmark = pytest.mark.heavy  # they start a server
+
 ONCE = '{"model": "__base__", "prompt": "Once", "max_tokens": 1}'
 ROUTES = [
     ("POST", "/v1/completions"),

@@ -16,6 +16,8 @@ from tests.support.hub import ROOT
 from tests.support.serving import MARKUP
 from tests.support.tiny import VOCABULARY
 
+pytestmark = pytest.mark.heavy  # they start a server
+
 HELLO = as_chat("Hello there")
 
 
@@ -29,7 +31,6 @@ def text(reply):
     return reply.choices[0].message.content
 
 
-@pytest.mark.heavy
 def test_twelve_requests_with_a_long_shared_prefix_each_equal_generate(shelf, server, client):
     system = "Some rules that every request begins with. " * 7
     assert len(shelf.tokenizer(system).input_ids) > 256
@@ -134,7 +135,6 @@ def test_the_narrowest_sampling_is_greedy(client, options):
     assert text(ask(client, **{"temperature": 2} | options)) == text(ask(client))
 
 
-@pytest.mark.heavy
 def test_samples_follow_the_models_probabilities(shelf, client):
     logits = shelf.steered(**shelf.tokenizer("Once", return_tensors="pt"), steering_strength=0).logits[0, -1]
     chances, best = torch.softmax(logits / 0.4, dim=0).max(dim=0)

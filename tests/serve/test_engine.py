@@ -1,6 +1,7 @@
 """What the engine does when a model cannot be batched, or a reply or its batch fails."""
 
 import asyncio
+import json
 import threading
 from contextlib import closing
 
@@ -16,6 +17,7 @@ from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine, Transcript
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.job import Sampling
+from hf_icv.serve.schema import CompletionRequest
 from tests.support.kinds import make_t5
 from tests.support.tiny import WIDTH, make_model, make_tokenizer, make_vector
 
@@ -191,3 +193,22 @@ def test_a_stray_byte_costs_one_character_and_a_cut_prompt_is_not_repeated():
     tokenizer, (first, *others) = falling_back_to_bytes(), "語".encode()
     assert transcribed(tokenizer, [], [ord("\n"), first, 256, 257]) == "\n\N{REPLACEMENT CHARACTER} a"
     assert transcribed(tokenizer, [257, first], [*others, 256, 257]) == " a"
+
+
+def test_a_long_run_of_tokens_that_each_end_within_a_character_is_whole():
+    class Straddling:
+        """Each token is the end of one character and the start of the next, as in a byte-level BPE."""
+
+        pieces = (b"\xe8", *[b"\xaa\x9e\xe8"] * 9, b"\xaa\x9e")
+
+        def decode(self, ids, **options):
+            return b"".join(self.pieces[token] for token in ids).decode(errors="replace")
+
+    assert transcribed(Straddling(), [], range(11)) == "語" * 10
+
+
+def test_an_adapter_may_be_named_like_a_field_of_the_request(model):
+    catalog = catalog_of(model)
+    catalog.steered.add_adapter("n", SteeringConfig(), make_vector())
+    body = {"model": "n", "prompt": "Hi", "n": 1, "steering": {"n": 1}}
+    assert CompletionRequest.read(catalog, json.dumps(body).encode())[1].strengths == {"n": 1}

@@ -150,7 +150,7 @@ def prepare(
     check_readable(method, tokenizer, layout)
     if not labelled:
         require_head(runner.model, "A probe without labels")
-    texts = workers.agree(lambda: method.encode(tokenizer, examples, layout), known.tolist(), config)
+    texts = workers.same_in_all(lambda: method.encode(tokenizer, examples, layout), known.tolist(), config)
 
     def own_answers(asked: Sequence[Statement], under: Sequence[Template], chat: bool) -> Tensor:
         contrasts = encode_contrasts(tokenizer, asked, under, chat, layout)

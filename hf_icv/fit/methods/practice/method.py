@@ -6,7 +6,7 @@ from functools import partial
 from typing import cast
 
 from hf_icv.backbone.core import require_head
-from hf_icv.fit.calibration import CONTINUATION_TOKENS, calibrate, reference, spaced
+from hf_icv.fit.calibration import CONTINUATION_TOKENS, calibrate, divergence_on, spaced
 from hf_icv.fit.examples import LEAD_IN, Demonstration, encode_examples
 from hf_icv.fit.method import FitRequest, Fitted, Method, Recipe
 from hf_icv.fit.methods.practice.replies import (
@@ -52,13 +52,13 @@ class Practice(Method):
                 "Practising needs a chat model, and this tokenizer has no chat template. Use the model's "
                 "instruction-tuned version, or from_demonstrations with method='preference'."
             )
-        if request.settings.kind.takes_away:
+        if request.settings.rule_class.takes_away:
             raise ValueError(
                 f"Practice teaches a style, and rule={request.settings.rule!r} takes one away. Fit its direction from "
                 "pairs, with method='mean'."
             )
         self.layers = self.layers_between(0.0, 1.0)
-        scale = _TURNING_SCALE if request.settings.kind is TurnMlp else 1.0
+        scale = _TURNING_SCALE if request.settings.rule_class is TurnMlp else 1.0
         self.settings = replace(request.settings, layers=self.layers, scale=scale)
         self.teacher: Teacher = ModelTeacher(self.runner, request.tokenizer)
         if request.teacher is not None:
@@ -70,9 +70,10 @@ class Practice(Method):
         pairs: list[Demonstration] = []
         targets: list[Encoded] = []
         if isinstance(given, str):
-            written = instructed_replies(self.teacher, prompts, request.workers.agree(given.strip), request.workers)
+            instruction = request.workers.same_in_all(lambda: given.strip())
+            written = instructed_replies(self.teacher, prompts, instruction, request.workers)
         else:
-            pairs, targets = self._answers(cast(list[Demonstration], given))
+            pairs, targets = self._prepare_pairs(cast(list[Demonstration], given))
             written = rewritten_replies(self.teacher, prompts, pairs, request.workers)
             constants |= {"shots": SHOTS, "answer_tokens": ANSWER_TOKENS}
         if not targets and not written:
@@ -81,7 +82,7 @@ class Practice(Method):
         # A decay is there to weaken the vector, which must not learn to make up for it.
         imitation, replies = Imitation(replace(self.settings, decay=None), request.seed), self._encode(written)
         directions, losses = imitation.train(self.runner, self.layers, replies, targets, request.workers)
-        intervention = self.settings.kind(self.layers, directions=directions.cpu())
+        intervention = self.settings.rule_class(self.layers, directions=directions.cpu())
         settings, kl = self._measure(intervention, [text.context for text in replies or targets])
         recipe = Recipe(
             method="instruction" if isinstance(given, str) else "practice",
@@ -100,7 +101,7 @@ class Practice(Method):
         request = self.request
         room = REPLY_TOKENS if request.prompts is None else CONTINUATION_TOKENS
         find = partial(practice_prompts, request.tokenizer, request.prompts, self.layout, room)
-        prompts = request.workers.agree(find, self.settings, request.seed)
+        prompts = request.workers.same_in_all(find, self.settings, request.seed)
         if len(prompts) < _FEWEST_PROMPTS:
             cause = "fit this model's context and template" if request.prompts is None else "were given"
             warn_of_quality(
@@ -109,10 +110,10 @@ class Practice(Method):
             )
         return prompts
 
-    def _answers(self, pairs: list[Demonstration]) -> tuple[list[Demonstration], list[Encoded]]:
+    def _prepare_pairs(self, pairs: list[Demonstration]) -> tuple[list[Demonstration], list[Encoded]]:
         """The pairs without their thoughts, and the tokens of the targets that answer a prompt."""
         encode = partial(encode_examples, self.request.tokenizer, pairs, self.layout, LEAD_IN)
-        targets = self.request.workers.agree(encode).targets
+        targets = self.request.workers.same_in_all(encode).targets
         for index, target in enumerate(targets):
             what = f"The prompt of pairs[{index}] with {CONTINUATION_TOKENS} new tokens"
             self.layout.check_room(target.text.start, CONTINUATION_TOKENS, what)
@@ -131,7 +132,7 @@ class Practice(Method):
     def _measure(self, intervention: Intervention, prompts: Sequence[tuple[int, ...]]) -> tuple[Settings, float]:
         """The settings and their KL. Training has set the vector's size, so only a `target_kl` changes the scale."""
         with predicting(self.runner.for_many_passes()) as predictor:
-            divergence = reference(predictor, spaced(prompts, _MEASURED_PROMPTS))
+            divergence = divergence_on(predictor, spaced(prompts, _MEASURED_PROMPTS))
             if self.request.target_kl is None:
                 return self.settings, divergence(predictor.edit(replace(self.settings, decay=None), intervention)).kl
             settings, found = calibrate(divergence, self.settings, intervention, self.request.target_kl)

@@ -63,7 +63,7 @@ class ModelTeacher:
             # A reply that is cut off can end in part of a character.
             words = own_text(self.tokenizer, text).rstrip("\N{REPLACEMENT CHARACTER}").strip()
             replies[index] = Written(words, text.ids[-1] in ends)
-        return _answers(replies)
+        return _without_thoughts(replies)
 
     def _fits(self, ids: tuple[int, ...], new_tokens: int) -> bool:
         return len(ids) + new_tokens <= (self.runner.layout.context or math.inf)
@@ -95,14 +95,13 @@ class FunctionTeacher:
                 f"The teacher was given {len(chats)} chats and returned {reprlib.repr(replies or returned)}. "
                 "It must return a list with one string for each chat."
             )
-        replies = [reply.text for reply in _answers([Written(reply, True) for reply in replies])]
+        replies = [reply.text for reply in _without_thoughts([Written(reply, True) for reply in replies])]
         # Where most replies have no stop at all, that is their style.
         stopless = sum(is_cut_off(whole_sentences(reply)) for reply in replies) > len(replies) / 2
         return [Written(reply.strip(), stopless or not is_cut_off(reply)) for reply in replies]
 
 
-def _answers(replies: Sequence[Written]) -> list[Written]:
-    """The replies without their thoughts."""
+def _without_thoughts(replies: Sequence[Written]) -> list[Written]:
     parts = [split_thought(reply.text) for reply in replies]
     if sum(thought is not None and not answer for thought, answer in parts) > len(parts) / 2:
         raise ValueError(
