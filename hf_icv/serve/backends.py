@@ -75,7 +75,7 @@ class Writer:
         return chosen
 
     def fail(self, error: Exception) -> None:
-        """A backend also calls this whenever it stops. The engine has stopped reading by then, if the reply is whole."""
+        """A backend also calls this whenever it stops. If the reply is whole, the engine has stopped reading."""
         if not self.ended:
             self.ended = True
             self.report(error)
