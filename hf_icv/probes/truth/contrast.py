@@ -88,9 +88,12 @@ class Contrast(TruthMethod):
             return ContrastPairs(pairs, rows.labels[mask], config.erase or (), supervised=rows.labelled).readout(config)
 
         fitted = ~rows.held_out
-        choosing = rows.choosing if rows.choosing.any() else fitted & ~rows.labels.isnan()
-        unseen = self.log_odds(fit(fitted & ~rows.choosing), select(x, choosing))
-        return LayerFit(fit(fitted), unseen, rows.labels[choosing])
+        readout = fit(fitted)
+        if rows.choosing.any():
+            trial, choosing = fit(fitted & ~rows.choosing), rows.choosing
+        else:  # too few to set any aside
+            trial, choosing = readout, fitted & ~rows.labels.isnan()
+        return LayerFit(readout, self.log_odds(trial, select(x, choosing)), rows.labels[choosing])
 
     def choose_layer(self, unseen: Mapping[int, Tensor], labels: Tensor) -> int:
         return earliest_informative({layer: float(auroc(each, labels)) for layer, each in unseen.items()})
