@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from hf_icv.runtime.plan import Edit, steerable_layers
 from hf_icv.runtime.settings import Settings
 
 BASE = "__base__"
+Names: TypeAlias = str | Sequence[str]
 
 # Writers take turns. Readers take no lock, which a compiled graph could not: they hold on to one `Snapshot`.
 _changing = threading.Lock()
@@ -187,6 +188,10 @@ class AdapterSet(nn.Module):
         self.snapshot = Snapshot(adapters, tuple(active))
         # A new dict, as another thread may be walking the modules. The prefix lets an adapter be called "train".
         self._modules = {f"adapter_{name}": adapter for name, adapter in adapters.items()}
+
+
+def listed(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 def is_adapter_name(name: object) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, Unpack
 
 from huggingface_hub import CommitInfo
 
-from hf_icv.adapter.adapters import Snapshot
+from hf_icv.adapter.adapters import Names, Snapshot, listed
 from hf_icv.adapter.config import SteeringConfig, StoredSteering
 from hf_icv.adapter.reloading import config_to_save
 from hf_icv.backbone.core import Model
@@ -34,9 +34,9 @@ _PLOT_NAME = "hf_icv_evaluation.png"
 _GATE_NAME = "gate.scorer"
 
 
-def to_artifacts(snapshot: Snapshot, names: Sequence[str] | None, model: Model) -> dict[str, Artifact]:
+def to_artifacts(snapshot: Snapshot, names: Names | None, model: Model) -> dict[str, Artifact]:
     """The adapters named, or all, each under its subfolder. The one for the folder itself has an empty name."""
-    names = list(snapshot.adapters) if names is None else [names] if isinstance(names, str) else names
+    names = list(snapshot.adapters) if names is None else listed(names)
     if not names:
         raise ValueError("There is no adapter to save. Add one with add_adapter.")
     artifacts = {}
@@ -135,8 +135,8 @@ def _card(header: Header, location: str, plot: str | None) -> Card:
     metadata["tags"] = ["hf_icv", "steering", "in-context-vectors"]
     if header.evaluation is not None and (metrics := header.evaluation.headline()):
         result = {"task": {"type": "text-generation"}, "dataset": {"type": "custom", "name": "The author's prompts"}}
-        listed = [{"type": name, "value": round(value, 4)} for name, value in metrics.items()]
-        metadata["model-index"] = [{"name": "hf_icv steering adapter", "results": [result | {"metrics": listed}]}]
+        entries = [{"type": name, "value": round(value, 4)} for name, value in metrics.items()]
+        metadata["model-index"] = [{"name": "hf_icv steering adapter", "results": [result | {"metrics": entries}]}]
     return render_card(
         "steering.md",
         header,

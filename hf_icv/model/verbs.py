@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Self, TypeAlias, Unpack, cast
+from typing import Self, Unpack, cast
 
 from torch import Tensor, nn
 
-from hf_icv.adapter.adapters import AdapterSet
+from hf_icv.adapter.adapters import AdapterSet, Names, listed
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.adapter.merge import weighted_sum
 from hf_icv.adapter.storage import read_adapter_or_probe
@@ -22,8 +22,6 @@ from hf_icv.probes.base import check_one_stack
 from hf_icv.probes.concept.probe import ConceptProbe
 from hf_icv.quality import warn_of_quality
 from hf_icv.store.fetch import HubOptions, Source
-
-Names: TypeAlias = str | Sequence[str]
 
 
 class AdapterVerbs(nn.Module):
@@ -178,7 +176,3 @@ class AdapterVerbs(nn.Module):
                 "active. To train the base, train get_base_model()."
             )
         return super().train(mode)
-
-
-def listed(names: Names) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)

@@ -8,7 +8,7 @@ import torch
 from huggingface_hub import CommitInfo
 from torch import Tensor, nn
 
-from hf_icv.adapter.adapters import AdapterSet, checked_config
+from hf_icv.adapter.adapters import AdapterSet, Names, checked_config, listed
 from hf_icv.adapter.config import WEIGHTS_NAME, SteeringConfig
 from hf_icv.adapter.merge import constant_shift, fold_into_biases, note_merged
 from hf_icv.adapter.storage import read_adapter, save_artifacts, to_artifacts
@@ -23,7 +23,7 @@ from hf_icv.model.calls import Strength, check_prompt_length, edits_of_call, fra
 from hf_icv.model.foreign import attribute_of
 from hf_icv.model.gating import Prompts, prompts_of_forward
 from hf_icv.model.generation import check_output
-from hf_icv.model.verbs import AdapterVerbs, Names, listed
+from hf_icv.model.verbs import AdapterVerbs
 from hf_icv.passes.runner import Runner
 from hf_icv.probes.concept.detector import Gate
 from hf_icv.runtime.hooks import SteeringHooks
