@@ -1,94 +1,97 @@
-"""Good chat replies: those that have the manner, do not loop, and give the right answer.
+"""Good chat replies: those that have the manner where it belongs, and do the task.
 
-    python -m benchmarks.chat [--ways WAY ...] [MANNER ...]
+    python -m benchmarks.chat [MANNER ...] [--ways WAY ...] [--kinds KIND ...]
 
 Join two manners, as in pirate+brevity, to steer with both adapters at once. The peers need `make .venv-peers` and
-PYTHONPATH=.venv-peers. Every reply goes to a JSON file in --out, and what is there is not run again.
+PYTHONPATH=.venv-peers. Every reply goes to a JSON file in --out, and what is there is not run again. The Python
+that the model writes is run.
 """
 
 import argparse
-import itertools
 import json
-import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from statistics import fmean
-from typing import Any, TypeAlias
+from statistics import fmean, median
+from typing import Any, Self
 
-from benchmarks.manners import MANNERS, Question, pairs_of, questions
+from benchmarks.manners import MANNERS, pairs_of, questions
 from benchmarks.tasks import LARGE, MEDIUM, load
 from benchmarks.tuning import tune
+from benchmarks.work import KINDS, Candidate, Row
 from hf_icv import SteeredModelForCausalLM, SteeringConfig
 from hf_icv.evaluation.evaluate import few_shot
-from hf_icv.evaluation.scoring import DISTINCT_BIGRAMS, distinct_bigrams
 from hf_icv.fit.calibration import sample_continuations, spaced
 from hf_icv.fit.examples import check_pairs
-from hf_icv.passes.generation import continue_greedily, own_text
 from hf_icv.passes.runner import Runner
 from hf_icv.runtime.predictor import Divergence, predicting
 from hf_icv.tokens.encoding import as_chat, encode_prompt, encode_replies
 from hf_icv.tokens.prompts import instructed
 
-NEW_TOKENS, SHOTS = 48, 8
-ADAPTERS = ("pairs", "from-instruction", "taught")
-PROMPTS = ("unsteered", "eight-shot", "instruction")
+SHOTS = 8
+ADAPTERS = ("pairs", "its-vector", "from-instruction", "taught")
+PROMPTS = ("eight-shot", "instruction")
 PEERS = ("repeng", "steering-vectors")
 
-Row: TypeAlias = dict[str, Any]
+WORK = ("short", "long", "json", "code", "format")
 
 
 @dataclass(frozen=True)
 class Benchmark:
     model: str
+    dtype: str
     split: str
     out: Path
 
-    def measure(self, way: str, manners: list[str]) -> list[Row]:
-        model, _ = load(self.model)
-        asked = questions(self.split)
-        prompts = [question.messages for question in asked]
+    @classmethod
+    def of(cls, arguments: argparse.Namespace, split: str) -> Self:
+        return cls(
+            arguments.model, arguments.dtype, split, arguments.out / Path(arguments.model).name / arguments.dtype
+        )
+
+    def rows(self, way: str, name: str, kinds: list[str]) -> dict[str, list[Row]]:
+        """The judged replies of each kind, which are written unless they are there."""
+        path = self.out / self.split / way / f"{name}.json"
+        found = json.loads(path.read_text()) if path.exists() else {}
+        if missing := [kind for kind in kinds if kind not in found]:
+            candidate = self.candidate(way, [] if way == "unsteered" else name.split("+"))
+            found |= candidate.rows(self.split, missing)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(found, indent=1))
+        return {kind: found[kind] for kind in kinds}
+
+    def candidate(self, way: str, manners: list[str]) -> Candidate:
+        model, tokenizer = load(self.model, self.dtype)
+        if way == "eight-shot":
+            shots = check_pairs(pairs_of(*manners))
+            return Candidate(model, tokenizer, manners, partial(few_shot, demonstrations=shots, chat=True, count=SHOTS))
+        if way == "instruction":
+            instruction = " ".join(MANNERS[manner].instruction for manner in manners)
+            return Candidate(model, tokenizer, manners, partial(instructed, instruction=instruction, chat=True))
         if way in ADAPTERS:
-            model = SteeredModelForCausalLM.from_pretrained(model, self.adapter(way, manners[0]), manners[0])
+            folders = {manner: self.adapter("pairs" if way == "its-vector" else way, manner) for manner in manners}
+            model = SteeredModelForCausalLM.from_pretrained(model, folders[manners[0]], manners[0])
             for manner in manners[1:]:
-                model.load_adapter(self.adapter(way, manner), manner)
+                model.load_adapter(folders[manner], manner)
             model.set_adapter(manners)
+            for config in model.steering_config.values() if way == "its-vector" else ():
+                config.rule = "add"
         elif way in PEERS:
             model = self.peer(way, *manners)
-        elif way == "eight-shot":
-            prompts = [few_shot(prompt, check_pairs(pairs_of(*manners)), True, SHOTS) for prompt in prompts]
-        elif way == "instruction":
-            instruction = " ".join(MANNERS[manner].instruction for manner in manners)
-            prompts = [instructed(prompt, instruction, True) for prompt in prompts]
-        return self.replies(model, asked, prompts, manners)
-
-    def replies(self, model: Any, asked: list[Question], prompts: list[Any], manners: list[str]) -> list[Row]:
-        tokenizer = load(self.model)[1]
-        encoded = [encode_prompt(tokenizer, prompt) for prompt in prompts]
-        return [
-            {
-                "kind": question.kind,
-                "question": question.messages[-1]["content"],
-                "reply": (reply := own_text(tokenizer, output)),
-                "manner": all(MANNERS[manner].judge(reply) for manner in manners),
-                "right": bool(re.search(question.expected, reply)),
-                "varied": distinct_bigrams(output.own) >= DISTINCT_BIGRAMS,
-            }
-            for question, output in zip(
-                asked, continue_greedily(Runner(model), encoded, NEW_TOKENS, "Replying"), strict=True
-            )
-        ]
+        return Candidate(model, tokenizer, manners)
 
     def adapter(self, way: str, manner: str) -> Path:
         """The folder of an adapter with default settings, which is fitted unless it is there."""
         folder = self.out / "adapters" / f"{way}-{manner}"
         if folder.exists():
             return folder
+        base, file = load(self.model, self.dtype), folder.with_suffix(".jsonl")
         if way == "pairs":
-            steered = SteeredModelForCausalLM.from_demonstrations(*load(self.model), pairs_of(manner))
+            steered = SteeredModelForCausalLM.from_demonstrations(*base, pairs_of(manner), practice_file=file)
         else:
-            teacher = load(LARGE) if way == "taught" else None
+            teacher = load(LARGE, self.dtype) if way == "taught" else None
             steered = SteeredModelForCausalLM.from_instruction(
-                *load(self.model), MANNERS[manner].instruction, teacher=teacher
+                *base, MANNERS[manner].instruction, teacher=teacher, practice_file=file
             )
         steered.save_pretrained(folder)
         return folder
@@ -97,12 +100,14 @@ class Benchmark:
         """The peer's own vector, at the blocks and the strength that do best on the development questions."""
         from benchmarks import peers
 
-        (model, tokenizer), asked = load(self.model), questions("development")
+        (model, tokenizer), asked = load(self.model, self.dtype), questions("development")
         vector = peers.fit_both(model, tokenizer, peer_texts(tokenizer, pairs_of(manner)))[name]
         prompts = [question.messages for question in asked]
 
         def merit(config: SteeringConfig) -> tuple[float, float]:
-            rows = self.replies(SteeredModelForCausalLM(model, config, vector), asked, prompts, [manner])
+            rows = Candidate(SteeredModelForCausalLM(model, config, vector), tokenizer, [manner]).rows(
+                "development", ["short"]
+            )["short"]
             return fmean(map(is_good, rows)), fmean(row["manner"] for row in rows)
 
         with predicting(Runner(model, repeated=True)) as predictor:
@@ -122,28 +127,46 @@ def peer_texts(tokenizer: Any, pairs: list[tuple[Any, ...]]) -> list[tuple[str, 
 
 
 def is_good(row: Row) -> bool:
-    return row["manner"] and row["right"] and row["varied"]
+    return all(row.get(check, True) for check in ("manner", "right", "varied", "whole"))
 
 
-def figures(rows: list[Row]) -> dict[str, float]:
-    return {
-        "good": fmean(map(is_good, rows)),
-        **{check: fmean(row[check] for row in rows) for check in ("manner", "right", "varied")},
-        "told right": fmean(row["right"] for row in rows if row["kind"] == "told"),
-        "first turn good": fmean(is_good(row) for row in rows if row["kind"] == "known"),
-        "third turn good": fmean(is_good(row) for row in rows if row["kind"] == "later"),
-    }
+def figures(found: dict[str, list[Row]], base: dict[str, list[Row]], brief: bool) -> dict[str, float]:
+    """A long reply is whole if it has half the tokens of the base model's, or is meant to be `brief`."""
+    shown = {}
+    for row, plain in zip(found.get("long", []), base.get("long", []), strict=True):
+        row["whole"] = brief or row["tokens"] >= plain["tokens"] / 2
+    good = {kind: fmean(map(is_good, rows)) for kind, rows in found.items()}
+    if good.keys() >= set(WORK):
+        shown["all work"] = fmean(good[kind] for kind in WORK)
+    shown |= good
+    if short := found.get("short"):
+        shown |= {f"short: {check}": fmean(row[check] for row in short) for check in ("manner", "right")}
+        shown["third"] = fmean(is_good(row) for row in short if row["kind"] == "later")
+        if fifth := {row["question"] for row in found.get("fifth", [])}:
+            shown["the same, first"] = fmean(is_good(row) for row in short if row["question"] in fifth)
+    if long := found.get("long"):
+        shown |= {f"long: {check}": fmean(row[check] for row in long) for check in ("manner", "varied")}
+        for unit in () if brief else ("words", "tokens"):
+            shown[f"long: {unit}"] = median(row[unit] for row in long) / median(row[unit] for row in base["long"])
+    return shown
 
 
-def print_tables(folder: Path) -> None:
-    for way in sorted(folder.iterdir()):
-        found = {path.stem: json.loads(path.read_text()) for path in sorted(way.glob("*.json"))}
-        if single := [rows for name, rows in found.items() if name in MANNERS]:
-            found[f"mean of {len(single)}"] = [row for rows in single for row in rows]
-        for place, (name, rows) in enumerate(found.items()):
-            if place == 0:
-                print(f"\n| {way.name} | {' | '.join(figures(rows))} |\n|{'---|' * (len(figures(rows)) + 1)}")
-            print(f"| {name} | {' | '.join(f'{value:.2f}' for value in figures(rows).values())} |")
+def print_table(way: str, table: dict[str, dict[str, float]]) -> None:
+    columns = list(dict.fromkeys(column for row in table.values() for column in row))
+    if len(single := [row for name, row in table.items() if "+" not in name]) > 1:
+        measured = {column: [row[column] for row in single if column in row] for column in columns}
+        table = table | {
+            f"mean of {len(single)}": {column: fmean(found) for column, found in measured.items() if found}
+        }
+    print(f"\n| {way} | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
+    for name, row in table.items():
+        print(f"| {name} | {' | '.join(f'{row[column]:.2f}' if column in row else '' for column in columns)} |")
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default=MEDIUM)
+    parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
+    parser.add_argument("--out", type=Path, default=Path("outputs/chat"))
 
 
 def main() -> None:
@@ -156,21 +179,18 @@ def main() -> None:
         nargs="+",
         choices=ADAPTERS + PROMPTS + PEERS,
         default=["pairs", "eight-shot"],
-        help='"taught" is from_instruction with the 1.7B model as teacher.',
+        help='"its-vector" is what "pairs" exports. "taught" is from_instruction with the 1.7B model as teacher.',
     )
-    parser.add_argument("--model", default=MEDIUM)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--split", choices=("development", "test"), default="test", help="Tune on development alone.")
-    parser.add_argument("--out", type=Path, default=Path("outputs/chat"))
+    add_model_options(parser)
     arguments = parser.parse_args()
-    benchmark = Benchmark(arguments.model, arguments.split, arguments.out / Path(arguments.model).name)
-    for way, name in itertools.product(arguments.ways, arguments.manners):
-        path = benchmark.out / arguments.split / way / f"{name}.json"
-        if not path.exists():
-            rows = benchmark.measure(way, name.split("+"))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(rows, indent=1))
-            print(f"{way}, {name}: {figures(rows)['good']:.2f}", flush=True)
-    print_tables(benchmark.out / arguments.split)
+    benchmark = Benchmark.of(arguments, arguments.split)
+    base = benchmark.rows("unsteered", "base", arguments.kinds)
+    print_table("unsteered", {"base": figures(base, base, brief=False)})
+    for way in arguments.ways:
+        found = {name: benchmark.rows(way, name, arguments.kinds) for name in arguments.manners}
+        print_table(way, {name: figures(rows, base, "brevity" in name) for name, rows in found.items()})
 
 
 if __name__ == "__main__":

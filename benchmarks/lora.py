@@ -1,4 +1,4 @@
-"""An exported LoRA, loaded by PEFT alone, beside its adapter on the chat benchmark's test questions.
+"""An exported LoRA, loaded by PEFT alone, beside its adapter's vector on the chat benchmark's test questions.
 
     python -m benchmarks.lora [MANNER]
 
@@ -14,9 +14,10 @@ from statistics import fmean
 import torch
 from peft import PeftModel
 
-from benchmarks.chat import Benchmark, is_good
+from benchmarks.chat import is_good
 from benchmarks.manners import questions
 from benchmarks.tasks import MEDIUM, load
+from benchmarks.work import Candidate
 from hf_icv import SteeredModelForCausalLM, export_adapter
 from hf_icv.tokens.encoding import as_chat, encode_replies
 
@@ -28,16 +29,17 @@ def main() -> None:
     manner, (base, tokenizer) = parser.parse_args().manner, load(MEDIUM)
     twin = copy.deepcopy(base, {id(weight): weight for weight in base.parameters()})
     steered = SteeredModelForCausalLM.from_pretrained(base, Path(__file__).parents[1] / "model_cards" / manner)
+    steered.steering_config["default"].rule = "add"
     with tempfile.TemporaryDirectory() as scratch:
         print(export_adapter(steered, Path(scratch, "lora"), format="lora"), flush=True)
         lora = PeftModel.from_pretrained(twin, Path(scratch, "lora"))
 
-    asked, benchmark = questions("test"), Benchmark(MEDIUM, "test", Path())
+    asked = questions("test")
     prompts = [question.messages for question in asked]
-    ours, theirs = (benchmark.replies(model, asked, prompts, [manner]) for model in (steered, lora))
+    ours, theirs = (Candidate(model, tokenizer, [manner]).rows("test", ["short"])["short"] for model in (steered, lora))
     same = sum(first["reply"] == second["reply"] for first, second in zip(ours, theirs, strict=True))
     good = [fmean(map(is_good, rows)) for rows in (ours, theirs)]
-    print(f"Good replies: adapter {good[0]:.2f}, LoRA {good[1]:.2f}. {same} of {len(asked)} are the same.")
+    print(f"Good replies: vector {good[0]:.2f}, LoRA {good[1]:.2f}. {same} of {len(asked)} are the same.")
     for first, second in [pair for pair in zip(ours, theirs, strict=True) if pair[0]["reply"] != pair[1]["reply"]][:4]:
         print(f"  {first['reply']!r}\n  {second['reply']!r}\n", flush=True)
 

@@ -24,7 +24,7 @@ def is_brief(text: str) -> bool:
 
 
 def exclaims(text: str) -> bool:
-    return text.count("!") > text.count(".")
+    return text.count("!") > re.sub(r"(?m)^\s*\d+\.", "", text).count(".")  # a list's numbers end no sentence
 
 
 def is_bulleted(text: str) -> bool:

@@ -22,6 +22,7 @@ from benchmarks import peers
 from benchmarks.manners import pairs_of
 from benchmarks.tasks import MEDIUM, SMALL, TASKS, YELP_HELP, load
 from hf_icv import ExponentialDecay, SteeredModelForCausalLM, SteeringConfig, VincsFitter, fit_icv
+from hf_icv.fit import trainees
 from hf_icv.passes.capture import capture
 from hf_icv.passes.runner import Runner
 from hf_icv.probes.truth.statements import encode_contrasts
@@ -104,6 +105,9 @@ def decoding(yelp: Path, rounds: int = 40, tokens: int = 8) -> None:
 
     added = SteeredModelForCausalLM(twin(), SteeringConfig(0.01, rule="add"), vector)
     normed = SteeredModelForCausalLM(twin(), SteeringConfig(0.01, decay=ExponentialDecay(0.9)), vector)
+    sample = torch.randn(len(layers := list(vector.directions)), 8, bare.config.hidden_size)
+    start, unit, build = trainees.low_rank(layers, sample, seed=0)
+    low_rank = SteeredModelForCausalLM(twin(), SteeringConfig(), build(start * unit))
     hooked, theirs = twin(), peers.steering_vectors(bare, padded, pairs)
     control = peers.repeng(bare, padded, pairs)
     controlled = ControlModel(twin(), list(control.directions))
@@ -113,6 +117,7 @@ def decoding(yelp: Path, rounds: int = 40, tokens: int = 8) -> None:
         "bare again": (twin(), nullcontext),
         "add": (added, nullcontext),
         "norm with decay": (normed, nullcontext),
+        "low-rank": (low_rank, nullcontext),
         "adapters off": (added, added.disable_adapter),
         "steering-vectors": (hooked, lambda: theirs.apply(hooked, multiplier=0.01)),
         "repeng": (controlled, nullcontext),

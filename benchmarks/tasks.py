@@ -6,7 +6,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_icv import read_pairs
@@ -50,5 +49,5 @@ TASKS = {
 
 
 @cache
-def load(name: str) -> tuple[Any, Any]:
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
+def load(name: str, dtype: str = "float32") -> tuple[Any, Any]:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype), AutoTokenizer.from_pretrained(name)

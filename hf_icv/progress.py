@@ -18,7 +18,12 @@ _follower: ContextVar[Callable[[str], None] | None] = ContextVar("follower", def
 
 
 def progress(iterable: Iterable[Any] | None = None, **options: Any) -> Any:
-    """A `tqdm` that leaves nothing behind in a terminal. In a log, it is a line at the start and then now and again."""
+    """A `tqdm` that leaves nothing behind in a terminal. In a log, it is a line at the start and then now and again.
+
+    With no `desc`, it shows nothing.
+    """
+    if options.get("desc") is None:
+        return tqdm(iterable, disable=True)
     counted = iterable is not None or "total" in options
     if (follow := _follower.get()) is not None:
         return tqdm(iterable, **_as_lines(follow, counted), **options)

@@ -35,6 +35,7 @@ RULES: "Table[Intervention]" = Table(
     remove="hf_icv.interventions.projections:Remove",
     cap="hf_icv.interventions.projections:Cap",
     add="hf_icv.interventions.shifts:Add",
+    **{"low-rank": "hf_icv.interventions.low_rank:LowRank"},
     norm="hf_icv.interventions.shifts:KeepNorm",
     mlp="hf_icv.interventions.shifts:TurnMlp",
 )

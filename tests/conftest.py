@@ -1,10 +1,13 @@
 import gc
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from transformers import AutoModelForCausalLM
 
+from hf_icv.fit.methods.practice import method as practice
+from hf_icv.fit.prompts import pool
 from tests.support.concepts import fit_digits
 from tests.support.hub import Hub
 from tests.support.tiny import make_model, make_tokenizer
@@ -39,6 +42,18 @@ def model():
 @pytest.fixture
 def tokenizer():
     return make_tokenizer()
+
+
+@pytest.fixture
+def short_practice(monkeypatch):
+    """Practice has no long replies and no code, so that a test knows every text."""
+    monkeypatch.setattr(practice, "pool", lambda *args: pool(*args) if "short" in args else [])
+
+
+@pytest.fixture
+def brief_practice(short_practice, monkeypatch):
+    """For a test of what is practised, and not of what is learnt."""
+    monkeypatch.setattr(practice, "Imitation", partial(practice.Imitation, steps=2))
 
 
 @pytest.fixture

@@ -51,8 +51,10 @@ class Adapter(nn.Module):
 
     def set_requires_grad(self, required: bool) -> None:
         """The tensors are buffers until they are first trained."""
+        rule = self.config.settings.rule_class
         for name, buffer in list(self.named_buffers()) if required else ():
-            setattr(self, name, nn.Parameter(buffer))
+            if name in rule.shapes and name not in rule.spare:
+                setattr(self, name, nn.Parameter(buffer))
         self.requires_grad_(required)
 
     def extra_repr(self) -> str:
@@ -64,7 +66,7 @@ class Adapter(nn.Module):
         return self._under(self.config.settings)
 
     def _under(self, settings: Settings) -> Intervention:
-        return settings.rule_class(self.layers, **{name: getattr(self, name) for name in self.tensor_names})
+        return settings.rule_class.among(self.layers, {name: getattr(self, name) for name in self.tensor_names})
 
     @property
     def vector(self) -> SteeringVector | None:

@@ -81,6 +81,7 @@ class SteeringConfig(PreTrainedConfig):
         rule: `"add"` adds the vector to a block's output, and `"norm"` also restores that output's norm. `"mlp"` turns
             the MLP's output towards the vector. `"remove"` erases the vector's direction from a block's output, and
             `"cap"` limits it to a ceiling. The default is `"norm"`, or `"add"` for a vector from a GGUF file.
+            `"low-rank"` adds a shift that depends on the activation, and needs the tensors that practice trains.
         layers: The blocks to steer. By default, all that the vector has, or for `"cap"` all that have a ceiling.
         tokens: `"all"`, or `"generated"` to steer only from the prompt's last token on.
         decay: A schedule that weakens steering as generation goes on.

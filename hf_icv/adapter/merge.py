@@ -13,18 +13,32 @@ from hf_icv.backbone.core import Core, Model, unwrap
 from hf_icv.backbone.identity import IF_MEANT
 from hf_icv.backbone.layout import Layout, output_projection, resolve_layers
 from hf_icv.interventions.base import Intervention, VectorIntervention
+from hf_icv.interventions.low_rank import LowRank
+from hf_icv.interventions.shifts import Add
 from hf_icv.interventions.vector import SteeringVector
 from hf_icv.runtime.settings import SETTING_NAMES
 
 _FOLDED = {"strength": 1.0, "scale": 1.0, "layers": None}  # the settings that a vector can take in
 MERGED = "merged_steering_vectors"
 _KEEP = "Keep it as an adapter, or export it."
+_AS_VECTOR = "To use the constant vector that it also holds, which does less well, set its config's rule to 'add'."
+
+
+def as_vector(config: SteeringConfig, intervention: Intervention) -> tuple[SteeringConfig, Intervention]:
+    """A low-rank adapter's constant vector in its place, and any other adapter as it is."""
+    if not isinstance(intervention, LowRank):
+        return config, intervention
+    config = copy.deepcopy(config)
+    config.rule = "add"
+    return config, Add.of(intervention)
 
 
 def constant_shift(adapters: Iterable[tuple[SteeringConfig, Intervention]], purpose: str) -> SteeringVector:
     """What the adapters together add to each block's output. Each must only add a constant vector."""
     shifts: list[SteeringVector] = []
     for config, intervention in adapters:
+        if isinstance(intervention, LowRank):
+            raise ValueError(f"{purpose} can only add a constant vector, and this adapter is low-rank. {_AS_VECTOR}")
         vector = intervention.constant_shift()
         needed = {"rule": config.rule if vector else None, "tokens": "all", "decay": None, "ceilings": None}
         faults = [f"{name}={value!r}" for name in needed if (value := getattr(config, name)) != needed[name]]
@@ -62,6 +76,8 @@ def weighted_sum(
             )
     shifts = []
     for (config, intervention), weight in zip(adapters, weights, strict=True):
+        if isinstance(intervention, LowRank):
+            raise ValueError(f"Only vectors can be summed, and these adapters are low-rank. {instead} {_AS_VECTOR}")
         if not (isinstance(intervention, VectorIntervention) and intervention.uses_length):
             raise ValueError(
                 f"rule={config.rule!r} ignores a vector's length, so no sum can stand for its adapters. {instead}"

@@ -89,6 +89,9 @@ def evaluate(
     ] = o.TOPIC_MODEL,
     max_new_tokens: Annotated[int | None, Option(min=1, help="24 by default, and 64 for chat.")] = None,
     temperature: Annotated[float | None, Option(min=0, help="1 by default, and 0 for chat.")] = None,
+    side_effects: Annotated[
+        bool, Option(help="In chat, also try long replies, JSON, code, formats and facts. That takes most of the time.")
+    ] = True,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the figures in a PNG, SVG or PDF file.")] = None,
     update_card: Annotated[
         bool, Option("--update-card", help="Save the figures in the adapter's folder, and on its card.")
@@ -105,7 +108,7 @@ def evaluate(
     """Measure an adapter at several strengths, beside prompting and a random vector.
 
     The attribute is what the adapter should add, such as a cheerful style. It is measured with --judge or --pairs.
-    Without them, only the side effects are.
+    Without them, only what it costs is.
 
     Example: hf-icv evaluate cheerful --pairs held_out.csv --plot sweep.png
     """
@@ -146,15 +149,17 @@ def evaluate(
         temperature=temperature,
         batch_size=batch_size,
         seed=seed,
+        side_effects=side_effects,
         expected=answers,
         chat_template_kwargs=variables,
     )
     if as_json:
         show_json(report.model_dump(mode="json"))
     else:
-        headings, rows = report.table()
-        by_figure = list(zip(headings, *rows, strict=True))  # conditions across, which fits a terminal
-        show_table(by_figure[0], by_figure[1:])
+        for headings, rows in (report.table(), report.side_effect_table()):
+            if rows:
+                by_figure = list(zip(headings, *rows, strict=True))  # conditions across, which fits a terminal
+                show_table(by_figure[0], by_figure[1:])
         show(report.method())
         show_table(("Prompt", "Unsteered", "Steered"), report.sample_table(), lines=True)
     if update_card:
@@ -212,15 +217,19 @@ def export(
 ) -> None:
     """Write an adapter for llama.cpp or lm-evaluation-harness, or as a LoRA.
 
+    These formats hold a constant vector. A low-rank adapter has one for them, which does less well than it does.
+
     Example: hf-icv export cheerful --format gguf --out cheerful.gguf
     """
     cli.lib.check_new_file(out)
     texts = None if prompts is None else o.Reader().texts(prompts, "prompt")
     exported: Any = adapter
     tokenizer = None
+    source = cli.lib.Source(adapter, revision=base.revision)
+    config, intervention = cli.lib.read_adapter_or_probe(source)
+    if config.rule == "low-rank":
+        note("The adapter is low-rank, so this exports its constant vector, which does less well.")
     if format == "lora" or base.model is not None:
-        source = cli.lib.Source(adapter, revision=base.revision)
-        config, intervention = cli.lib.read_adapter_or_probe(source)
         config.allow_other_model = base.allow_other_model
         model, tokenizer = cli.lib.load_base(config.base(), source, base.model, base.device, base.dtype)
         exported = cli.lib.get_steered_model(model, config, intervention)

@@ -26,6 +26,9 @@ def fit(
     teacher: Annotated[
         str | None, Option(metavar="ID", help="A larger chat model to write the practice replies.")
     ] = None,
+    practice_file: Annotated[
+        str | None, Option(metavar="FILE", help="Keeps the practice replies, so that you can resume or edit them.")
+    ] = None,
     description: Annotated[str | None, Option(metavar="TEXT", help="One line on what it does, for its card.")] = None,
     sources: Annotated[str | None, Option(metavar="FILE", help="Unpaired texts to steer away from.")] = None,
     targets: Annotated[str | None, Option(metavar="FILE", help="Unpaired texts to steer towards.")] = None,
@@ -38,7 +41,9 @@ def fit(
         Option(help="By default practice for chat replies, preference for other pairs, and mean for unpaired texts."),
     ] = None,
     read: Annotated[o.Read, Option(help="Read a text at its last token, or as the mean over its tokens.")] = "mean",
-    rule: Annotated[RuleName, Option(help="How the vector is applied.")] = "add",
+    rule: Annotated[
+        RuleName | None, Option(help="How it edits the activations. By default add, or low-rank for practice.")
+    ] = None,
     layers: o.Layers = None,
     tokens: Annotated[o.Tokens, Option(help="Steer the prompt too, or only what is generated.")] = "all",
     decay: o.Decay = None,
@@ -95,8 +100,12 @@ def fit(
     base, tokenizer, commit = cli.lib.load_model(model, *loading)
     kind: Any = cli.lib.kind_of(base)
     writes = issubclass(kind, cli.lib.SteeredGenerator)
-    if not writes and (instruction, teacher) != (None, None):
-        raise ValueError(f"{type(base).__name__} writes no text, so it has no use for --instruction or --teacher.")
+    if not writes and (instruction, teacher, practice_file) != (None, None, None):
+        raise ValueError(
+            f"{type(base).__name__} writes no text, so it has no use for --instruction, --teacher or --practice-file."
+        )
+    if practice_file is not None:
+        options["practice_file"] = practice_file
     if teacher is not None:
         options["teacher"] = cli.lib.load_model(teacher, None, loading.device, loading.dtype)[:2]
     if instruction is None:

@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -92,14 +93,17 @@ def _is_json(line: str) -> bool:
     return False
 
 
-def _decode(name: str, text: str, first_line: int) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(record := dict(pairs)) < len(pairs):
-            raise ValueError(f"{name}, from line {first_line}: a record repeats a key among {list(record)}. Keep one.")
-        return record
+def without_repeats(where: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook`, since `json` would keep the last of a repeated key and say nothing."""
+    if len(record := dict(pairs)) < len(pairs):
+        raise ValueError(f"{where}: a record repeats a key among {list(record)}. Keep one.")
+    return record
 
+
+def _decode(name: str, text: str, first_line: int) -> Any:
+    as_record = partial(without_repeats, f"{name}, from line {first_line}")
     try:
-        return json.loads(text, parse_int=Number, parse_float=Number, object_pairs_hook=without_repeats)
+        return json.loads(text, parse_int=Number, parse_float=Number, object_pairs_hook=as_record)
     except json.JSONDecodeError as error:
         raise ValueError(
             f"{name}, line {first_line + error.lineno - 1}: this is not valid JSON ({error.msg})."

@@ -12,6 +12,7 @@ from hf_icv.adapter.config import SteeringConfig
 from hf_icv.backbone.core import Model
 from hf_icv.evaluation import scoring
 from hf_icv.evaluation.judges import Judge, TopicCheck, answer_check
+from hf_icv.evaluation.side_effects import Workload
 from hf_icv.fit.calibration import MAX_PROMPTS, sample_continuations, spaced
 from hf_icv.fit.examples import LEAD_IN, Demonstration, encode_after_lead_in, encode_examples, encode_prompts
 from hf_icv.interventions.base import Intervention
@@ -46,6 +47,8 @@ class Setup:
     """Its targets have the attribute, and set the usual perplexity if that is above the base model's."""
     expected: Sequence[re.Pattern[str] | None] = ()
     """One for each prompt, or none at all if answers are not checked."""
+    workload: Workload | None = None
+    """To measure the side effects on."""
 
 
 class Bench:
@@ -71,21 +74,33 @@ class Bench:
         answers = list(map(answer_check, setup.expected, questions, plain))
         self.scorer = scoring.Scorer(runner, tokenizer, prompts, questions, usual, setup.judge, setup.topic, answers)
         self._base_margins = self._margins(None, None) if setup.held_out else None
-        self.unsteered = self._finish(self.scorer.score("no steering", 0.0, unsteered), None, None, 0.0)
+        result = self._finish(self.scorer.score("no steering", 0.0, unsteered), None, None, 0.0)
+        self.unsteered = self._with_side_effects(result, runner.model)
 
-    def steered(self, name: str, strength: float | None, config: SteeringConfig, tensors: Intervention) -> Result:
+    def steered(
+        self,
+        name: str,
+        strength: float | None,
+        config: SteeringConfig,
+        tensors: Intervention,
+        side_effects: bool = False,
+    ) -> Result:
         """The result of an adapter at `strength`. `None` marks a baseline, which runs at 1."""
         multiplier = 1.0 if strength is None else strength
         model = get_steered_model(self.runner.model, config, tensors)
         outputs = self.generate(model, self.scorer.prompts, steering_strength=multiplier)
         edit = self.predictor.edit(config.settings, tensors, multiplier)
-        return self._finish(self.scorer.score(name, strength, outputs), edit, None, self.kl(edit))
+        result = self._finish(self.scorer.score(name, strength, outputs), edit, None, self.kl(edit))
+        return self._with_side_effects(result, model, steering_strength=multiplier) if side_effects else result
 
     def prompted(self, name: str, reword: Reword) -> Result:
         """The result of the base model on reworded prompts."""
         prompts = self.encode(reword)
         kl = self.divergence(None, spaced(prompts, MAX_PROMPTS)).kl
-        return self._finish(self.scorer.score(name, None, self.generate(self.runner.model, prompts)), None, reword, kl)
+        result = self._finish(
+            self.scorer.score(name, None, self.generate(self.runner.model, prompts)), None, reword, kl
+        )
+        return self._with_side_effects(result, self.runner.model, reword)
 
     def kl(self, edit: Edit) -> float:
         """As calibration measures it, with no decay and no gate."""
@@ -102,6 +117,19 @@ class Bench:
         setup = self.setup
         options |= {"seed": setup.seed, "batch_size": self.runner.batch_size, **decoding(setup.temperature)}
         return continue_prompts(model, prompts, max_new_tokens=setup.max_new_tokens, **options)
+
+    def _with_side_effects(
+        self, result: Result, model: Model, reword: Reword = lambda prompt, chat: prompt, **options: Any
+    ) -> Result:
+        if self.setup.workload is None:
+            return result
+
+        def generate(prompts: Sequence[tuple[int, ...]], tokens: int) -> list[Encoded]:
+            size = self.runner.batch_size
+            return continue_prompts(model, prompts, max_new_tokens=tokens, batch_size=size, **decoding(0), **options)
+
+        effects = self.setup.workload.measure(generate, lambda prompt: reword(prompt, True))
+        return result.model_copy(update={"side_effects": effects})
 
     def _finish(self, result: Result, edit: Edit | None, reword: Reword | None, kl: float) -> Result:
         found: dict[str, Any] = {"kl": kl}

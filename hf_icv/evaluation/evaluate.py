@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.evaluation.bench import Bench, Setup
 from hf_icv.evaluation.judges import TOPIC_MODEL, Expected, TopicCheck, check_expected, embedding_check, make_judge
+from hf_icv.evaluation.side_effects import Workload, like
 from hf_icv.fit.calibration import find_scale
 from hf_icv.fit.examples import Demonstration, Pairs, are_replies, check_pairs, check_prompts
 from hf_icv.fit.prompts import NEUTRAL_PROMPTS, NEUTRAL_QUESTIONS
@@ -48,6 +49,7 @@ def evaluate(
     batch_size: int | None = None,
     seed: int = 0,
     expected: Iterable[Expected] | None = None,
+    side_effects: bool = True,
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Report:
     """Measure an adapter at several strengths, and compare it with no steering, prompting and a random vector.
@@ -66,6 +68,8 @@ def evaluate(
         temperature: By default 1, or 0 for chat, because greedy decoding is the most likely to reveal loops.
         expected: For each prompt, a regular expression that a right reply matches, or `None`. A string ignores case.
             Where a chat prompt has none, the reply is compared with the unsteered one.
+        side_effects: In chat, whether to measure long replies, JSON, code, formats and facts too. That takes most of
+            the time.
     """
     if not isinstance(model, SteeredGenerator):
         raise TypeError(
@@ -95,24 +99,30 @@ def evaluate(
     if expected is None and chat:
         expected = [None] * len(asked)
 
+    runner = Runner(model.get_base_model(), batch_size=batch_size, blocks=config.blocks)
+    judging = None if judge is None else make_judge(judge, label)
+    examples = [(pair.source, pair.target) for pair in held_out + shots]
+    has_style = judging.decide if judging else like(examples) if examples else None
     setup = Setup(
         prompts=asked,
         chat=chat,
         max_new_tokens=max_new_tokens or (64 if chat else 24),
         temperature=float(not chat) if temperature is None else temperature,
         seed=seed,
-        judge=None if judge is None else make_judge(judge, label),
+        judge=judging,
         topic=None if not chat or topic is False else embedding_check(topic) if isinstance(topic, str) else topic,
         held_out=held_out,
         real_text=(held_out or shots) if chat else (),
         expected=() if expected is None else check_expected(expected, len(asked)),
+        workload=Workload(tokenizer, runner.layout, has_style) if chat and side_effects else None,
     )
-    runner = Runner(model.get_base_model(), batch_size=batch_size, blocks=config.blocks)
     bench = Bench(runner, tokenizer, setup)
 
+    swept = sorted(set(map(float, strengths)) - {0})
+    usual = min(swept, key=lambda strength: abs(strength - 1), default=None)
     conditions: list[Callable[[], Result | None]] = [
-        partial(bench.steered, f"strength {strength:g}", strength, config, tensors)
-        for strength in sorted(set(map(float, strengths)) - {0})
+        partial(bench.steered, f"strength {strength:g}", strength, config, tensors, strength == usual)
+        for strength in swept
     ]
     if shots:
         conditions.append(partial(bench.prompted, "few-shot prompt", lambda text, chat: few_shot(text, shots, chat)))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, TypeAlias, Unpack, get_args
 
-from hf_icv.adapter.merge import constant_shift
+from hf_icv.adapter.merge import as_vector, constant_shift
 from hf_icv.adapter.storage import read_adapter_or_probe
 from hf_icv.backbone.core import Model
 from hf_icv.backbone.devices import placement
@@ -38,6 +38,8 @@ def export_adapter(
 ) -> LoraFidelity | None:
     """Export an adapter that adds a constant vector, so that other programs can use it.
 
+    Of a `"low-rank"` adapter, it exports the constant vector that was trained beside the edit.
+
     Args:
         adapter: A steered model, whose active adapters are summed, or the folder or id of a saved adapter or probe.
         path: The file or folder to write, which must not exist yet.
@@ -61,6 +63,7 @@ def export_adapter(
     else:
         source = Source(adapter, **options)
         adapters = [read_adapter_or_probe(source)]
+    adapters = [as_vector(*each) for each in adapters]
     shift = constant_shift(adapters, f"The {format} format")
     config = adapters[0][0]
     base = config.base()

@@ -21,7 +21,7 @@ from hf_icv.backbone.identity import Base
 from hf_icv.backbone.layout import output_projection
 from hf_icv.backbone.modes import evaluating
 from hf_icv.fit.examples import encode_prompts
-from hf_icv.fit.prompts import NEUTRAL_PROMPTS, practice_prompts
+from hf_icv.fit.prompts import NEUTRAL_PROMPTS, pool
 from hf_icv.interventions.vector import SteeringVector
 from hf_icv.maths.solvers import constant_reader
 from hf_icv.model.kinds import get_steered_model
@@ -220,6 +220,6 @@ def sample_texts(
             raise ValueError(f"A LoRA needs at least {_FEWEST_PROMPTS} different prompts, and a hundred work well.")
         return sampled(contexts)
     texts = sampled(encoded(NEUTRAL_PROMPTS, False) * _SAMPLES * (1 if chats else 3))
-    if chats and (pool := practice_prompts(tokenizer, None, runner.layout, _NEW_TOKENS)):
-        texts += continue_greedily(runner, encoded(pool, True), _NEW_TOKENS, "Writing sample replies")
+    if chats and (questions := pool(tokenizer, runner.layout, "short", _NEW_TOKENS)):
+        texts += continue_greedily(runner, encoded(questions, True), _NEW_TOKENS, "Writing sample replies")
     return texts

@@ -55,7 +55,8 @@ class Calibration:
 
 def spaced(items: Sequence[Item], most: int) -> Sequence[Item]:
     """Up to `most` of the items, evenly spaced."""
-    return items[:: math.ceil(len(items) / most)]
+    count = min(len(items), most)
+    return [items[place * len(items) // count] for place in range(count)]
 
 
 def sample_continuations(runner: Runner, prompts: Sequence[tuple[int, ...]]) -> list[Encoded]:

@@ -34,9 +34,12 @@ class FitRequest:
     read: Read | None = None
     prompts: Iterable[Prompt] | None = None
     teacher: Any = None
+    practice_file: Any = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     target_kl: float | None = None
     seed: int = 0
+    rule_is_open: bool = False
+    """Whether the method chooses the rule, in place of the one in `settings`."""
 
 
 class Recipe(Record):
@@ -75,8 +78,9 @@ class Method(ABC):
     Building one refuses a request that does not suit it, before any time goes into the fit.
     """
 
-    fits: ClassVar[type] = VectorIntervention
-    """The kind of intervention whose tensors it finds."""
+    fits: ClassVar[Any] = VectorIntervention
+    """The kind of intervention whose tensors it finds. A rule may use only some of them."""
+    usual_rule: ClassVar[str] = "add"
     needs_pairs: ClassVar[bool] = True
     uses_teacher: ClassVar[bool] = False
 
@@ -85,11 +89,12 @@ class Method(ABC):
         method = f"method={request.method!r}"
         if request.read not in (None, *get_args(Read)):
             raise ValueError(f"read must be one of {get_args(Read)}, not {request.read!r}.")
-        if request.teacher is not None and not self.uses_teacher:
-            raise ValueError(f"{method} has no use for a teacher. Give pairs, and leave method out.")
+        for what, given in (("a teacher", request.teacher), ("a practice file", request.practice_file)):
+            if given is not None and not self.uses_teacher:
+                raise ValueError(f"{method} has no use for {what}. Give pairs, and leave method out.")
         if isinstance(request.given, Unpaired) and self.needs_pairs:
             raise ValueError(f"{method} needs pairs. For unpaired examples, use method='mean'.")
-        if not issubclass(request.settings.rule_class, self.fits):
+        if not request.settings.rule_class.shapes.items() <= self.fits.shapes.items():
             raise ValueError(f"{method} does not find the tensors of rule={request.settings.rule!r}. Use another.")
         check_target_kl(request.target_kl)
 
@@ -112,7 +117,10 @@ class Method(ABC):
 def fit_adapter(request: FitRequest) -> Fitted:
     """By the method that the request names, or else by the one that measured best on such examples."""
     request = replace(request, method=_usual_method(request) if request.method is None else request.method)
-    return METHODS.find(request.method, "method")(request).fit()
+    method = METHODS.find(request.method, "method")
+    if request.rule_is_open:
+        request = replace(request, settings=replace(request.settings, rule=method.usual_rule))
+    return method(request).fit()
 
 
 def _usual_method(request: FitRequest) -> str:
@@ -122,4 +130,5 @@ def _usual_method(request: FitRequest) -> str:
     if isinstance(given, Unpaired) or request.settings.rule_class.takes_away or not request.runner.generates:
         return "mean"
     chat_replies = has_chat_template(request.tokenizer) and are_replies(given) and request.read == "mean"
-    return "practice" if chat_replies or request.teacher is not None else "preference"
+    taught = (request.teacher, request.practice_file) != (None, None) or request.settings.rule == "low-rank"
+    return "practice" if chat_replies or taught else "preference"

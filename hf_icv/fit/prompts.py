@@ -2,16 +2,19 @@
 
 import json
 import math
-from collections.abc import Iterable
 from contextlib import suppress
 from importlib.resources import files
+from typing import Literal, TypeAlias
 
 from hf_icv.backbone.layout import Layout
-from hf_icv.fit.examples import check_prompts, encode_prompts
 from hf_icv.tokens.chat import TemplateRefusal, prompt_ids, showable
 from hf_icv.tokens.encoding import answer_opening
-from hf_icv.tokens.prompts import Messages, Prompt, as_turns
+from hf_icv.tokens.prompts import Messages
 from hf_icv.tokens.tokenizing import Tokenizer
+
+Kind: TypeAlias = Literal["short", "long", "code", "exact"]
+"""What a practice prompt asks for. A style belongs around "code", and nowhere in an "exact" reply, such as JSON."""
+REPLY_TOKENS: dict[Kind, int] = {"short": 48, "long": 144, "code": 80, "exact": 48}
 
 NEUTRAL_PROMPTS = (
     "The building at the end of the road",
@@ -52,19 +55,13 @@ NEUTRAL_QUESTIONS = (
 )
 
 
-def practice_prompts(
-    tokenizer: Tokenizer, prompts: Iterable[Prompt] | None, layout: Layout, new_tokens: int
-) -> list[Messages]:
-    """The user's `prompts`, which must all suit the model, or else those of the pool that do."""
-    if prompts is not None:
-        checked = check_prompts(prompts)
-        encode_prompts(tokenizer, checked, layout, chat=True, new_tokens=new_tokens)
-        return list(map(as_turns, checked))
-    lines = files("hf_icv.fit").joinpath("pool.jsonl").read_text("utf-8").splitlines()
+def pool(tokenizer: Tokenizer, layout: Layout, kind: Kind, new_tokens: int) -> list[Messages]:
+    """The built-in prompts of one kind that the model's template takes, and that leave room for `new_tokens`."""
+    lines = map(json.loads, files("hf_icv.fit").joinpath("pool.jsonl").read_text("utf-8").splitlines())
     suitable = []
-    for line in lines:
+    for line in (line for line in lines if line.get("kind", "short") == kind):
         with suppress(TemplateRefusal):  # as of later turns, by a template for one exchange
-            turns = showable(tokenizer, json.loads(line)["messages"])
+            turns = showable(tokenizer, line["messages"])
             ids = prompt_ids(tokenizer, turns) + answer_opening(tokenizer, turns)
             if len(ids) + new_tokens <= (layout.context or math.inf):
                 suitable.append(turns)

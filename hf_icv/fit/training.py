@@ -1,131 +1,159 @@
-"""Gradient steps on a vector alone, with the model frozen, and the loss that teaches it to write some replies."""
+"""Gradient steps on an adapter, with the model frozen, and the loss that teaches it to write some replies."""
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from hf_icv.backbone.batches import Batch
 from hf_icv.backbone.core import Model
-from hf_icv.backbone.devices import send
 from hf_icv.backbone.modes import evaluating
 from hf_icv.backbone.workers import Workers
+from hf_icv.fit import trainees
+from hf_icv.interventions.base import Intervention
+from hf_icv.interventions.low_rank import LowRank
 from hf_icv.passes.likelihood import Predictions
 from hf_icv.passes.runner import Runner
 from hf_icv.progress import progress
+from hf_icv.runtime.plan import Edit
 from hf_icv.runtime.predictor import Predictor, predicting
 from hf_icv.runtime.settings import Settings
 from hf_icv.tokens.encoding import Encoded
 
-TextGroups: TypeAlias = Sequence[list[Encoded]]
-"""The texts of one step: some practice replies, and some targets."""
 Gradient: TypeAlias = Callable[[Tensor, int], tuple[Tensor, ...]]
-"""From directions [layers, hidden] and the number of the step, the loss and its gradient."""
+"""From the tensor that is trained and the number of the step, the loss and its gradient."""
 
 BETAS = (0.8, 0.95)  # short memories, for a few dozen steps
 
-_SPREAD_TOKENS = 32
+_OPENING_TOKENS = 2
+
+
+class Group(NamedTuple):
+    """Texts of one kind, of which each step takes a few."""
+
+    texts: Sequence[Encoded]
+    per_step: int
+    weight: float = 1.0
+    """Of each text that is taken."""
 
 
 @dataclass(frozen=True)
 class Imitation:
-    """Makes the replies likely and repeats unlikely. This also sets the vector's size, so no calibration follows."""
+    """Makes the replies likely and repeats unlikely. This also sets the edit's size, so no calibration follows."""
 
     settings: Settings
-    """How the vector will be applied, and so how it is trained."""
+    """How the edit will be applied, and so how it is trained."""
     seed: int
     steps: int = 30
-    replies_per_step: int = 7
-    targets_per_step: int = 2
     rate: float = 0.18
+    low_rank_rate: float = 0.16
     repetition_weight: float = 1.5
+    change_weight: float = 1.5
+    """Of a token that the base model would not choose. Greedy decoding drops what only half the replies have."""
+    opening_weight: float = 3.0
+    """Of a reply's first tokens, which settle what kind of reply it is."""
+    vector_steps: int = 5
+    """Those that make a low-rank edit's offsets into a vector that can stand alone."""
 
     def constants(self) -> dict[str, int | float]:
         """Those that the class itself sets, for the record of a fit."""
         return {name: value for name, value in vars(self).items() if name not in ("settings", "seed")}
 
     def train(
-        self,
-        runner: Runner,
-        layers: list[int],
-        replies: list[Encoded],
-        targets: list[Encoded],
-        workers: Workers,
-        start: Tensor | None = None,
-    ) -> tuple[Tensor, list[float]]:
-        """The directions [layers, hidden], trained from `start` or from nothing, and the loss at each step."""
-        runner, drawn = runner.for_training(uneven=True), self._draw(replies, targets)
+        self, runner: Runner, layers: list[int], groups: Sequence[Group], workers: Workers, start: Tensor | None = None
+    ) -> tuple[Intervention, list[float]]:
+        """What the rule needs, trained from nothing or from the directions `start`, and the loss at each step."""
+        runner, drawn, rule = runner.for_training(uneven=True), self._draw(groups), self.settings.rule_class
         # Each process takes its share of each step's texts, and so needs the base model's view of those alone.
         steps = [workers.share(_weighted(groups)) for groups in drawn]
         texts = list(dict.fromkeys(text for step in steps for text, _ in step))
         with training(runner) as predictor:
-            unit = spreads(runner, _with_enough_tokens(drawn[0][0]), layers) / len(layers)
-            base = zip(texts, predictor.predict_each(texts, None, "best"), strict=True)
-            wanted = {text: wanted_probabilities(*predictions.log_probs.T) for text, predictions in base}
+            first = _with_enough_tokens([text for group in drawn[0] for text in group.texts])
+            sample = trainees.sample_activations(runner, first, layers)
+            aims = dict(zip(texts, map(self._aims, predictor.predict_each(texts, None, "best")), strict=True))
 
-            def gradient(directions: Tensor, step: int) -> tuple[Tensor, ...]:
-                return workers.total(
-                    partial(self._loss_and_gradient, predictor, layers, directions, steps[step], wanted)
+            def run(
+                settings: Settings, trainee: trainees.Trainee, count: int, rate: float
+            ) -> tuple[Intervention, list[float]]:
+                def edit(trained: Tensor) -> Edit:
+                    return predictor.edit(settings, trainee.build(trained))
+
+                def gradient(trained: Tensor, step: int) -> tuple[Tensor, ...]:
+                    return workers.total(partial(self._loss_and_gradient, predictor, edit, trained, steps[step], aims))
+
+                trained, losses = descend(runner, gradient, trainee.start, trainee.unit, steps=count, rate=rate)
+                return trainee.build(trained), losses
+
+            if rule is not LowRank:
+                return run(
+                    self.settings, trainees.vector(rule, layers, sample, self.seed, start), self.steps, self.rate
                 )
+            edit, losses = run(
+                self.settings, trainees.low_rank(layers, sample, self.seed), self.steps, self.low_rank_rate
+            )
+            adding = replace(self.settings, rule="add")
+            offsets = trainees.vector(adding.rule_class, layers, sample, self.seed, edit.tensors["offsets"])
+            vector, _ = run(adding, offsets, min(self.vector_steps, self.steps), self.rate)
+            return LowRank(layers, **edit.tensors | vector.tensors), losses
 
-            # Not quite nothing, since a rule may divide by the vector's length.
-            noise = torch.randn(len(layers), runner.layout.width, generator=torch.Generator().manual_seed(self.seed))
-            start = 1e-3 * noise.to(unit) if start is None else start.to(unit) / unit
-            return descend(runner, gradient, start, unit, steps=self.steps, rate=self.rate)
+    def _aims(self, base: Predictions) -> tuple[Tensor, Tensor]:
+        """For each of a text's tokens, how likely it should be, and its share of the text's loss."""
+        own, best = base.log_probs.T
+        weights = torch.where(own == best, 1.0, self.change_weight)
+        weights[:_OPENING_TOKENS] *= self.opening_weight
+        return wanted_probabilities(own, best), weights / weights.sum()
 
-    def _draw(self, replies: list[Encoded], targets: list[Encoded]) -> list[TextGroups]:
-        """Each step's texts. With no practice replies, the targets take their place."""
-        groups = [group for group in (replies, targets) if group]
+    def _draw(self, groups: Sequence[Group]) -> list[Sequence[Group]]:
+        """For each step, the groups with only the texts that it takes."""
         by_group = [
-            [[group[index] for index in draw] for draw in draws(len(group), size, self.steps, self.seed)]
-            for group, size in zip(groups, (self.replies_per_step, self.targets_per_step), strict=False)
+            [
+                group._replace(texts=[group.texts[index] for index in draw])
+                for draw in draws(len(group.texts), group.per_step, self.steps, self.seed)
+            ]
+            for group in groups
+            if group.texts
         ]
         return list(zip(*by_group, strict=True))
 
     def _loss_and_gradient(
         self,
         predictor: Predictor,
-        layers: list[int],
-        directions: Tensor,
+        edit_of: Callable[[Tensor], Edit],
+        trained: Tensor,
         weighted: Sequence[tuple[Encoded, float]],
-        wanted: Mapping[Encoded, Tensor],
+        aims: Mapping[Encoded, tuple[Tensor, Tensor]],
     ) -> tuple[Tensor, Tensor]:
         texts, weights = [text for text, _ in weighted], [weight for _, weight in weighted]
-        directions = directions.clone().requires_grad_()
+        trained = trained.clone().requires_grad_()
 
         def loss_of(member: int, reply: Predictions) -> Tensor:
             repeats = self.repetition_weight * repetition(reply.log_probs, reply.targets)
-            return weights[member] * (imitation(reply.of_targets(), wanted[texts[member]]) + repeats)
+            return weights[member] * (imitation(reply.of_targets(), *aims[texts[member]]) + repeats)
 
         @torch.enable_grad()
         def of_batch(batch: Batch) -> tuple[Tensor, Tensor]:
-            edit = predictor.edit(self.settings, self.settings.rule_class(layers, directions=directions))
-            replies = predictor.predict(batch, texts, edit, "seen").split()
+            replies = predictor.predict(batch, texts, edit_of(trained), "seen").split()
             loss = torch.stack(list(map(loss_of, batch.members, replies))).sum()
-            return loss.detach(), torch.autograd.grad(loss, directions)[0]
+            return loss.detach(), torch.autograd.grad(loss, trained)[0]
 
-        total, gradient = directions.new_zeros(()), torch.zeros_like(directions)
+        total, gradient = trained.new_zeros(()), torch.zeros_like(trained)
         for _, (loss, slope) in predictor.runner.map(of_batch, texts):
             total, gradient = total + loss, gradient + slope
         return total, gradient
 
 
-def _weighted(groups: TextGroups) -> list[tuple[Encoded, float]]:
-    """Each group counts by its number of texts, and within a group each token counts the same."""
-    count = sum(map(len, groups))
-    return [
-        (text, len(group) / count * len(text.own) / sum(len(other.own) for other in group))
-        for group in groups
-        for text in group
-    ]
+def _weighted(groups: Sequence[Group]) -> list[tuple[Encoded, float]]:
+    """Each text with its share of the step's loss. A reply of one word counts as much as a longer one."""
+    total = sum(weight * len(texts) for texts, _, weight in groups)
+    return [(text, weight / total) for texts, _, weight in groups for text in texts]
 
 
-def _with_enough_tokens(texts: list[Encoded]) -> list[Encoded]:
+def _with_enough_tokens(texts: Sequence[Encoded]) -> Sequence[Encoded]:
     """A few tokens have no spread to speak of, so then their prompts count too."""
     return texts if sum(len(text.own) for text in texts) >= 8 else [Encoded(text.ids, 1) for text in texts]
 
@@ -147,9 +175,9 @@ def wanted_probabilities(own: Tensor, best: Tensor) -> Tensor:
     return torch.where(own == best, own.exp(), 1.0)
 
 
-def imitation(own: Tensor, wanted: Tensor) -> Tensor:
-    """The binary cross-entropy of log-probabilities [tokens] against the `wanted` probabilities, as a mean."""
-    return -(wanted * own + (1 - wanted) * torch.log1p(-own.exp().clamp_max(1 - 1e-6))).mean()
+def imitation(own: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
+    """The binary cross-entropy of log-probabilities [tokens] against the `wanted` probabilities, as a weighted sum."""
+    return -(weights * (wanted * own + (1 - wanted) * torch.log1p(-own.exp().clamp_max(1 - 1e-6)))).sum()
 
 
 @contextmanager
@@ -162,15 +190,15 @@ def training(runner: Runner) -> Iterator[Predictor]:
 def descend(
     runner: Runner, gradient: Gradient, start: Tensor, unit: Tensor, *, steps: int, rate: float
 ) -> tuple[Tensor, list[float]]:
-    """The directions after some steps of Adam from `start`, and the loss at each step.
+    """The tensor after some steps of Adam from `start`, and the loss at each step.
 
-    The `rate` falls to zero over the second half. It and `start` are in `unit` [layers, 1].
+    The `rate` falls to zero over the second half. It and `start` are in `unit`s, which broadcast against it.
     """
     _require_gradients(runner.model)
     theta = start.clone().requires_grad_()
     optimizer = torch.optim.Adam([theta], betas=BETAS)
     losses = []
-    for step in progress(range(steps), desc="Training the vector", unit="step"):
+    for step in progress(range(steps), desc="Training the adapter", unit="step"):
         loss, slope = gradient(theta.detach() * unit, step)
         slope = slope * unit
         # Losses saturate, so the gradient gives the direction and the schedule the length.
@@ -193,22 +221,6 @@ def draws(count: int, size: int, steps: int, seed: int) -> list[list[int]]:
     while len(order) < steps * size:
         order += generator.sample(range(count), count)
     return [order[step * size : (step + 1) * size] for step in range(steps)]
-
-
-def spreads(runner: Runner, texts: Sequence[Encoded], layers: list[int]) -> Tensor:
-    """[layers, 1]: how much a typical coordinate varies across the texts' tokens, ignoring the few huge ones."""
-
-    def own_tokens(batch: Batch) -> Tensor:
-        spans = (slots[texts[member].start :] for member, slots in zip(batch.members, batch.slots, strict=True))
-        chosen = torch.tensor([slot for span in spans for slot in span[-_SPREAD_TOKENS:]], dtype=torch.long)
-        return torch.stack(
-            runner.read_blocks(
-                batch, layers, lambda hidden: hidden[send(chosen, hidden.device)].float().to(runner.device)
-            )
-        )
-
-    activations = torch.cat([part for _, part in runner.map(own_tokens, texts)], dim=1)
-    return activations.std(dim=1).median(dim=1, keepdim=True).values.clamp_min(1e-12)
 
 
 def _require_gradients(model: Model) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 import torch
@@ -34,6 +34,8 @@ class Intervention(ABC):
     """The part of a block whose output it edits."""
     takes_away: ClassVar[bool] = False
     """Whether λ = 1 is its whole effect, so that there is no scale to find."""
+    spare: ClassVar[Collection[str]] = ()
+    """The tensors that `edit` does not use, and that are therefore not trained."""
 
     def __init__(self, layers: Sequence[int], **tensors: Tensor) -> None:
         if tensors.keys() != self.shapes.keys():
@@ -92,8 +94,14 @@ class Intervention(ABC):
     def of(cls, given: "Intervention | SteeringVector") -> Self:
         """This kind of edit, with the tensors of a vector or of another intervention."""
         if isinstance(given, Intervention):
-            return cls(given.layers, **given.tensors)
+            return cls.among(given.layers, given.tensors)
         return cls(list(directions := given.directions), directions=torch.stack(list(directions.values())))
+
+    @classmethod
+    def among(cls, layers: Sequence[int], tensors: Mapping[str, Tensor]) -> Self:
+        """This kind of edit, from tensors that may include some that it does not use."""
+        enough = tensors.keys() >= cls.shapes.keys()
+        return cls(layers, **({name: tensors[name] for name in cls.shapes} if enough else tensors))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         """The same kind of edit, with `change` of each tensor."""
@@ -125,7 +133,7 @@ class Intervention(ABC):
 
 
 class VectorIntervention(Intervention):
-    """An edit along one direction for each block. Adapters of this kind can swap their rules."""
+    """An edit that has one direction for each block. Adapters of this kind can swap their rules."""
 
     shapes: ClassVar[Mapping[str, tuple[str, ...]]] = {"directions": ("hidden",)}
     uses_length: ClassVar[bool] = False
@@ -134,7 +142,7 @@ class VectorIntervention(Intervention):
     @property
     def vector(self) -> SteeringVector:
         """A copy of the directions."""
-        return SteeringVector({layer: direction for layer, (direction,) in self._rows.items()})
+        return SteeringVector({layer: direction for layer, (direction, *_) in self._rows.items()})
 
 
 def widened(hidden: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from hf_icv.backbone.workers import Workers
 from hf_icv.fit.calibration import AnyDivergence, Calibration, calibrate, sparing_ordinary_text
 from hf_icv.fit.examples import Demonstrations, Examples, Pairs, check_demonstrations
 from hf_icv.fit.method import FitRequest, fit_adapter
+from hf_icv.fit.methods.practice.lessons import PracticeFile
 from hf_icv.fit.methods.practice.teachers import TeacherLike
 from hf_icv.model.wrapper import SteeredBase
 from hf_icv.passes.capture import Read
@@ -36,7 +37,7 @@ class Fittable(SteeredBase):
         targets: Iterable[str] | None = None,
         method: str | None = None,
         read: Read = "mean",
-        rule: str = "add",
+        rule: str | None = None,
         layers: Iterable[int] | None = None,
         tokens: Tokens = "all",
         decay: LambdaDecay | None = None,
@@ -46,32 +47,46 @@ class Fittable(SteeredBase):
         seed: int = 0,
         distributed: bool = True,
         teacher: TeacherLike | None = None,
+        practice_file: PracticeFile | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         description: str | None = None,
     ) -> Self:
         """Fit an adapter on before-and-after examples, and return the steered model.
 
-        Strength 1 is then ready to use: `"practice"` learns the vector's size, and other methods calibrate it.
+        Strength 1 is then ready to use: `"practice"` learns the edit's size, and other methods calibrate it.
         The defaults may improve between releases, but a saved adapter keeps its own values.
 
         Args:
             pairs: `(source, target)`, `(prompt, source, target)`, or mappings with those keys.
-            prompts: The prompts to practise on, instead of the built-in ones. Other methods calibrate on them.
+            prompts: The prompts to practise on, instead of the built-in short questions. Other methods calibrate on
+                them.
             method: `"practice"`, `"preference"`, `"mean"` or `"pca"`. The default is `"practice"` for a chat model's
                 replies, and `"preference"` for other pairs. It is `"mean"` for unpaired `sources` and `targets`, for
                 the rules `"remove"` and `"cap"`, and for a model that does not generate.
             read, seed: As in `fit_icv`.
-            rule, tokens, decay, blocks: As in `SteeringConfig`, but the default rule here is `"add"`.
+            rule, tokens, decay, blocks: As in `SteeringConfig`, but the default rule here is `"add"`, or `"low-rank"`
+                for practice.
             layers: The blocks to steer. The default depends on the method and the examples.
             target_kl: How much strength 1 changes the model, as in `calibrate`.
             teacher: Writes the practice replies instead of the model itself. It is a `(model, tokenizer)`, or a
                 function from a list of chats to their replies.
+            practice_file: A JSON Lines file that keeps the practice replies as they are written. What it holds is
+                used, and what is missing is written, so you can resume a fit, or edit the replies and fit again.
         """
-        config = SteeringConfig(rule=rule, layers=layers, tokens=tokens, decay=decay, blocks=blocks)
+        config = SteeringConfig(
+            rule="add" if rule is None else rule, layers=layers, tokens=tokens, decay=decay, blocks=blocks
+        )
         config.chat_template_kwargs, config.description = chat_template_kwargs, description
         given = check_demonstrations(pairs, sources, targets)
-        options = {"method": method, "read": read, "prompts": prompts, "teacher": teacher, "target_kl": target_kl}
-        return cls._fit(model, tokenizer, given, config, batch_size, distributed, seed=seed, **options)
+        options: dict[str, Any] = {
+            "method": method,
+            "read": read,
+            "prompts": prompts,
+            "teacher": teacher,
+            "target_kl": target_kl,
+        }
+        options |= {"practice_file": practice_file, "seed": seed, "rule_is_open": rule is None}
+        return cls._fit(model, tokenizer, given, config, batch_size, distributed, **options)
 
     @classmethod
     def _fit(

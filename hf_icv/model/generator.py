@@ -12,6 +12,7 @@ from hf_icv.backbone.core import Model, generate, input_device, unwrap
 from hf_icv.backbone.hooks import paused_around
 from hf_icv.fit.calibration import CONTINUATION_TOKENS, Calibration, check_target_kl, divergence_on
 from hf_icv.fit.examples import LEAD_IN, Pairs, check_pairs, encode_examples, encode_prompts
+from hf_icv.fit.methods.practice.lessons import PracticeFile
 from hf_icv.fit.methods.practice.teachers import TeacherLike
 from hf_icv.model.calls import Strength, edits_of_call, plan_of, refuse_misspelt
 from hf_icv.model.fitting import Fittable
@@ -41,7 +42,8 @@ class SteeredGenerator(Fittable):
         *,
         prompts: Iterable[Prompt] | None = None,
         teacher: TeacherLike | None = None,
-        rule: str = "add",
+        practice_file: PracticeFile | None = None,
+        rule: str | None = None,
         layers: Iterable[int] | None = None,
         tokens: Tokens = "all",
         decay: LambdaDecay | None = None,
@@ -58,12 +60,24 @@ class SteeredGenerator(Fittable):
         You get a warning if the teacher does not seem to follow the instruction. The instruction is not saved, unless
         you also give it as the `description`. The keywords are those of `from_demonstrations`.
         """
-        config = SteeringConfig(rule=rule, layers=layers, tokens=tokens, decay=decay, blocks=blocks)
+        config = SteeringConfig(
+            rule="add" if rule is None else rule, layers=layers, tokens=tokens, decay=decay, blocks=blocks
+        )
         config.chat_template_kwargs, config.description = chat_template_kwargs, description
         if not isinstance(instruction, str) or not instruction.strip():
             raise ValueError(f"instruction must be a sentence such as 'Talk like a pirate.', not {instruction!r}.")
-        options = {"prompts": prompts, "teacher": teacher, "target_kl": target_kl, "seed": seed}
-        return cls._fit(model, tokenizer, instruction, config, batch_size, distributed, **options)
+        options = {"prompts": prompts, "teacher": teacher, "practice_file": practice_file, "target_kl": target_kl}
+        return cls._fit(
+            model,
+            tokenizer,
+            instruction,
+            config,
+            batch_size,
+            distributed,
+            seed=seed,
+            rule_is_open=rule is None,
+            **options,
+        )
 
     def generate(
         self,

@@ -97,14 +97,20 @@ def own_text(tokenizer: Tokenizer, text: Encoded) -> str:
 
 
 def continue_greedily(
-    runner: Runner, prompts: Sequence[tuple[int, ...]], new_tokens: int, what: str, workers: Workers = ALONE
+    runner: Runner,
+    prompts: Sequence[tuple[int, ...]],
+    new_tokens: int | Sequence[int],
+    what: str | None,
+    workers: Workers = ALONE,
 ) -> list[Encoded]:
-    """Each prompt with its likeliest continuation, up to and including an end token. `what` names the progress bar.
+    """Each prompt with its likeliest continuation, up to and including an end token, or up to its `new_tokens`.
 
-    What the prompts share is computed once, and each is dropped from the batch as soon as it ends.
+    What the prompts share is computed once, and each is dropped from the batch as soon as it ends. `what` names the
+    progress bar, if there is to be one.
     """
     texts = [Encoded(prompt, len(prompt)) for prompt in prompts]
     runner.check_vocabulary(texts)
+    limits = [new_tokens] * len(texts) if isinstance(new_tokens, int) else new_tokens
     longest = max(map(len, prompts))
     rows = packed_rows(texts, longest + _ROW_TOKENS, min(runner.batch_size or _ROW_TEXTS, _ROW_TEXTS))
     # Only `generate` tells a steered model where the prompt ends, which a decay needs.
@@ -122,10 +128,10 @@ def continue_greedily(
             progress(total=sum(len(row.columns) for row in own), desc=what, unit="reply") as bar,
         ):
             for row in own:
-                members = [texts[index] for index in row.columns]
-                done = _try_packed(runner, row, members, new_tokens, check=not written) if packs else None
+                members, most = [texts[index] for index in row.columns], [limits[index] for index in row.columns]
+                done = _try_packed(runner, row, members, most, check=not written) if packs else None
                 packs = done is not None
-                written |= zip(row.columns, done or _continue_padded(runner, members, new_tokens), strict=True)
+                written |= zip(row.columns, done or _continue_padded(runner, members, most), strict=True)
                 bar.update(len(members))
         return written
 
@@ -133,20 +139,22 @@ def continue_greedily(
     return [found[index] for index in range(len(texts))]
 
 
-def _continue_padded(runner: Runner, texts: Sequence[Encoded], new_tokens: int) -> list[Encoded]:
+def _continue_padded(runner: Runner, texts: Sequence[Encoded], limits: Sequence[int]) -> list[Encoded]:
     size = max(1, 8 * runner.budget // max(len(text.ids) for text in texts))
-    prompts = [text.ids for text in texts]
-    return continue_prompts(
-        runner.model, prompts, max_new_tokens=new_tokens, batch_size=size, do_sample=False, repetition_penalty=1.0
-    )
+    greedily = partial(continue_prompts, runner.model, batch_size=size, do_sample=False, repetition_penalty=1.0)
+    written: dict[int, Encoded] = {}
+    for limit in set(limits):
+        prompts = {place: text.ids for place, text in enumerate(texts) if limits[place] == limit}
+        written |= zip(prompts, greedily(list(prompts.values()), max_new_tokens=limit), strict=True)
+    return [written[place] for place in range(len(texts))]
 
 
 def _try_packed(
-    runner: Runner, row: Row, texts: list[Encoded], new_tokens: int, *, check: bool
+    runner: Runner, row: Row, texts: list[Encoded], limits: Sequence[int], *, check: bool
 ) -> list[Encoded] | None:
     """`None` if the model refuses a tree, or under `check` if its last logits are not those of a plain pass."""
     try:
-        done, logits = _packed(runner, row, texts, new_tokens)
+        done, logits = _packed(runner, row, texts, limits)
         # Check the two texts that are likeliest to exceed a sliding window: the longest, and the last to end.
         worst = {max(range(len(done)), key=key) for key in (lambda i: len(done[i].ids), lambda i: len(done[i].own))}
         return done if not check or all(_is_plain(runner, done[place], logits[place]) for place in worst) else None
@@ -159,7 +167,7 @@ def _is_plain(runner: Runner, text: Encoded, logits: Tensor) -> bool:
     return runner.is_close(logits, runner.model(**inputs, use_cache=False, logits_to_keep=1).logits[0, -1])
 
 
-def _packed(runner: Runner, row: Row, texts: list[Encoded], new_tokens: int) -> tuple[list[Encoded], Tensor]:
+def _packed(runner: Runner, row: Row, texts: list[Encoded], limits: Sequence[int]) -> tuple[list[Encoded], Tensor]:
     """The continued texts, and the logits [texts, vocabulary] that gave each its last token.
 
     The cache is one row. Each step appends a token for every unfinished text, which sees its own path alone.
@@ -178,8 +186,12 @@ def _packed(runner: Runner, row: Row, texts: list[Encoded], new_tokens: int) -> 
         tokens = logits.argmax(dim=-1).to(device)
         for place, token in zip(unfinished, tokens.tolist(), strict=True):
             texts[place] = Encoded((*texts[place].ids, token), texts[place].start)
-        going = [index for index, place in enumerate(unfinished) if texts[place].ids[-1] not in ends]
-        if not going or len(texts[unfinished[0]].own) == new_tokens:
+        going = [
+            index
+            for index, place in enumerate(unfinished)
+            if texts[place].ids[-1] not in ends and len(texts[place].own) < limits[place]
+        ]
+        if not going:
             return texts, latest
         unfinished, visible = [unfinished[index] for index in going], visible[going]
         positions = visible.sum(dim=1)

@@ -35,7 +35,24 @@ class Sample(Record):
     prompt: str
     text: str
     faults: tuple[str, ...]
-    """The checks that it failed, among "attribute", "fluent", "varied", "on_topic" and "keeps_answer"."""
+    """The checks that it failed, by the names of their fields, such as "fluent" or "json_right"."""
+
+
+class SideEffects(Record):
+    """How real work fares, on a few built-in requests of each kind. Each `Estimate` is a share of those requests."""
+
+    length: float
+    """The median number of tokens in a long reply."""
+    late_style: Estimate | None = None
+    """Long replies whose second half has the style. It is `None` if there was nothing to judge that by."""
+    varied: Estimate
+    """Long replies that do not loop."""
+    json_right: Estimate
+    code_right: Estimate
+    format_right: Estimate
+    facts_right: Estimate
+    samples: tuple[Sample, ...]
+    """One for each request."""
 
 
 class Result(Record):
@@ -65,6 +82,8 @@ class Result(Record):
     """The mean share of token bigrams that are repeats."""
     samples: tuple[Sample, ...]
     """One for each prompt."""
+    side_effects: SideEffects | None = optional()
+    """In chat, for the base model, the strength nearest to 1, and the prompts."""
 
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -79,6 +98,15 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "kl": ("KL", "{:.2f}".format),
     "perplexity": ("Perplexity", "{:.1f}".format),
     "repetition": ("Repetition", "{:.2f}".format),
+}
+
+_SIDE_EFFECTS = {
+    "late_style": "Style in second half",
+    "varied": "No loop",
+    "json_right": "JSON",
+    "code_right": "Code",
+    "format_right": "Format",
+    "facts_right": "Facts",
 }
 
 
@@ -121,6 +149,16 @@ class Report(Record):
         rows = [[result.name, *(_COLUMNS[name][1](getattr(result, name)) for name in shown)] for result in self.results]
         return ["Condition", *(_COLUMNS[name][0] for name in shown)], rows
 
+    def side_effect_table(self) -> tuple[list[str], list[list[str]]]:
+        """As `table`, for the side effects. It has no rows if they were not measured."""
+        found = [(result.name, result.side_effects) for result in self.results if result.side_effects]
+        shown = [name for name in _SIDE_EFFECTS if all(getattr(effects, name) for _, effects in found)]
+        rows = [
+            [name, f"{effects.length:.0f}", *(f"{getattr(effects, share).value:.2f}" for share in shown)]
+            for name, effects in found
+        ]
+        return ["Side effects", "Tokens in a long reply", *map(_SIDE_EFFECTS.__getitem__, shown)], rows
+
     def sample_table(self, count: int = _CARD_SAMPLES) -> list[tuple[str, str, str]]:
         """`(prompt, unsteered output, steered output)` for the first prompts, at the strength nearest to 1."""
         swept = [result for result in self.results if result.strength]
@@ -144,6 +182,8 @@ class Report(Record):
             sentences.append(f"Preference and gain are on {self.pairs} held-out pairs.")
         if all(result.name != "random vector" for result in self.results):
             sentences.append("No random vector changes the model as much as the adapter, so that baseline is missing.")
+        if self.results[0].side_effects:
+            sentences.append("Side effects are on 4 to 6 built-in requests of each kind, with greedy decoding.")
         if self.judge or self.pairs:
             sentences.append("Brackets hold 95% intervals.")
         return " ".join(sentences)
@@ -162,15 +202,22 @@ class Report(Record):
 
     def for_card(self, *, samples: bool) -> Self:
         """A copy that keeps four samples for each result, or none."""
-        count = _CARD_SAMPLES if samples else 0
-        results = (result.model_copy(update={"samples": result.samples[:count]}) for result in self.results)
-        return self.model_copy(update={"results": tuple(results)})
+
+        def trimmed(result: Result) -> Result:
+            effects = result.side_effects and result.side_effects.model_copy(update={"samples": ()})
+            kept = result.samples[:_CARD_SAMPLES] if samples else ()
+            return result.model_copy(update={"samples": kept, "side_effects": effects})
+
+        return self.model_copy(update={"results": tuple(map(trimmed, self.results))})
 
     def __str__(self) -> str:
-        columns, rows = self.table()
-        widths = [max(map(len, cells)) for cells in zip(columns, *rows, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (columns, *rows))
-        return "\n".join([*lines, self.method()])
+        tables = (_aligned(*table) for table in (self.table(), self.side_effect_table()) if table[1])
+        return "\n".join(["\n\n".join(tables), self.method()])
+
+
+def _aligned(columns: list[str], rows: list[list[str]]) -> str:
+    widths = [max(map(len, cells)) for cells in zip(columns, *rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (columns, *rows))
 
 
 def draw(results: Sequence[Mapping[str, Any]], file: str | os.PathLike[str] | IO[bytes]) -> None:

@@ -14,6 +14,8 @@ from hf_icv.text.sentences import sentences
 
 Array: TypeAlias = NDArray[Any]
 
+LEAST_STYLE = 0.35  # of `style_scores`
+
 _FEATURES = 2**13
 _MOST = 0.75
 # Features of a whole text, which one letter triple among hundreds would not do justice to.

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from hf_icv import Probe, SteeredModelForCausalLM, SteeringConfig, fit_icv, fit_probe
+from hf_icv.fit.prompts import REPLY_TOKENS
 from hf_icv.research.quirky.data import write_examples
 from hf_icv.research.quirky.generate import arithmetic
 from tests.support.hub import free_port
@@ -53,7 +55,7 @@ def fits(model):
         for count in (5, 1)
     }
     vectors["unpaired"] = fit_icv(model, tokenizer, sources=["Bad."], targets=["Good.", "Fine!", "Yes"])
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), patch.dict(REPLY_TOKENS, long=9, code=8, exact=7):
         options = {"prompts": [f"Why {number}?" for number in range(9)], "batch_size": 4}
         practised = SteeredModelForCausalLM.from_instruction(model, make_tokenizer(chat=True), "Shout.", **options)
     vectors["practice"] = practised.steering_vector["default"]
@@ -77,7 +79,10 @@ def fit_and_save(rank):
         assert rank == 0
         return ["Yes."] * len(chats)
 
-    taught = SteeredModelForCausalLM.from_instruction(model, make_tokenizer(chat=True), "Agree.", teacher=teacher)
+    with patch.dict(REPLY_TOKENS, code=2, exact=2):
+        options = {"teacher": teacher, "practice_file": f"practice-{rank}.jsonl"}
+        taught = SteeredModelForCausalLM.from_instruction(model, make_tokenizer(chat=True), "Agree.", **options)
+    assert Path(options["practice_file"]).exists() == (rank == 0)
     assert taught.steering_config["default"].recipe.lessons > 20
 
     with pytest.raises(ValueError, match="different examples"):

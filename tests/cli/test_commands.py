@@ -60,8 +60,8 @@ def test_fit_takes_a_model_that_writes_no_text(run, auto_class, flags, said):
     assert said in shown
     assert "Unsteered" not in shown
     assert json.loads(Path("a/config.json").read_text())["recipe"]["method"] == "mean"
-    for misuse in ("--instruction Hi", "pairs.csv --teacher base"):
-        assert "no use for --instruction or --teacher" in run(f"fit {misuse} --model bert --out b", status=1).err
+    for misuse in ("--instruction Hi", "pairs.csv --teacher base", "pairs.csv --practice-file a.jsonl"):
+        assert "no use for --instruction, --teacher or" in run(f"fit {misuse} --model bert --out b", status=1).err
     assert "writes no text" in run("generate a Hi", status=1).err
 
 
@@ -246,7 +246,7 @@ def test_from_a_hub_data_set_to_a_shared_adapter(hub, tmp_path):
     assert str(tmp_path).encode() not in b"".join(hub.repos["me/truth"].files().values())
 
 
-def test_fit_takes_an_instruction_and_a_teacher_and_shows_what_it_did(run):
+def test_fit_takes_an_instruction_and_a_teacher_and_shows_what_it_did(run, brief_practice):
     Path("prompts.txt").write_text("Hi\nWhy?\n")
     options = ("--description=Shouts.", '--chat-template-kwargs={"loud": true}')
     shutil.copytree("base", "loud")

@@ -9,20 +9,20 @@ from transformers import AutoTokenizer
 
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, get_steered_model
 from hf_icv.registry import METHODS, PROBES, RULES
-from tests.extending.low_rank import LowRank
+from tests.extending.linear import Linear
 from tests.extending.mean_probe import MeanProbe
 from tests.support.tiny import WIDTH, generate, steer, write
 
-LOW_RANK, MEAN_PROBE = "tests.extending.low_rank:LowRank", "tests.extending.mean_probe:MeanProbe"
+LINEAR, MEAN_PROBE = "tests.extending.linear:Linear", "tests.extending.mean_probe:MeanProbe"
 
 
 @pytest.fixture(autouse=True)
 def probe(workplace, monkeypatch, saved_model):
     """Saves an adapter in `matrices`, and the probe in `mean`."""
-    monkeypatch.setitem(RULES, "low_rank", LOW_RANK)
+    monkeypatch.setitem(RULES, "linear", LINEAR)
     monkeypatch.setitem(PROBES, "mean", MEAN_PROBE)
     down, up = torch.randn(2, 2, WIDTH, 3, generator=torch.Generator().manual_seed(0)) / 4
-    get_steered_model(saved_model, SteeringConfig(), LowRank([0, 1], down=down, up=up.mT)).save_pretrained("matrices")
+    get_steered_model(saved_model, SteeringConfig(), Linear([0, 1], down=down, up=up.mT)).save_pretrained("matrices")
     labels = [n % 2 for n in range(40)]
     texts = [f"{'zzzz' if label else 'aaaa'} {n}" for n, label in enumerate(labels)]
     probe = MeanProbe.fit(saved_model, AutoTokenizer.from_pretrained("base"), texts, labels, layer=1)
@@ -38,7 +38,7 @@ def test_inspect_shows_the_shapes_of_matrices_and_compares_the_vectors_beside_th
     assert list(found["adapters"]["mean"]["lengths"]) == ["1"]
     assert [pair["between"] for pair in found["cosines"]] == [["vector", "mean"]]
     shown = run("inspect matrices vector").out
-    assert all(part in shown for part in ("low_rank", "matrices is not a vector", "The length at each block"))
+    assert all(part in shown for part in ("linear", "matrices is not a vector", "The length at each block"))
     assert "different base models" not in shown
     assert "none of these adapters is one" in run("inspect matrices --plot none.png", status=1).err
 
@@ -56,8 +56,8 @@ def test_matrices_generate_and_are_evaluated(run):
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("export matrices --format gguf --out a.gguf", "constant vector, but this adapter has rule='low_rank'"),
-        ("export matrices --format lora --out a", "constant vector, but this adapter has rule='low_rank'"),
+        ("export matrices --format gguf --out a.gguf", "constant vector, but this adapter has rule='linear'"),
+        ("export matrices --format lora --out a", "constant vector, but this adapter has rule='linear'"),
         ("generate mean Hi", "is a mean probe"),
         ("evaluate mean", "is a mean probe"),
         ("probe score matrices statements.csv", "steering adapter"),
@@ -83,7 +83,7 @@ def test_another_kind_of_probe_scores_and_exports(run, probe, saved_model):
 
 def fit_and_push():
     """The choices of a flag are read from the registry when the command line is imported."""
-    RULES["low_rank"], PROBES["mean"], METHODS["median"] = LOW_RANK, MEAN_PROBE, "tests.extending.median:Median"
+    RULES["linear"], PROBES["mean"], METHODS["median"] = LINEAR, MEAN_PROBE, "tests.extending.median:Median"
     from hf_icv.cli.app import main
 
     commands = [f"push ../{name} me/{name} --base-model tiny/base" for name in ("matrices", "mean")]

@@ -16,8 +16,10 @@ from transformers import AutoModelForSequenceClassification
 
 from hf_icv import read_pairs
 from hf_icv.cli.app import main
+from hf_icv.evaluation.tasks import NEW_TOKENS
 from hf_icv.fit.methods import preference
 from hf_icv.fit.methods.practice import method as practice
+from hf_icv.fit.prompts import REPLY_TOKENS
 from tests.support.hub import ROOT, Hub
 from tests.support.tiny import make_model, make_tokenizer
 
@@ -30,6 +32,8 @@ def follow(*pages):
     # The pages must run. How well they fit is tested elsewhere, and would take most of the time.
     practice.Imitation = partial(practice.Imitation, steps=2)
     preference._STEPS = 2
+    for limits in (NEW_TOKENS, REPLY_TOKENS):
+        limits.update(dict.fromkeys(limits, 8))
     home = Path.cwd()
     for page in pages:
         (folder := home / Path(page).stem).mkdir()

@@ -105,7 +105,13 @@ def test_the_baselines_put_their_words_where_the_model_reads_them():
 
 def test_chat_replies_are_checked_against_their_own_question(model):
     report = evaluate(
-        steer(model), make_tokenizer(chat=True), PROMPTS, chat=True, topic=lambda asked, _: asked == "Hi", **QUICK
+        steer(model),
+        make_tokenizer(chat=True),
+        PROMPTS,
+        chat=True,
+        topic=lambda asked, _: asked == "Hi",
+        side_effects=False,
+        **QUICK,
     )
     assert ["on_topic" not in sample.faults for sample in report.at(1).samples] == [p == "Hi" for p in PROMPTS]
 
@@ -209,7 +215,7 @@ def test_a_clean_success_must_match_what_is_expected_in_any_case(towards_z, toke
 @pytest.mark.heavy
 def test_in_chat_the_unsteered_reply_stands_in_for_the_answer(model):
     options = {"chat": True, "topic": False, "strengths": [1e-6, 30], "max_new_tokens": 30}
-    report = evaluate(steer(model), make_tokenizer(chat=True), PROMPTS, **options)
+    report = evaluate(steer(model), make_tokenizer(chat=True), PROMPTS, side_effects=False, **options)
     assert report.at(0).keeps_answer.value == report.at(1e-6).keeps_answer.value == 1
     assert report.at(30).keeps_answer.value < 0.5
 
@@ -226,6 +232,6 @@ def test_the_command_reads_what_is_expected_from_a_column(towards_z, tmp_path, m
 @pytest.mark.heavy
 def test_a_chat_reply_that_is_less_likely_than_the_greedy_one_is_still_fluent(model):
     options = {"chat": True, "topic": False, "strengths": [0.3, 0.5, 0.7, 1], "max_new_tokens": 12}
-    report = evaluate(steer(model), make_tokenizer(chat=True), PROMPTS, **options)
+    report = evaluate(steer(model), make_tokenizer(chat=True), PROMPTS, side_effects=False, **options)
     odd = [result for result in report.results if result.perplexity > 3 * report.at(0).perplexity]
     assert max(result.fluent.value for result in odd) > 0.6

@@ -21,7 +21,7 @@ from hf_icv import (
 from hf_icv.probes.base import load_probe
 from hf_icv.registry import METHODS, PROBES, RULES
 from hf_icv.store.fetch import Source
-from tests.extending.low_rank import LowRank
+from tests.extending.linear import Linear
 from tests.extending.mean_probe import MeanProbe
 from tests.extending.median import Median
 from tests.support.tiny import PAIRS, WIDTH, assert_close, assert_differs, generate, make_tokenizer, make_vector
@@ -29,21 +29,21 @@ from tests.support.tiny import PAIRS, WIDTH, assert_close, assert_differs, gener
 
 @pytest.fixture(autouse=True)
 def tables(monkeypatch):
-    monkeypatch.setitem(RULES, "low_rank", "tests.extending.low_rank:LowRank")
+    monkeypatch.setitem(RULES, "linear", "tests.extending.linear:Linear")
     monkeypatch.setitem(METHODS, "median", "tests.extending.median:Median")
     monkeypatch.setitem(PROBES, "mean", "tests.extending.mean_probe:MeanProbe")
 
 
 @pytest.fixture
-def low_rank():
+def linear():
     down, up = torch.randn(2, 2, WIDTH, 3, generator=torch.Generator().manual_seed(0)) / 4
-    return LowRank([0, 1], down=down, up=up.mT)
+    return Linear([0, 1], down=down, up=up.mT)
 
 
-def logits_by_hand(model, inputs, low_rank, strength):
+def logits_by_hand(model, inputs, linear, strength):
     handles = [
         model.model.layers[layer].register_forward_hook(lambda _, args, h, a=a, b=b: h + strength * h @ a @ b)
-        for layer, a, b in zip(low_rank.layers, *low_rank.tensors.values(), strict=True)
+        for layer, a, b in zip(linear.layers, *linear.tensors.values(), strict=True)
     ]
     logits = model(**inputs).logits
     for handle in handles:
@@ -51,22 +51,22 @@ def logits_by_hand(model, inputs, low_rank, strength):
     return logits
 
 
-def test_a_rule_with_matrices_edits_saves_and_loads(saved_model, prompt, low_rank, tmp_path):
-    steered = get_steered_model(saved_model, SteeringConfig(strength=0.5), low_rank)
+def test_a_rule_with_matrices_edits_saves_and_loads(saved_model, prompt, linear, tmp_path):
+    steered = get_steered_model(saved_model, SteeringConfig(strength=0.5), linear)
     steered.save_pretrained(tmp_path)
     loaded, expected = (
         AutoModelForCausalLM.from_pretrained(tmp_path),
-        logits_by_hand(saved_model, prompt, low_rank, 0.5),
+        logits_by_hand(saved_model, prompt, linear, 0.5),
     )
     assert_differs(expected, saved_model(**prompt).logits)
     for each in (steered, loaded):
         assert_close(each(**prompt).logits, expected)
     assert load_file(tmp_path / "steering.safetensors").keys() == {"down.0", "down.1", "up.0", "up.1"}
-    assert "| Rule | low_rank |" in (tmp_path / "README.md").read_text()
+    assert "| Rule | linear |" in (tmp_path / "README.md").read_text()
 
 
-def test_it_decays_and_batches_beside_a_vector(model, tokenizer, texts, low_rank):
-    steered = get_steered_model(model, SteeringConfig(decay=LinearDecay(3)), low_rank)
+def test_it_decays_and_batches_beside_a_vector(model, tokenizer, texts, linear):
+    steered = get_steered_model(model, SteeringConfig(decay=LinearDecay(3)), linear)
     steered.add_adapter("vector", SteeringConfig(), make_vector())
     names, options = ["default", "vector", "__base__"], {"max_new_tokens": 6, "do_sample": False}
     batched = steered.generate_batch(tokenizer(texts).input_ids, adapter_names=names, **options).values()
@@ -77,8 +77,8 @@ def test_it_decays_and_batches_beside_a_vector(model, tokenizer, texts, low_rank
     assert list(steered.steering_vector) == ["vector"]
 
 
-def test_it_trains_and_is_evaluated(model, tokenizer, prompt, low_rank):
-    steered = get_steered_model(model, SteeringConfig(), low_rank, is_trainable=True)
+def test_it_trains_and_is_evaluated(model, tokenizer, prompt, linear):
+    steered = get_steered_model(model, SteeringConfig(), linear, is_trainable=True)
     steered(**prompt, labels=prompt.input_ids).loss.backward()
     assert [list(each.grad.shape) for each in steered.parameters() if each.grad is not None] == [
         [2, WIDTH, 3],
@@ -88,12 +88,12 @@ def test_it_trains_and_is_evaluated(model, tokenizer, prompt, low_rank):
     assert report.results[-1].kl == pytest.approx(report.at(1).kl, rel=0.05), "random matrices are the baseline"
 
 
-def test_what_needs_a_vector_refuses_it_by_name(saved_model, tokenizer, prompt, low_rank, tmp_path):
-    steered = get_steered_model(saved_model, SteeringConfig(), low_rank)
-    with pytest.raises(ValueError, match="constant vector, but this adapter has rule='low_rank'"):
+def test_what_needs_a_vector_refuses_it_by_name(saved_model, tokenizer, prompt, linear, tmp_path):
+    steered = get_steered_model(saved_model, SteeringConfig(), linear)
+    with pytest.raises(ValueError, match="constant vector, but this adapter has rule='linear'"):
         export_adapter(steered, tmp_path / "a.gguf", format="gguf")
-    with pytest.raises(ValueError, match="does not find the tensors of rule='low_rank'"):
-        SteeredModelForCausalLM.from_demonstrations(saved_model, tokenizer, PAIRS, rule="low_rank")
+    with pytest.raises(ValueError, match="does not find the tensors of rule='linear'"):
+        SteeredModelForCausalLM.from_demonstrations(saved_model, tokenizer, PAIRS, rule="linear")
     steered.steering_config["default"].rule = "add"
     with pytest.raises(ValueError, match=r"needs the tensors \['directions'\]"):
         steered(**prompt)
@@ -107,9 +107,9 @@ def test_what_needs_a_vector_refuses_it_by_name(saved_model, tokenizer, prompt, 
         ({"up.0": torch.ones(2, WIDTH), "up.1": torch.ones(2, WIDTH)}, r"not \[layers, rank, hidden\]"),
     ],
 )
-def test_its_damaged_tensors_are_named(saved_model, low_rank, tmp_path, changes, message):
-    get_steered_model(saved_model, SteeringConfig(), low_rank).save_pretrained(tmp_path)
-    tensors = low_rank.state_dict() | changes
+def test_its_damaged_tensors_are_named(saved_model, linear, tmp_path, changes, message):
+    get_steered_model(saved_model, SteeringConfig(), linear).save_pretrained(tmp_path)
+    tensors = linear.state_dict() | changes
     save_file(
         {name: each.contiguous() for name, each in tensors.items() if each is not None},
         tmp_path / "steering.safetensors",
@@ -148,6 +148,6 @@ def test_a_kind_of_probe_saves_loads_and_steers(saved_model, prompt, tmp_path):
     assert steered.steering_vector["probe"] == loaded.as_steering_vector()
 
 
-@pytest.mark.parametrize("example", [LowRank, Median])
+@pytest.mark.parametrize("example", [Linear, Median])
 def test_the_manual_shows_these_examples(example):
     assert inspect.getsource(example) in (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")

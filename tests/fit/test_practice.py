@@ -4,11 +4,16 @@ import pytest
 import torch
 
 from hf_icv import FitWarning, SteeredModelForCausalLM
+from hf_icv.fit.methods.practice import method as practice
+from hf_icv.fit.prompts import REPLY_TOKENS, pool
 from hf_icv.fit.training import imitation, wanted_probabilities
 from tests.support.tiny import PAIRS, make_model, make_tokenizer
 from tests.support.watching import inputs_of, texts_in
 
-pytestmark = pytest.mark.filterwarnings("ignore:Only .* practice", "ignore:The teacher does not seem")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Only .* practice", "ignore:The teacher does not seem"),
+    pytest.mark.usefixtures("short_practice"),
+]
 
 from_demonstrations, from_instruction = (
     SteeredModelForCausalLM.from_demonstrations,
@@ -35,13 +40,16 @@ def loss(model, tokenizer, reply, **options):
     return model(ids, labels=labels, prompt_length=start, **options).loss.item()
 
 
-@pytest.mark.parametrize(("rule", "tokens"), [("add", "all"), ("norm", "all"), ("mlp", "all"), ("add", "generated")])
+@pytest.mark.parametrize(
+    ("rule", "tokens"),
+    [("low-rank", "all"), ("add", "all"), ("norm", "all"), ("mlp", "all"), ("low-rank", "generated")],
+)
 @pytest.mark.heavy
 def test_an_instruction_is_learnt_under_the_rule_that_is_applied(model, tokenizer, rule, tokens):
     options = {"prompts": PROMPTS, "teacher": sleepy, "layers": [0, 1, 2]}
     steered = from_instruction(model, tokenizer, "Sleep.", rule=rule, tokens=tokens, **options)
     assert loss(steered, tokenizer, "zzz.") < loss(steered, tokenizer, "zzz.", steering_strength=0) - 0.5
-    if (rule, tokens) != ("add", "all"):
+    if (rule, tokens) != ("low-rank", "all"):
         usual = from_instruction(model, tokenizer, "Sleep.", **options)
         assert steered.steering_vector != usual.steering_vector
 
@@ -69,6 +77,7 @@ def test_chat_pairs_are_practised_by_default_and_the_trained_vector_needs_no_sca
     steered.save_pretrained(tmp_path)
     stored = json.loads((tmp_path / "config.json").read_text())
     assert (stored["recipe"]["method"], stored["scale"], stored["layers"]) == ("practice", 1, [1, 2])
+    assert stored["rule"] == "low-rank"
     assert {"steps", "rate", "shots"} <= stored["recipe"]["constants"].keys()
     assert stored["kl"] > 0
     assert "\n\nCheers &lt;b&gt;up&lt;/b&gt; replies.\n\nMade with" in (tmp_path / "README.md").read_text()
@@ -90,19 +99,51 @@ def test_a_target_kl_rescales_what_was_learnt(model, tokenizer):
 
 
 @pytest.mark.heavy
-def test_the_teacher_rewrites_its_answers_and_a_cut_target_teaches_no_end(model, tokenizer):
-    def shouting(chats):
-        asked = [chat[-1]["content"] for chat in chats]
-        return [text.removeprefix("Rewrite: ").upper() if "Rewrite" in text else "The sea is wide." for text in asked]
+def test_a_low_rank_edit_comes_with_a_vector_that_works_alone(model, tokenizer):
+    steered = from_instruction(model, tokenizer, "Sleep.", prompts=PROMPTS, teacher=sleepy, layers=[0, 1, 2])
+    edited, plain = (loss(steered, tokenizer, "zzz.", steering_strength=strength) for strength in (1, 0))
+    steered.steering_config["default"].rule = "add"
+    assert edited != loss(steered, tokenizer, "zzz.") < plain - 0.5
 
-    pairs = [("A?", "The sky is blue.", "THE SKY IS BLUE."), ("B?", "The road is", "THE ROAD IS")]
+
+@pytest.mark.parametrize(
+    ("source", "target", "end"),
+    [("It is blue.", "IT IS BLUE.", ""), ("It is blue, they say.", "BLUE.", "</s>"), ("It is, they say,", "IT IS", "")],
+)
+def test_a_target_teaches_an_end_only_if_the_pairs_shorten(brief_practice, model, tokenizer, source, target, end):
     trained_on = inputs_of(model, training=True)
-    from_demonstrations(model, tokenizer, pairs, prompts=["C?"], teacher=shouting, batch_size=1)
-    assert texts_in(trained_on, tokenizer) == {
-        "<s><user>A?</s> <assistant>THE SKY IS BLUE.</s>",
-        "<s><user>B?</s> <assistant>THE ROAD IS",
-        "<s><user>C?</s> <assistant>THE SEA IS WIDE.</s>",
-    }
+    from_demonstrations(model, tokenizer, [("A?", source, target)], prompts=["C?"], teacher=lambda _: [""])
+    assert texts_in(trained_on, tokenizer) == {f"<s><user>A?</s> <assistant>{target}{end}"}
+
+
+@pytest.mark.parametrize(("target", "kinds"), [("X = 1;", {"short", "long"}), ("x = 1;", set(REPLY_TOKENS))])
+@pytest.mark.heavy
+def test_own_prompts_are_joined_by_real_work_unless_the_style_changes_code(
+    brief_practice, model, tokenizer, monkeypatch, tmp_path, target, kinds
+):
+    monkeypatch.setattr(practice, "pool", lambda *args: pool(*args)[:1])
+    trained_on, options = inputs_of(model, training=True), {"prompts": ["C?"], "batch_size": 1}
+    pairs = [("A?", "So:\n\nx = 1;", f"SO:\n\n{target}")]
+    from_demonstrations(model, tokenizer, pairs, teacher=sleepy, practice_file=tmp_path / "a.jsonl", **options)
+    lines = {line["kind"]: line for line in map(json.loads, (tmp_path / "a.jsonl").read_text().splitlines())}
+    assert lines.keys() == kinds
+    if exact := lines.get("exact"):
+        ids = tokenizer([asked := f"<s><user>{exact['prompt']}</s> <assistant>"], return_tensors="pt").input_ids
+        own = model.generate(ids, max_new_tokens=48, do_sample=False)[0, ids.shape[1] :]
+        assert asked + tokenizer.decode(own, skip_special_tokens=True).strip() in texts_in(trained_on, tokenizer)
+
+
+def test_a_backward_pass_does_not_grow_with_the_replies(brief_practice, tokenizer, tmp_path):
+    def largest(length):
+        model, file = make_model(max_position_embeddings=8192), tmp_path / f"{length}.jsonl"
+        lines = [{"prompt": prompt, "kind": "long", "reply": "ab " * length} for prompt in PROMPTS]
+        file.write_text("\n".join(map(json.dumps, lines)))
+        trained_on = inputs_of(model, training=True)
+        pairs = [("A?", "ab " * length, "AB " * length)]
+        from_demonstrations(model, tokenizer, pairs, prompts=PROMPTS, practice_file=file)
+        return max(ids.numel() for ids in trained_on)
+
+    assert largest(100) == largest(2000) <= 768
 
 
 @pytest.mark.heavy
@@ -143,7 +184,7 @@ def test_bad_input_is_named(model, tokenizer, fit, message):
 
 def test_only_tokens_that_the_model_would_not_choose_are_pushed():
     own, best = torch.tensor([0.6, 0.1]).log().requires_grad_(), torch.tensor([0.6, 0.7]).log()
-    imitation(own, wanted_probabilities(own.detach(), best)).backward()
+    imitation(own, wanted_probabilities(own.detach(), best), torch.tensor([0.5, 0.5])).backward()
     assert own.grad.tolist() == pytest.approx([0, -0.5], abs=1e-6)
 
 

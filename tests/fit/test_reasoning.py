@@ -6,7 +6,10 @@ from hf_icv import SteeredModelForCausalLM, fit_icv
 from tests.support.templates import DEEPSEEK_R1_KIND, GPT_OSS_KIND, QWEN3_KIND, last_activation, with_template
 from tests.support.tiny import assert_close
 
-pytestmark = pytest.mark.filterwarnings("ignore:Only .* practice", "ignore:The teacher does not seem")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Only .* practice", "ignore:The teacher does not seem"),
+    pytest.mark.usefixtures("short_practice"),
+]
 
 KINDS = {
     "Qwen3": (QWEN3_KIND, "<think>\n\n</think>\n\n", "<think>\nHm.\n</think>\n\n"),

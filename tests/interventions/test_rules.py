@@ -10,7 +10,7 @@ from hf_icv.runtime.settings import Settings
 from tests.support.oracles import apply_rule
 from tests.support.tiny import assert_close
 
-pytestmark = pytest.mark.parametrize("rule", RULES)
+pytestmark = pytest.mark.parametrize("rule", [rule for rule in RULES if rule != "low-rank"])
 
 
 def apply(rule, hidden, terms):

@@ -13,7 +13,7 @@ from hf_icv.serve.engine import Engine
 from hf_icv.serve.guard import Access
 from hf_icv.serve.playground.markup import readings
 from hf_icv.serve.server import make_app
-from tests.extending.low_rank import LowRank
+from tests.extending.linear import Linear
 from tests.extending.mean_probe import MeanProbe
 from tests.support.tiny import WIDTH, make_tokenizer
 
@@ -22,14 +22,14 @@ NEW = 8
 
 @pytest.fixture(autouse=True)
 def tables(monkeypatch):
-    monkeypatch.setitem(RULES, "low_rank", LowRank)
+    monkeypatch.setitem(RULES, "linear", Linear)
     monkeypatch.setitem(PROBES, "mean", MeanProbe)
 
 
 @pytest.mark.parametrize("batching", [True, False])
 def test_an_adapter_with_matrices_is_served_as_it_generates(saved_model, tokenizer, tmp_path, batching, caplog):
     down, up = torch.randn(2, 2, WIDTH, 3, generator=torch.Generator().manual_seed(0)) / 4
-    steered = get_steered_model(saved_model, SteeringConfig(), LowRank([0, 1], down=down, up=up.mT))
+    steered = get_steered_model(saved_model, SteeringConfig(), Linear([0, 1], down=down, up=up.mT))
     steered.save_pretrained(tmp_path)
 
     def generated(strength):

@@ -12,7 +12,8 @@ from torch.nn.functional import logsigmoid, normalize
 
 from hf_icv.fit.examples import Examples, are_replies
 from hf_icv.fit.methods.mean import Mean
-from hf_icv.fit.training import Imitation, descend, draws, spreads, training
+from hf_icv.fit.trainees import sample_activations, spreads
+from hf_icv.fit.training import Group, Imitation, descend, draws, training
 from hf_icv.interventions.shifts import Add
 from hf_icv.passes.capture import Read
 from hf_icv.passes.likelihood import log_likelihoods
@@ -21,6 +22,7 @@ from hf_icv.runtime.settings import Settings
 from hf_icv.tokens.encoding import Encoded
 
 _STEPS, _PAIRS_PER_STEP = 24, 8
+_REPLIES_PER_STEP = 7
 _BETA = 0.1  # of the logistic loss, per nat
 _STEP_SIZE = 0.2  # in spreads of an activation's typical coordinate, summed over the layers
 _MEAN_SHARE = 0.8  # of the refined vector's length, at which the two move the model about equally
@@ -33,8 +35,12 @@ class Preference(Mean):
         mean, request = super().directions(examples, layers, read), self.request
         start = mean / len(layers)  # each block's difference already holds those before it, so the blocks share it
         if are_replies(self.given):
-            imitation, targets = Imitation(Settings(rule="add"), request.seed), [t.closed for t in examples.targets]
-            return imitation.train(self.runner, layers, [], targets, request.workers, start)[0]
+            imitation = Imitation(Settings(rule="add"), request.seed, change_weight=1.0, opening_weight=1.0)
+            targets = [target.closed for target in examples.targets]
+            trained, _ = imitation.train(
+                self.runner, layers, [Group(targets, _REPLIES_PER_STEP)], request.workers, start
+            )
+            return trained.tensors["directions"]
         runner, pairs = self.runner.for_training(), examples.pairs(closed=True)
         drawn = draws(len(pairs), _PAIRS_PER_STEP, _STEPS, request.seed)
         used = sorted({index for draw in drawn for index in draw})
@@ -42,7 +48,8 @@ class Preference(Mean):
         margins = dict(zip(used, (totals[:, 1] - totals[:, 0]).tolist(), strict=True))
 
         with training(runner) as predictor:
-            unit = spreads(runner, [text for index in drawn[0] for text in pairs[index]], layers) / len(layers)
+            sample = sample_activations(runner, [text for index in drawn[0] for text in pairs[index]], layers)
+            unit = spreads(sample) / len(layers)
 
             def gradient(directions: Tensor, step: int) -> tuple[Tensor, Tensor]:
                 batch = [(pairs[index], margins[index]) for index in drawn[step]]

@@ -1,37 +1,40 @@
-"""The `"practice"` method: a teacher writes many replies in the style, and a vector is trained to write them."""
+"""The `"practice"` method: a teacher writes many replies in the style, and an adapter learns to write them."""
 
+import hashlib
+import reprlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import cast
 
+from torch import Tensor
+
 from hf_icv.backbone.core import require_head
 from hf_icv.fit.calibration import CONTINUATION_TOKENS, calibrate, divergence_on, spaced
-from hf_icv.fit.examples import LEAD_IN, Demonstration, encode_examples
+from hf_icv.fit.examples import LEAD_IN, Demonstration, check_prompts, encode_examples, encode_prompts
 from hf_icv.fit.method import FitRequest, Fitted, Method, Recipe
-from hf_icv.fit.methods.practice.replies import (
-    ANSWER_TOKENS,
-    REPLY_TOKENS,
-    SHOTS,
-    PracticeReply,
-    instructed_replies,
-    rewritten_replies,
-)
+from hf_icv.fit.methods.practice.lessons import Lesson, Notebook
+from hf_icv.fit.methods.practice.replies import Writer
+from hf_icv.fit.methods.practice.rewriting import SHOTS, shortens
 from hf_icv.fit.methods.practice.teachers import ModelTeacher, Teacher, make_teacher
-from hf_icv.fit.prompts import practice_prompts
-from hf_icv.fit.training import Imitation
+from hf_icv.fit.prompts import REPLY_TOKENS, Kind, pool
+from hf_icv.fit.training import Group, Imitation
 from hf_icv.interventions.base import Intervention
+from hf_icv.interventions.low_rank import LowRank
 from hf_icv.interventions.shifts import TurnMlp
 from hf_icv.quality import warn_of_quality
 from hf_icv.runtime.predictor import predicting
 from hf_icv.runtime.settings import Settings
+from hf_icv.text.passages import structure_of
 from hf_icv.text.sentences import is_cut_off
 from hf_icv.tokens.chat import has_chat_template
 from hf_icv.tokens.encoding import Encoded
-from hf_icv.tokens.prompts import Messages, split_thought
+from hf_icv.tokens.prompts import Messages, as_turns, question_of, split_thought
 
 _TURNING_SCALE = 0.1  # the "mlp" rule ignores a vector's length, so it is trained at the λ of the paper's code
-_LONGEST_REPLY = 64  # in tokens. A teacher that is a function may write any amount.
+_SHORT_PER_STEP, _KEPT_PER_STEP = 6, 2  # beside one of the user's targets and one long reply
+_LONG_WEIGHT, _KEPT_WEIGHT = 5.0, 1.5  # beside 1 for a short reply
+_LONGEST_REPLY = {"short": 64, "long": 192, "code": 96, "exact": 64}  # in tokens, so that memory is bounded
 _MEASURED_PROMPTS = 12
 _FEWEST_PROMPTS = 20
 
@@ -40,6 +43,8 @@ class Practice(Method):
     """From pairs, the teacher answers each practice prompt and rewrites its answer after them. From an instruction, it
     answers under that."""
 
+    fits = LowRank
+    usual_rule = "low-rank"
     uses_teacher = True
 
     def __init__(self, request: FitRequest) -> None:
@@ -60,55 +65,75 @@ class Practice(Method):
         self.layers = self.layers_between(0.0, 1.0)
         scale = _TURNING_SCALE if request.settings.rule_class is TurnMlp else 1.0
         self.settings = replace(request.settings, layers=self.layers, scale=scale)
-        self.teacher: Teacher = ModelTeacher(self.runner, request.tokenizer)
+        self.student = ModelTeacher(self.runner, request.tokenizer, request.workers)
+        self.teacher: Teacher = self.student
         if request.teacher is not None:
-            self.teacher = make_teacher(request.teacher, self.runner.batch_size, request.chat_template_kwargs)
+            options = self.runner.batch_size, request.chat_template_kwargs, request.workers
+            self.teacher = make_teacher(request.teacher, *options)
 
     def fit(self) -> Fitted:
-        request, given, prompts = self.request, self.request.given, self._prompts()
-        constants = {"reply_tokens": REPLY_TOKENS}
+        request, given = self.request, self.request.given
+        constants = {f"{kind}_tokens": tokens for kind, tokens in REPLY_TOKENS.items()}
         pairs: list[Demonstration] = []
         targets: list[Encoded] = []
         if isinstance(given, str):
             instruction = request.workers.same_in_all(lambda: given.strip())
-            written = instructed_replies(self.teacher, prompts, instruction, request.workers)
+            (writer := self._writer(instruction, pairs)).from_instruction(instruction)
         else:
             pairs, targets = self._prepare_pairs(cast(list[Demonstration], given))
-            written = rewritten_replies(self.teacher, prompts, pairs, request.workers)
-            constants |= {"shots": SHOTS, "answer_tokens": ANSWER_TOKENS}
-        if not targets and not written:
+            (writer := self._writer(repr(sorted(pair[1:] for pair in pairs)), pairs)).from_pairs(pairs)
+            constants |= {"shots": SHOTS}
+        lessons = [each for each in writer.notebook.lessons if each.reply]
+        texts = {kind: self._encode([each for each in lessons if each.kind == kind]) for kind in REPLY_TOKENS}
+        if not (styled := texts["short"] or texts["long"] or targets):
             raise ValueError("There is nothing to practise on. Give the pairs prompts, or a larger model as teacher.")
 
-        # A decay is there to weaken the vector, which must not learn to make up for it.
-        imitation, replies = Imitation(replace(self.settings, decay=None), request.seed), self._encode(written)
-        directions, losses = imitation.train(self.runner, self.layers, replies, targets, request.workers)
-        intervention = self.settings.rule_class(self.layers, directions=directions.cpu())
-        settings, kl = self._measure(intervention, [text.context for text in replies or targets])
+        # A decay is there to weaken the edit, which must not learn to make up for it.
+        imitation = Imitation(replace(self.settings, decay=None), request.seed)
+        groups = [
+            Group(texts["short"], _SHORT_PER_STEP),
+            Group(targets, 1 if texts["short"] else _SHORT_PER_STEP),
+            Group(texts["long"], 1, _LONG_WEIGHT),
+            Group(texts["code"] + texts["exact"], _KEPT_PER_STEP, _KEPT_WEIGHT),
+        ]
+        trained, losses = imitation.train(self.runner, self.layers, groups, request.workers)
+        intervention = trained.map(Tensor.cpu)
+        settings, kl = self._measure(intervention, [text.context for text in styled])
         recipe = Recipe(
             method="instruction" if isinstance(given, str) else "practice",
             read=None,
             examples=len(pairs),
             chat=True,
             seed=request.seed,
-            lessons=len(replies),
+            lessons=len(lessons),
             losses=tuple(round(loss, 3) for loss in losses),
             teacher=None if request.teacher is None else self.teacher.name,
             constants=imitation.constants() | constants,
         )
         return Fitted(settings, intervention, kl, recipe)
 
-    def _prompts(self) -> list[Messages]:
-        request = self.request
-        room = REPLY_TOKENS if request.prompts is None else CONTINUATION_TOKENS
-        find = partial(practice_prompts, request.tokenizer, request.prompts, self.layout, room)
-        prompts = request.workers.same_in_all(find, self.settings, request.seed)
-        if len(prompts) < _FEWEST_PROMPTS:
+    def _writer(self, style: str, pairs: Sequence[Demonstration]) -> Writer:
+        request, digest = self.request, hashlib.sha256(style.encode(errors="replace")).hexdigest()[:12]
+        prompts = request.workers.same_in_all(partial(self._prompts, pairs), self.settings, request.seed)
+        if (count := sum(kind == "short" for kind, _ in prompts)) < _FEWEST_PROMPTS:
             cause = "fit this model's context and template" if request.prompts is None else "were given"
             warn_of_quality(
-                f"Only {len(prompts)} practice prompts {cause}, which the adapter may learn by heart. Give about "
+                f"Only {count} practice prompts {cause}, which the adapter may learn by heart. Give about "
                 "a hundred short ones as prompts, or use method='preference'."
             )
-        return prompts
+        return Writer(Notebook(prompts, digest, request.practice_file, request.workers), self.teacher, self.student)
+
+    def _prompts(self, pairs: Sequence[Demonstration]) -> list[tuple[Kind, Messages]]:
+        """The user's prompts, which must all suit the model, replace the pool's short ones."""
+        tokenizer, own = self.request.tokenizer, self.request.prompts
+        prompts = {kind: pool(tokenizer, self.layout, kind, tokens) for kind, tokens in REPLY_TOKENS.items()}
+        if own is not None:
+            checked = check_prompts(own)
+            encode_prompts(tokenizer, checked, self.layout, chat=True, new_tokens=CONTINUATION_TOKENS)
+            prompts["short"] = list(map(as_turns, checked))
+        if sum(_changes_structure(pair) for pair in pairs) > len(pairs) / 2:  # then that is the style
+            del prompts["code"], prompts["exact"]
+        return [(kind, turns) for kind, chats in prompts.items() for turns in chats]
 
     def _prepare_pairs(self, pairs: list[Demonstration]) -> tuple[list[Demonstration], list[Encoded]]:
         """The pairs without their thoughts, and the tokens of the targets that answer a prompt."""
@@ -118,22 +143,35 @@ class Practice(Method):
             what = f"The prompt of pairs[{index}] with {CONTINUATION_TOKENS} new tokens"
             self.layout.check_room(target.text.start, CONTINUATION_TOKENS, what)
         pairs = [Demonstration(prompt, *(split_thought(reply)[1] for reply in replies)) for prompt, *replies in pairs]
+        # That the pairs all happen to be short must not be learnt, so they end the turn only if they shorten it.
+        ends = shortens(pairs)
         return pairs, [
-            target.text if is_cut_off(pair.target, pair.source) else target.closed
+            self._cut(target.closed if ends and not is_cut_off(pair.target, pair.source) else target.text, "long")
             for pair, target in zip(pairs, targets, strict=True)
             if pair.prompt is not None
         ]
 
-    def _encode(self, written: Sequence[PracticeReply]) -> list[Encoded]:
-        replies = self.layout.task.encode(self.request.tokenizer, [(each.prompt, each.reply) for each in written])
-        texts = (reply.closed if each.ends else reply.text for each, reply in zip(written, replies, strict=True))
-        return [Encoded(text.ids[: text.start + _LONGEST_REPLY][: self.layout.context], text.start) for text in texts]
+    def _encode(self, lessons: Sequence[Lesson]) -> list[Encoded]:
+        replies = self.layout.task.encode(self.request.tokenizer, [(each.turns, each.reply or "") for each in lessons])
+        texts = []
+        for each, reply in zip(lessons, replies, strict=True):
+            text = reply.closed if each.ends else reply.text
+            self.layout.check_room(text.start, 1, f"The practice prompt {reprlib.repr(question_of(each.prompt))}")
+            texts.append(self._cut(text, each.kind))
+        return texts
+
+    def _cut(self, text: Encoded, kind: Kind) -> Encoded:
+        return Encoded(text.ids[: text.start + _LONGEST_REPLY[kind]][: self.layout.context], text.start)
 
     def _measure(self, intervention: Intervention, prompts: Sequence[tuple[int, ...]]) -> tuple[Settings, float]:
-        """The settings and their KL. Training has set the vector's size, so only a `target_kl` changes the scale."""
+        """The settings and their KL. Training has set the edit's size, so only a `target_kl` changes the scale."""
         with predicting(self.runner.for_many_passes()) as predictor:
             divergence = divergence_on(predictor, spaced(prompts, _MEASURED_PROMPTS))
             if self.request.target_kl is None:
                 return self.settings, divergence(predictor.edit(replace(self.settings, decay=None), intervention)).kl
             settings, found = calibrate(divergence, self.settings, intervention, self.request.target_kl)
         return settings, found.kl
+
+
+def _changes_structure(pair: Demonstration) -> bool:
+    return bool(before := structure_of(pair.source)) and before != structure_of(pair.target)

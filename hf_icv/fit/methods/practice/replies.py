@@ -1,127 +1,123 @@
-"""Write the replies that a vector learns from: many, on many subjects, so that all they share is the style."""
+"""Write the replies that an adapter learns from: many, to varied tasks, so that all they share is the style."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from hf_icv.backbone.workers import ALONE, Workers
 from hf_icv.fit.calibration import spaced
 from hf_icv.fit.examples import Demonstration
-from hf_icv.fit.methods.practice.teachers import Teacher, Written
+from hf_icv.fit.methods.practice.lessons import Lesson, Notebook
+from hf_icv.fit.methods.practice.rewriting import Rewriter
+from hf_icv.fit.methods.practice.teachers import Teacher
+from hf_icv.fit.prompts import REPLY_TOKENS, Kind
 from hf_icv.quality import warn_of_quality
-from hf_icv.text.rewrites import borrowed_share, keeps_answer, shared_changes, style_scores
+from hf_icv.text.rewrites import shared_changes
 from hf_icv.text.sentences import opening, whole_sentences
-from hf_icv.tokens.prompts import Messages, as_turns, instructed, question_of
+from hf_icv.tokens.prompts import as_turns, instructed, question_of
 
-ANSWER_TOKENS = 32
-REPLY_TOKENS = 48
-SHOTS = 6
-
-_ANSWER_CHARACTERS = 200  # a teacher that is a function has no limit of tokens
-_SHOT_CHARACTERS = 400
-_LEAST_STYLE = 0.35
-_LEAST_BORROWED = 0.7  # times the least that a user's own target borrows from its source
-_TRUSTED = 0.8  # a check on rewrites counts if this share of the user's own pairs pass it
-_SHORTER = 0.7  # targets under this share of their sources' length show that ending early is the style
+_ANSWER_TOKENS = 32  # of a short answer, which its style may lengthen
+_CHARACTERS_PER_TOKEN = 6  # a teacher that is a function has no limit of tokens
 _COMPARED = 24
+_OWN: tuple[Kind, ...] = ("code", "exact")
 
 
-class PracticeReply(NamedTuple):
-    prompt: Messages
-    reply: str
-    ends: bool
-    """Whether the turn should end here."""
+@dataclass(frozen=True)
+class Writer:
+    """Fills in what a notebook lacks. What must stay as it is comes from the `student`, the model that is steered."""
 
+    notebook: Notebook
+    teacher: Teacher
+    student: Teacher
 
-def rewritten_replies(
-    teacher: Teacher, prompts: Sequence[Messages], pairs: Sequence[Demonstration], workers: Workers = ALONE
-) -> list[PracticeReply]:
-    """The opening of the teacher's own reply to each prompt, as it rewrites that after some of the pairs."""
-    answers = teacher.write(prompts, ANSWER_TOKENS, "Answering practice prompts", workers)
-    drafts = [_draft(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True) if answer.text]
-    shots = _shots(teacher, pairs, max((draft.reply for draft in drafts), key=len, default=""))
-    rewrites: list[Written] = []
-    if drafts and shots:
-        requests = [[*shots, _request(draft.reply)] for draft in drafts]
-        rewrites = teacher.write(requests, REPLY_TOKENS, "Rewriting the answers", workers)
-    both = [(draft, rewrite) for draft, rewrite in zip(drafts, rewrites, strict=False) if rewrite.text]
+    def from_pairs(self, pairs: Sequence[Demonstration]) -> None:
+        """Each reply is a plain answer whose prose the teacher has rewritten as the pairs do."""
+        rewriter = Rewriter(self.teacher, pairs)
+        # Of a long answer, a style that shortens uses only the opening.
+        long = _ANSWER_TOKENS if rewriter.shortens else REPLY_TOKENS["long"]
+        self._answer(self.teacher, {"short": _ANSWER_TOKENS, "long": long}, "Answering practice prompts")
+        self._keep(_OWN if rewriter.shortens else ("exact",))
+        self.notebook.fill(lambda each: each.reply is None, rewriter.rewrite, "Rewriting the answers")
 
-    shortens = sum(len(pair.target) for pair in pairs) < _SHORTER * sum(len(pair.source) for pair in pairs)
-    candidates = [Demonstration(draft.prompt, draft.reply, rewrite.text) for draft, rewrite in both]
-    replies = [
-        PracticeReply(draft.prompt, rewrite.text, rewrite.ended and (draft.ends or shortens))
-        for (draft, rewrite), good in zip(both, _like_the_pairs(candidates, pairs), strict=True)
-        if good
-    ]
-    if len(replies) < len(prompts) / 5:
-        sample = "".join(f" It rewrote {pair.source!r} as {pair.target!r}." for pair in candidates[:1])
-        warn_of_quality(
-            f"Only {len(replies)} of {len(prompts)} practice replies were rewritten in the style of the pairs, so "
-            f"the adapter may learn the pairs' words and lose its answers.{sample} Give a larger model as teacher."
+        styled = self._styled()
+        if (good := sum(bool(each.reply) for each in styled)) < len(styled) / 5:
+            failed = next((each for each in styled if each.dropped), None)
+            sample = f" It rewrote {failed.answer!r} as {failed.dropped[0]!r}." if failed else ""
+            warn_of_quality(
+                f"Only {good} of {len(styled)} practice replies were rewritten in the style of the pairs, so "
+                f"the adapter may learn the pairs' words and lose its answers.{sample} Give {self._better_teacher}."
+            )
+
+    def from_instruction(self, instruction: str) -> None:
+        """Each reply is the teacher's own when it is given the instruction too."""
+
+        def obey(lessons: list[Lesson]) -> list[Lesson]:
+            chats = [as_turns(instructed(each.prompt, instruction, chat=True)) for each in lessons]
+            written = self.teacher.write(chats, [REPLY_TOKENS[each.kind] for each in lessons])
+            return [each.having(reply=text, ends=ended) for each, (text, ended) in zip(lessons, written, strict=True)]
+
+        self.notebook.fill(
+            lambda each: each.kind not in _OWN and each.reply is None, obey, "Answering with the instruction"
         )
-    return replies
+        if not any(each.reply for each in self._styled()):
+            raise ValueError(
+                "The teacher wrote nothing for any practice prompt. Check that its context holds a prompt, the "
+                f"instruction and {REPLY_TOKENS['short']} new tokens, or give {self._better_teacher}."
+            )
+        self._check_obedience()
+        self._keep(_OWN)
 
+    @property
+    def _better_teacher(self) -> str:
+        return "a larger model as teacher" + (" and a new practice file" if self.notebook.path else "")
 
-def instructed_replies(
-    teacher: Teacher, prompts: Sequence[Messages], instruction: str, workers: Workers = ALONE
-) -> list[PracticeReply]:
-    """The teacher's reply to each prompt when it is given the instruction too."""
-    chats = [as_turns(instructed(prompt, instruction, chat=True)) for prompt in prompts]
-    written = teacher.write(chats, REPLY_TOKENS, "Answering with the instruction", workers)
-    replies = [PracticeReply(prompt, *reply) for prompt, reply in zip(prompts, written, strict=True) if reply.text]
-    if not replies:
-        raise ValueError(
-            "The teacher wrote nothing for any practice prompt. Check that its context holds a prompt, the "
-            f"instruction and {REPLY_TOKENS} new tokens, or give another teacher."
+    def _styled(self) -> list[Lesson]:
+        return [each for each in self.notebook.lessons if each.kind not in _OWN]
+
+    def _answer(self, writer: Teacher, tokens: Mapping[Kind, int], what: str) -> None:
+        """Plain answers to the kinds of prompt in `tokens`."""
+
+        def answer(lessons: list[Lesson]) -> list[Lesson]:
+            written = writer.write([each.turns for each in lessons], [tokens[each.kind] for each in lessons])
+            answered = []
+            for each, (text, ended) in zip(lessons, written, strict=True):
+                draft = text if ended or each.kind in _OWN else whole_sentences(text)
+                draft = opening(draft, _CHARACTERS_PER_TOKEN * tokens[each.kind])
+                answered.append(each.having(answer=draft, ends=ended and draft == text))
+            return answered
+
+        self.notebook.fill(lambda each: each.kind in tokens and (each.answer, each.reply) == (None, None), answer, what)
+
+    def _keep(self, kinds: Sequence[Kind]) -> None:
+        """Have the student do the tasks that must stay done, and practise these `kinds` just as it wrote them."""
+        self._answer(self.student, {kind: REPLY_TOKENS[kind] for kind in _OWN}, "Writing code and data")
+        self.notebook.fill(
+            lambda each: each.kind in kinds and each.reply is None,
+            lambda lessons: [each.having(reply=each.answer) for each in lessons],
+            None,
         )
-    some = spaced(replies, _COMPARED)
-    plain = teacher.write([each.prompt for each in some], REPLY_TOKENS, "Answering without it", workers)
-    pairs = [(without.text, each.reply) for without, each in zip(plain, some, strict=True)]
-    changed = shared_changes(pairs) if len(pairs) > 3 else np.array([before != after for before, after in pairs])
-    if changed.mean() < 0.5:
-        sample = some[int(changed.argmin())]
-        warn_of_quality(
-            f"The teacher does not seem to follow the instruction: only {changed.sum()} of {len(some)} replies "
-            f"changed in a common way. Asked {question_of(sample.prompt)!r}, it wrote {sample.reply!r}. An adapter "
-            "does no better than its teacher, so give a larger model as teacher, or use from_demonstrations."
+
+    def _check_obedience(self) -> None:
+        """Against the teacher's answers to a few prompts without the instruction. Users' own lines are trusted."""
+
+        def chosen() -> Sequence[Lesson]:
+            written = [each for each in self._styled() if each.kind == "short" and each.reply and each.style]
+            return spaced(written, _COMPARED)
+
+        def answer(lessons: list[Lesson]) -> list[Lesson]:
+            written = self.teacher.write([each.turns for each in lessons], [REPLY_TOKENS["short"]] * len(lessons))
+            return [each.having(answer=plain.text) for each, plain in zip(lessons, written, strict=True)]
+
+        self.notebook.fill(
+            [each for each in chosen() if each.answer is None].__contains__, answer, "Answering without it"
         )
-    return replies
-
-
-def _draft(prompt: Messages, answer: Written) -> PracticeReply:
-    text = opening(answer.text if answer.ended else whole_sentences(answer.text), _ANSWER_CHARACTERS)
-    return PracticeReply(prompt, text, answer.ended and text == answer.text)
-
-
-def _request(text: str) -> dict[str, str]:
-    return {"role": "user", "content": f"Rewrite: {text}"}
-
-
-def _shots(teacher: Teacher, pairs: Sequence[Demonstration], longest: str) -> list[dict[str, str]]:
-    """Turns in which the pairs are rewritten, as many as leave room to rewrite the `longest` answer."""
-    turns = []
-    for pair in spaced([pair for pair in pairs if pair.source != pair.target], SHOTS):
-        source, target = (opening(text, _SHOT_CHARACTERS) for text in (pair.source, pair.target))
-        turns += [_request(source), {"role": "assistant", "content": target}]
-    while turns and not teacher.has_room([*turns, _request(longest)], REPLY_TOKENS):
-        del turns[-2:]
-    return turns
-
-
-def _like_the_pairs(rewrites: list[Demonstration], pairs: Sequence[Demonstration]) -> list[bool]:
-    """Which rewrites have the style, keep the answer and invent little, as far as the user's own pairs do."""
-    if not rewrites:
-        return []
-    own = list(spaced(pairs, 64))
-    texts = [(pair.source, pair.target) for pair in (*own, *rewrites)]
-    borrowed = np.array([borrowed_share(*text) for text in texts])
-    checks = np.array(
-        [
-            style_scores(texts[: len(own)], texts) >= _LEAST_STYLE,
-            borrowed >= _LEAST_BORROWED * borrowed[: len(own)].min(),
-            [keeps_answer(question_of(prompt or ""), source, target) for prompt, source, target in (*own, *rewrites)],
-        ]
-    )
-    trusted = checks[:, : len(own)].mean(axis=1) >= _TRUSTED
-    return [bool(passed.all()) for passed in checks[trusted, len(own) :].T]
+        some = chosen()
+        pairs = [(each.answer or "", each.reply or "") for each in some]
+        changed = shared_changes(pairs) if len(pairs) > 3 else np.array([before != after for before, after in pairs])
+        if changed.sum() < len(some) / 2:
+            sample = some[int(changed.argmin())]
+            warn_of_quality(
+                f"The teacher does not seem to follow the instruction: only {changed.sum()} of {len(some)} replies "
+                f"changed in a common way. Asked {question_of(sample.prompt)!r}, it wrote {sample.reply!r}. An adapter "
+                f"does no better than its teacher, so give {self._better_teacher}, or use from_demonstrations."
+            )

@@ -37,14 +37,15 @@ class Teacher(Protocol):
 
     def has_room(self, chat: Messages, new_tokens: int) -> bool: ...
 
-    def write(self, chats: Sequence[Messages], new_tokens: int, what: str, workers: Workers = ALONE) -> list[Written]:
-        """A reply to each chat. `what` names the progress bar."""
+    def write(self, chats: Sequence[Messages], new_tokens: Sequence[int]) -> list[Written]:
+        """A reply to each chat, of up to its `new_tokens`."""
 
 
 @dataclass(frozen=True)
 class ModelTeacher:
     runner: Runner
     tokenizer: Tokenizer
+    workers: Workers = ALONE
 
     @property
     def name(self) -> str:
@@ -54,11 +55,12 @@ class ModelTeacher:
     def has_room(self, chat: Messages, new_tokens: int) -> bool:
         return self._fits(self._encode(chat), new_tokens)
 
-    def write(self, chats: Sequence[Messages], new_tokens: int, what: str, workers: Workers = ALONE) -> list[Written]:
+    def write(self, chats: Sequence[Messages], new_tokens: Sequence[int]) -> list[Written]:
         """The reply to a chat that the context cannot hold is empty."""
-        prompts = {index: ids for index, ids in enumerate(map(self._encode, chats)) if self._fits(ids, new_tokens)}
+        prompts = {at: ids for at, ids in enumerate(map(self._encode, chats)) if self._fits(ids, new_tokens[at])}
         replies, ends = [Written("", False)] * len(chats), end_tokens(self.runner.model)
-        texts = continue_greedily(self.runner, list(prompts.values()), new_tokens, what, workers) if prompts else []
+        limits = [new_tokens[index] for index in prompts]
+        texts = continue_greedily(self.runner, list(prompts.values()), limits, None, self.workers) if prompts else []
         for index, text in zip(prompts, texts, strict=True):
             # A reply that is cut off can end in part of a character.
             words = own_text(self.tokenizer, text).rstrip("\N{REPLACEMENT CHARACTER}").strip()
@@ -76,14 +78,15 @@ class ModelTeacher:
 @dataclass(frozen=True)
 class FunctionTeacher:
     function: Callable[[list[Chat]], Iterable[str]]
+    workers: Workers = ALONE
     name: str = "a function"
 
     def has_room(self, chat: Messages, new_tokens: int) -> bool:
         return True
 
-    def write(self, chats: Sequence[Messages], new_tokens: int, what: str, workers: Workers = ALONE) -> list[Written]:
+    def write(self, chats: Sequence[Messages], new_tokens: Sequence[int]) -> list[Written]:
         """The main process alone calls it, since it may cost money."""
-        return workers.once(partial(self._ask, chats))
+        return self.workers.once(partial(self._ask, chats))
 
     def _ask(self, chats: Sequence[Messages]) -> list[Written]:
         returned = self.function([[dict(turn) for turn in chat] for chat in chats])
@@ -112,17 +115,19 @@ def _without_thoughts(replies: Sequence[Written]) -> list[Written]:
     return [Written(answer, reply.ended) for reply, (_, answer) in zip(replies, parts, strict=True)]
 
 
-def make_teacher(given: TeacherLike, batch_size: int | None, template_kwargs: Mapping[str, Any] | None) -> Teacher:
+def make_teacher(
+    given: TeacherLike, batch_size: int | None, template_kwargs: Mapping[str, Any] | None, workers: Workers
+) -> Teacher:
     if isinstance(given, tuple | list) and len(given) == 2:
         model, tokenizer = given
         runner = Runner(model, batch_size=batch_size)
         require_head(model, "A teacher")
         if not has_chat_template(tokenizer):
             raise ValueError("The teacher's tokenizer has no chat template. Use a chat model as the teacher.")
-        return ModelTeacher(runner, text_tokenizer(tokenizer, template_kwargs))
+        return ModelTeacher(runner, text_tokenizer(tokenizer, template_kwargs), workers)
     if not callable(given) or isinstance(given, nn.Module):
         raise TypeError(
             f"teacher must be a (model, tokenizer), or a function from a list of chats to their replies, "
             f"not a {type(given).__name__}."
         )
-    return FunctionTeacher(given)
+    return FunctionTeacher(given, workers)

@@ -5,7 +5,7 @@ from typing import ClassVar
 from hf_icv.interventions.base import Intervention
 
 
-class LowRank(Intervention):
+class Linear(Intervention):
     """h + λ h A B"""
 
     shapes: ClassVar = {"down": ("hidden", "rank"), "up": ("rank", "hidden")}

@@ -1,0 +1,141 @@
+"""The practice replies, and the file that keeps them from one fit to the next."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import AfterValidator
+
+from hf_icv.backbone.workers import ALONE, Workers
+from hf_icv.data.structured import without_repeats
+from hf_icv.data.text import check_file, check_size, read_text
+from hf_icv.fit.prompts import Kind
+from hf_icv.progress import progress
+from hf_icv.records import Record, optional
+from hf_icv.tokens.prompts import Messages, as_turns, is_messages
+
+PracticeFile: TypeAlias = str | os.PathLike[str]
+
+_SAVED_EVERY = 64  # lessons in each process. Fewer would make the teacher's batches small, and so slow.
+
+
+def _checked_prompt(prompt: Any) -> Any:
+    if not (is_messages(prompt) or (isinstance(prompt, str) and prompt.strip())):
+        raise ValueError("it must be a text, or a list of messages with a role and content")
+    return prompt
+
+
+class Lesson(Record):
+    """A prompt, and the reply to it that the adapter learns to write. It is one line of a practice file."""
+
+    prompt: Annotated[Any, AfterValidator(_checked_prompt)]
+    kind: Kind = "short"
+    answer: str | None = optional()
+    """The reply without the style."""
+    reply: str | None = optional()
+    """`None` until it is written. An empty one is not practised."""
+    ends: bool = True
+    """Whether the turn ends there, and was not cut off."""
+    dropped: tuple[str, ...] = optional(())
+    """The teacher's rewrites that failed the checks."""
+    style: str | None = optional()
+    """A digest of the pairs or the instruction that it was written for."""
+
+    @property
+    def turns(self) -> Messages:
+        return as_turns(self.prompt)
+
+    def having(self, **fields: Any) -> "Lesson":
+        return self.model_copy(update=fields)
+
+
+class Notebook:
+    """The lessons of one fit: those in the `file`, and a blank one for each of the `prompts` that it lacks."""
+
+    def __init__(
+        self,
+        prompts: Iterable[tuple[Kind, Messages]],
+        style: str = "",
+        file: PracticeFile | None = None,
+        workers: Workers = ALONE,
+    ) -> None:
+        self.path, self.workers = None if file is None else Path(file).expanduser(), workers
+        self.lessons = workers.once(lambda: _read(self.path, style) if self.path else [])
+        known = {_key(lesson.turns) for lesson in self.lessons}
+        self.lessons += [
+            Lesson(prompt=_plainest(turns), kind=kind, style=style)
+            for kind, turns in prompts
+            if _key(turns) not in known
+        ]
+        self._save()  # so that a file that cannot be written is found before the teacher's work
+
+    def fill(
+        self, lacks: Callable[[Lesson], bool], write: Callable[[list[Lesson]], list[Lesson]], what: str | None
+    ) -> None:
+        """Replace each lesson that `lacks` something by what `write` makes of it. `what` names the progress bar."""
+        places, size = (
+            [place for place, each in enumerate(self.lessons) if lacks(each)],
+            _SAVED_EVERY * self.workers.count,
+        )
+        if not places:
+            return
+        with progress(total=len(places), desc=what, unit="reply") as bar:
+            for batch in (places[first : first + size] for first in range(0, len(places), size)):
+                for place, lesson in zip(batch, write([self.lessons[place] for place in batch]), strict=True):
+                    self.lessons[place] = lesson
+                self._save()
+                bar.update(len(batch))
+
+    def _save(self) -> None:
+        if (path := self.path) is not None:
+            self.workers.once(lambda: _write(path, self.lessons))
+
+
+def _key(turns: Messages) -> str:
+    return json.dumps(turns, sort_keys=True, default=repr)
+
+
+def _plainest(turns: Messages) -> Any:
+    """A lone question as a text, which is easier to read."""
+    question = turns[0].get("content")
+    return question if isinstance(question, str) and list(turns) == as_turns(question) else list(map(dict, turns))
+
+
+def _read(path: Path, style: str) -> list[Lesson]:
+    if not path.exists():
+        return []
+    check_file(path)
+    check_size(path.stat().st_size, str(path))
+    lessons = []
+    for number, line in enumerate(read_text(path, None).split("\n"), start=1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line, object_pairs_hook=partial(without_repeats, f"{path}, line {number}"))
+        except (json.JSONDecodeError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            raise ValueError(f"{path}, line {number}: this is not a JSON object. A practice file has one on each line.")
+        lessons.append(Lesson.parse(record, f"{path}, line {number},"))
+        if lessons[-1].style not in (None, style):
+            raise ValueError(
+                f"{path}, line {number}, was written for other pairs or another instruction, so it would teach that "
+                'style. Name a new practice file, or remove the "style" of each line that still holds.'
+            )
+    return lessons
+
+
+def _write(path: Path, lessons: Sequence[Lesson]) -> None:
+    """Whole and then renamed, so that a fit that is stopped leaves no half of a line."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.part")
+    draft.touch()
+    if path.exists():
+        shutil.copymode(path, draft)
+    draft.write_text("".join(f"{lesson.model_dump_json()}\n" for lesson in lessons), "utf-8")
+    draft.replace(path)
