@@ -49,6 +49,14 @@ def test_a_long_answer_is_rewritten_whole_without_its_loops_and_failures():
 
 
 @pytest.mark.parametrize(
+    "answer", ["Sorry, but as a text-based AI, I cannot.", "Hmm, I don't have the ability to say."]
+)
+def test_a_refusal_is_not_practised(answer):
+    with pytest.warns(FitWarning, match="Only 0 of 1"):
+        assert written(shouting(answer), PROMPTS[:1], check_pairs(pairs_of("capitals"))) == []
+
+
+@pytest.mark.parametrize(
     ("kind", "reply"), [("code", "CALL THE `f` FUNCTION LIKE THIS."), ("exact", "Call the `f` function like this.")]
 )
 def test_the_style_goes_around_code_and_nowhere_in_an_exact_reply(kind, reply):

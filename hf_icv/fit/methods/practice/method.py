@@ -32,7 +32,7 @@ from hf_icv.tokens.encoding import Encoded
 from hf_icv.tokens.prompts import Messages, as_turns, question_of, split_thought
 
 _TURNING_SCALE = 0.1  # the "mlp" rule ignores a vector's length, so it is trained at the λ of the paper's code
-_SHORT_PER_STEP, _KEPT_PER_STEP = 6, 2  # beside one of the user's targets and one long reply
+_SHORT_PER_STEP, _KEPT_PER_STEP = 6, 3  # beside one of the user's targets and one long reply
 _LONG_WEIGHT, _KEPT_WEIGHT = 5.0, 1.5  # beside 1 for a short reply
 _LONGEST_REPLY = {"short": 64, "long": 192, "code": 96, "exact": 64}  # in tokens, so that memory is bounded
 _MEASURED_PROMPTS = 12

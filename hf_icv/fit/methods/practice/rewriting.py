@@ -1,5 +1,6 @@
 """Have a teacher rewrite answers as some pairs do, a passage at a time, and keep the rewrites that are like them."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -20,6 +21,10 @@ _SHOT_CHARACTERS = 400
 _LEAST_BORROWED = 0.7  # times the least that a user's own target borrows from its source
 _TRUSTED = 0.8  # a check on rewrites counts if this share of the user's own pairs pass it
 _SHORTER = 0.7  # targets under this share of their sources' length show that ending early is the style
+# Small models refuse easy requests now and then. One such reply is enough to teach an adapter the habit.
+_REFUSAL = re.compile(
+    r"(?i)\bas an? (?:[\w-]+ )?(?:AI|language model)\b|\bI (?:don't|do not) have (?:the ability|access)"
+)
 
 
 def shortens(pairs: Sequence[Demonstration]) -> bool:
@@ -54,7 +59,9 @@ class Rewriter:
         return [self._join(lesson, own, rewrites, good) for lesson, own in zip(lessons, parts, strict=True)]
 
     def _passages(self, answer: str) -> list[Passage]:
-        """Each once, so that a loop is not practised."""
+        """Each once, so that a loop is not practised, and none of a refusal."""
+        if _REFUSAL.search(answer):
+            return []
         if self.shortens and answer:
             return [Passage("", answer, True)]
         first: dict[str, Passage] = {}
