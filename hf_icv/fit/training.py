@@ -77,28 +77,23 @@ class Imitation:
             sample = trainees.sample_activations(runner, first, layers)
             aims = dict(zip(texts, map(self._aims, predictor.predict_each(texts, None, "best")), strict=True))
 
-            def run(
-                settings: Settings, trainee: trainees.Trainee, count: int, rate: float
-            ) -> tuple[Intervention, list[float]]:
+            def run(settings: Settings, trainee: trainees.Trainee, count: int) -> tuple[Intervention, list[float]]:
                 def edit(trained: Tensor) -> Edit:
                     return predictor.edit(settings, trainee.build(trained))
 
                 def gradient(trained: Tensor, step: int) -> tuple[Tensor, ...]:
                     return workers.total(partial(self._loss_and_gradient, predictor, edit, trained, steps[step], aims))
 
+                rate = self.low_rank_rate if settings.rule_class is LowRank else self.rate
                 trained, losses = descend(runner, gradient, trainee.start, trainee.unit, steps=count, rate=rate)
                 return trainee.build(trained), losses
 
             if rule is not LowRank:
-                return run(
-                    self.settings, trainees.vector(rule, layers, sample, self.seed, start), self.steps, self.rate
-                )
-            edit, losses = run(
-                self.settings, trainees.low_rank(layers, sample, self.seed), self.steps, self.low_rank_rate
-            )
+                return run(self.settings, trainees.vector(rule, layers, sample, self.seed, start), self.steps)
+            edit, losses = run(self.settings, trainees.low_rank(layers, sample, self.seed), self.steps)
             adding = replace(self.settings, rule="add")
             offsets = trainees.vector(adding.rule_class, layers, sample, self.seed, edit.tensors["offsets"])
-            vector, _ = run(adding, offsets, min(self.vector_steps, self.steps), self.rate)
+            vector, _ = run(adding, offsets, min(self.vector_steps, self.steps))
             return LowRank(layers, **edit.tensors | vector.tensors), losses
 
     def _aims(self, base: Predictions) -> tuple[Tensor, Tensor]:
