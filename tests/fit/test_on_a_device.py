@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 import warnings
+from itertools import groupby
 
 import pytest
 import torch
 
 from hf_icv import ProbeConfig, SteeredModelForCausalLM, fit_concept_probe, fit_icv, fit_probe
+from hf_icv.fit.prompts import REPLY_TOKENS
 from tests.support.concepts import texts_and_labels
 from tests.support.hub import ROOT
 from tests.support.tiny import LABELS, PAIRS, STATEMENTS, assert_close, make_model, make_tokenizer
@@ -77,8 +79,8 @@ def check_reading(accelerator, name, fit):
     assert waits[1] == waits[2] != {}, (name, waits)
 
 
-def check_training(accelerator, fit):
-    """Nothing waits between the first pass that keeps a gradient and the last."""
+def check_training(accelerator, fit, runs):
+    """Nothing waits between the first pass that keeps a gradient and the last, in each of the training `runs`."""
     so_far = []
 
     def note(*_):
@@ -87,13 +89,16 @@ def check_training(accelerator, fit):
 
     with accelerator.attached() as device:
         model = make_model().to(device)
+        fit(model)  # makes the trials that are made once for a model and a length of text
         model.get_input_embeddings().register_forward_pre_hook(note)
         accelerator.waits.clear()
         found, waits = fit(model), our_waits(accelerator)
     print(fit.__name__, sum(waits.values()), waits)
     assert_close(found, fit(make_model()), 1e-3)
     assert len(so_far) > 20
-    assert so_far[0] == so_far[-1] != waits, (fit.__name__, so_far[0], so_far[-1])
+    stretches = [each for each, _ in groupby(so_far)]
+    assert len(stretches) == runs, (fit.__name__, stretches)
+    assert so_far[-1] != waits
 
 
 def on_the_stand_in():
@@ -104,5 +109,6 @@ def on_the_stand_in():
     fits = {name: closed_form(name) for name in ("mean", "pca")} | {name: probe(name) for name in ("direct", "vincs")}
     for name, fit in (fits | {"concept": concept}).items():
         check_reading(accelerator, name, fit)
-    for fit in (preference, practice):
-        check_training(accelerator, fit)
+    REPLY_TOKENS.update(code=4, exact=4)  # to save time
+    check_training(accelerator, preference, runs=1)
+    check_training(accelerator, practice, runs=2)  # the edit, and then its vector
