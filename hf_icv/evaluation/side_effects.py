@@ -13,8 +13,7 @@ from hf_icv.passes.generation import own_text
 from hf_icv.store.report import Estimate, Sample, SideEffects
 from hf_icv.text.passages import passages
 from hf_icv.text.rewrites import LEAST_STYLE, style_scores
-from hf_icv.tokens.chat import prompt_ids
-from hf_icv.tokens.encoding import Encoded, answer_opening
+from hf_icv.tokens.encoding import Encoded, up_to_answer
 from hf_icv.tokens.prompts import Prompt, as_turns
 from hf_icv.tokens.tokenizing import Tokenizer
 
@@ -34,7 +33,7 @@ class Workload:
     def measure(self, generate: Generate, reword: Callable[[Prompt], Prompt] = as_turns) -> SideEffects | None:
         """`None` if the model's context cannot hold every task."""
         tasks = shipped_tasks()
-        prompts = {task.prompt: self._encode(reword(task.prompt)) for task in tasks}
+        prompts = {task.prompt: up_to_answer(self.tokenizer, reword(task.prompt)) for task in tasks}
         if any(len(prompts[task.prompt]) + NEW_TOKENS[task.kind] > (self.layout.context or math.inf) for task in tasks):
             return None
         shares: dict[str, Estimate] = {}
@@ -56,9 +55,6 @@ class Workload:
                 for place, (task, text) in enumerate(zip(asked, texts, strict=True))
             ]
         return SideEffects(length=length, samples=tuple(samples), **shares)
-
-    def _encode(self, prompt: Prompt) -> tuple[int, ...]:
-        return prompt_ids(self.tokenizer, chat := as_turns(prompt)) + answer_opening(self.tokenizer, chat)
 
 
 def like(examples: Sequence[tuple[str, str]]) -> HasStyle:

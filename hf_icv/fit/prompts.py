@@ -7,8 +7,8 @@ from importlib.resources import files
 from typing import Literal, TypeAlias
 
 from hf_icv.backbone.layout import Layout
-from hf_icv.tokens.chat import TemplateRefusal, prompt_ids, showable
-from hf_icv.tokens.encoding import answer_opening
+from hf_icv.tokens.chat import TemplateRefusal, showable
+from hf_icv.tokens.encoding import up_to_answer
 from hf_icv.tokens.prompts import Messages
 from hf_icv.tokens.tokenizing import Tokenizer
 
@@ -62,7 +62,6 @@ def pool(tokenizer: Tokenizer, layout: Layout, kind: Kind, new_tokens: int) -> l
     for line in (line for line in lines if line.get("kind", "short") == kind):
         with suppress(TemplateRefusal):  # as of later turns, by a template for one exchange
             turns = showable(tokenizer, line["messages"])
-            ids = prompt_ids(tokenizer, turns) + answer_opening(tokenizer, turns)
-            if len(ids) + new_tokens <= (layout.context or math.inf):
+            if len(up_to_answer(tokenizer, turns)) + new_tokens <= (layout.context or math.inf):
                 suitable.append(turns)
     return suitable

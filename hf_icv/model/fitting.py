@@ -84,8 +84,10 @@ class Fittable(SteeredBase):
             "prompts": prompts,
             "teacher": teacher,
             "target_kl": target_kl,
+            "practice_file": practice_file,
+            "seed": seed,
+            "rule_is_open": rule is None,
         }
-        options |= {"practice_file": practice_file, "seed": seed, "rule_is_open": rule is None}
         return cls._fit(model, tokenizer, given, config, batch_size, distributed, **options)
 
     @classmethod

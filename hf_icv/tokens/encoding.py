@@ -66,6 +66,12 @@ def answer_opening(tokenizer: Tokenizer, prompt: Prompt, *, chat: bool = True) -
     return _continuing(tokenizer, "\n", before_answer(tokenizer, as_turns(prompt)))
 
 
+def up_to_answer(tokenizer: Tokenizer, prompt: Prompt) -> tuple[int, ...]:
+    """The ids of a chat, after which even a reasoning model writes its answer."""
+    turns = as_turns(prompt)
+    return prompt_ids(tokenizer, turns) + answer_opening(tokenizer, turns)
+
+
 def encode_many(tokenizer: Tokenizer, prompts: Sequence[str], *, chat: bool) -> list[tuple[int, ...]]:
     """`encode_prompt` of each, in one call of the tokenizer."""
     if chat and renders_text(tokenizer) and not any(is_templated(tokenizer, prompt) for prompt in prompts):

@@ -77,10 +77,8 @@ class Notebook:
         self, lacks: Callable[[Lesson], bool], write: Callable[[list[Lesson]], list[Lesson]], what: str | None
     ) -> None:
         """Replace each lesson that `lacks` something by what `write` makes of it. `what` names the progress bar."""
-        places, size = (
-            [place for place, each in enumerate(self.lessons) if lacks(each)],
-            _SAVED_EVERY * self.workers.count,
-        )
+        places = [place for place, each in enumerate(self.lessons) if lacks(each)]
+        size = _SAVED_EVERY * self.workers.count
         if not places:
             return
         with progress(total=len(places), desc=what, unit="reply") as bar:

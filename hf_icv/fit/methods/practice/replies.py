@@ -101,16 +101,15 @@ class Writer:
         """Against the teacher's answers to a few prompts without the instruction. Users' own lines are trusted."""
 
         def chosen() -> Sequence[Lesson]:
-            written = [each for each in self._styled() if each.kind == "short" and each.reply and each.style]
+            written = [each for each in self.notebook.lessons if each.kind == "short" and each.reply and each.style]
             return spaced(written, _COMPARED)
 
         def answer(lessons: list[Lesson]) -> list[Lesson]:
             written = self.teacher.write([each.turns for each in lessons], [REPLY_TOKENS["short"]] * len(lessons))
             return [each.having(answer=plain.text) for each, plain in zip(lessons, written, strict=True)]
 
-        self.notebook.fill(
-            [each for each in chosen() if each.answer is None].__contains__, answer, "Answering without it"
-        )
+        unanswered = [each for each in chosen() if each.answer is None]
+        self.notebook.fill(lambda each: each in unanswered, answer, "Answering without it")
         some = chosen()
         pairs = [(each.answer or "", each.reply or "") for each in some]
         changed = shared_changes(pairs) if len(pairs) > 3 else np.array([before != after for before, after in pairs])

@@ -15,8 +15,8 @@ from hf_icv.backbone.workers import ALONE, Workers
 from hf_icv.passes.generation import continue_greedily, end_tokens, own_text
 from hf_icv.passes.runner import Runner
 from hf_icv.text.sentences import is_cut_off, whole_sentences
-from hf_icv.tokens.chat import has_chat_template, prompt_ids, showable, text_tokenizer
-from hf_icv.tokens.encoding import answer_opening
+from hf_icv.tokens.chat import has_chat_template, showable, text_tokenizer
+from hf_icv.tokens.encoding import up_to_answer
 from hf_icv.tokens.prompts import Messages, split_thought
 from hf_icv.tokens.tokenizing import Tokenizer
 
@@ -71,8 +71,7 @@ class ModelTeacher:
         return len(ids) + new_tokens <= (self.runner.layout.context or math.inf)
 
     def _encode(self, chat: Messages) -> tuple[int, ...]:
-        chat = showable(self.tokenizer, chat)
-        return prompt_ids(self.tokenizer, chat) + answer_opening(self.tokenizer, chat)
+        return up_to_answer(self.tokenizer, showable(self.tokenizer, chat))
 
 
 @dataclass(frozen=True)
