@@ -53,7 +53,7 @@ class Adapter(nn.Module):
         """The tensors are buffers until they are first trained."""
         rule = self.config.settings.rule_class
         for name, buffer in list(self.named_buffers()) if required else ():
-            if name in rule.shapes and name not in rule.spare:
+            if name in rule.shapes and name not in rule.frozen:
                 setattr(self, name, nn.Parameter(buffer))
         self.requires_grad_(required)
 

@@ -18,7 +18,7 @@ from hf_icv.tokens.encoding import Encoded
 RANK = 16
 
 _SAMPLED_TOKENS = 32  # of each text
-_WRITE_UNIT = 0.4  # of the offsets' unit
+_WRITE_UNIT = 0.4  # of the directions' unit
 _READ_UNIT = 4.8  # so that a step of 1 in every coordinate can move a tanh's input by about 4
 _READ_START = 0.3  # the spread of a tanh's input before training
 
@@ -40,7 +40,7 @@ def vector(rule: type[Intervention], layers: list[int], sample: Tensor, seed: in
 
 
 def low_rank(layers: list[int], sample: Tensor, seed: int) -> Trainee:
-    """[layers, 1 + 2 × rank, hidden]: the offsets, the writes and the reads."""
+    """[layers, 1 + 2 × rank, hidden]: the directions, the writes and the reads."""
     count, _, width = sample.shape
     units = normalize(sample, dim=-1)
     # Reading how an activation differs from the usual one learns faster, since all of them have much in common.
@@ -54,9 +54,10 @@ def low_rank(layers: list[int], sample: Tensor, seed: int) -> Trainee:
 
 
 def _low_rank(layers: list[int], centres: Tensor, rows: Tensor) -> LowRank:
-    offsets, writes, reads = rows[:, 0], rows[:, 1 : 1 + RANK], rows[:, 1 + RANK :]
+    directions, writes, reads = rows[:, 0], rows[:, 1 : 1 + RANK], rows[:, 1 + RANK :]
     thresholds = -(reads * centres[:, None]).sum(dim=-1)
-    return LowRank(layers, directions=offsets, offsets=offsets, reads=reads, thresholds=thresholds, writes=writes)
+    offsets = torch.zeros_like(directions)
+    return LowRank(layers, directions=directions, offsets=offsets, reads=reads, thresholds=thresholds, writes=writes)
 
 
 def _noise(seed: int, *shape: int) -> Tensor:

@@ -58,7 +58,7 @@ class Imitation:
     opening_weight: float = 3.0
     """Of a reply's first tokens, which settle what kind of reply it is."""
     vector_steps: int = 5
-    """Those that make a low-rank edit's offsets into a vector that can stand alone."""
+    """Those that make a low-rank edit's constant part into a vector that can stand alone."""
 
     def constants(self) -> dict[str, int | float]:
         """Those that the class itself sets, for the record of a fit."""
@@ -92,9 +92,9 @@ class Imitation:
                 return run(self.settings, trainees.vector(rule, layers, sample, self.seed, start), self.steps)
             edit, losses = run(self.settings, trainees.low_rank(layers, sample, self.seed), self.steps)
             adding = replace(self.settings, rule="add")
-            offsets = trainees.vector(adding.rule_class, layers, sample, self.seed, edit.tensors["offsets"])
-            vector, _ = run(adding, offsets, min(self.vector_steps, self.steps))
-            return LowRank(layers, **edit.tensors | vector.tensors), losses
+            constant = trainees.vector(adding.rule_class, layers, sample, self.seed, edit.tensors["directions"])
+            vector, _ = run(adding, constant, min(self.vector_steps, self.steps))
+            return LowRank.of(edit).around(vector.tensors["directions"]), losses
 
     def _aims(self, base: Predictions) -> tuple[Tensor, Tensor]:
         """For each of a text's tokens, how likely it should be, and its share of the text's loss."""

@@ -34,8 +34,8 @@ class Intervention(ABC):
     """The part of a block whose output it edits."""
     takes_away: ClassVar[bool] = False
     """Whether λ = 1 is its whole effect, so that there is no scale to find."""
-    spare: ClassVar[Collection[str]] = ()
-    """The tensors that `edit` does not use, and that are therefore not trained."""
+    frozen: ClassVar[Collection[str]] = ()
+    """The tensors that stay as they are in a trainable model."""
 
     def __init__(self, layers: Sequence[int], **tensors: Tensor) -> None:
         if tensors.keys() != self.shapes.keys():

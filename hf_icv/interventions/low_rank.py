@@ -1,7 +1,7 @@
 """The rule whose shift depends on the activation, so that it can change a reply's prose and leave its code alone."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -11,11 +11,10 @@ from hf_icv.interventions.base import Terms, VectorIntervention, widened
 
 
 class LowRank(VectorIntervention):
-    """h + λ (o + Wᵀ tanh(R unit(h) + t)), with `offsets` o, `writes` W, `reads` R and `thresholds` t.
+    """h + λ (v + o + Wᵀ tanh(R unit(h) + t)), with `offsets` o, `writes` W, `reads` R and `thresholds` t.
 
     It is a low-rank edit as in ReFT (Wu et al., 2024), but bounded, so that no activation gets a huge shift. The
-    `directions` take no part. They are a constant vector that was trained for the same style, for exports and for
-    the other rules.
+    `directions` v are a constant vector that also works alone, for exports and for the other rules.
     """
 
     shapes: ClassVar[Mapping[str, tuple[str, ...]]] = {
@@ -25,13 +24,19 @@ class LowRank(VectorIntervention):
         "thresholds": ("rank",),
         "writes": ("rank", "hidden"),
     }
-    spare = ("directions",)
+    # Further training moves the vector alone, so that an export has all of it.
+    frozen = ("offsets", "reads", "thresholds", "writes")
 
     @staticmethod
     def edit(hidden: Tensor, terms: Terms) -> Tensor:
         unit = normalize(widened(hidden), dim=-1)
-        for weight, _, *tensors in terms:
-            offset, reads, thresholds, writes = (tensor.to(unit.dtype) for tensor in tensors)
-            shift = linear(linear(unit, reads, thresholds).tanh(), writes.T, offset)
+        for weight, *tensors in terms:
+            direction, offset, reads, thresholds, writes = (tensor.to(unit.dtype) for tensor in tensors)
+            shift = linear(linear(unit, reads, thresholds).tanh(), writes.T, direction + offset)
             hidden = torch.addcmul(hidden, weight, shift)
         return hidden
+
+    def around(self, directions: Tensor) -> Self:
+        """The same edit, with other `directions`."""
+        offsets = self.tensors["directions"] + self.tensors["offsets"] - directions
+        return type(self)(self.layers, **self.tensors | {"directions": directions, "offsets": offsets})

@@ -33,8 +33,8 @@ def test_two_adapters_each_add_their_formula():
     for row, h in zip(found, hidden.double().numpy(), strict=True):
         expected = h.copy()
         for weight, edit in edits.items():
-            _, o, r, t, w = (tensor[1].double().numpy() for tensor in edit.tensors.values())
-            expected += weight * (o + sum(np.tanh(r[k] @ h / np.sqrt(h @ h) + t[k]) * w[k] for k in range(len(t))))
+            v, o, r, t, w = (tensor[1].double().numpy() for tensor in edit.tensors.values())
+            expected += weight * (v + o + sum(np.tanh(r[k] @ h / np.sqrt(h @ h) + t[k]) * w[k] for k in range(len(t))))
         assert_close(row, torch.tensor(expected))
 
 
@@ -71,11 +71,23 @@ def test_it_decays_and_batches(model, tokenizer, texts):
         assert output.generated_tokens == alone.tolist()
 
 
-def test_every_parameter_of_a_trainable_one_gets_a_gradient(model, prompt):
-    """Distributed training fails on a parameter that takes no part."""
+def test_another_vector_leaves_the_edit_as_it_is():
+    hidden, edit, vector = torch.randn(5, WIDTH), make_edit(), make_edit(1).tensors["directions"]
+    before, after = (LowRank.edit(hidden, [each.term(2, torch.ones(1), None)]) for each in (edit, edit.around(vector)))
+    assert_close(after, before)
+    assert torch.equal(edit.around(vector).tensors["directions"], vector)
+
+
+def test_an_export_has_all_of_further_training(model, prompt, tmp_path):
     steered = get_steered_model(model, SteeringConfig(), make_edit(), is_trainable=True)
-    steered(**prompt, labels=prompt.input_ids).loss.backward()
-    assert [each.grad is not None for each in steered.parameters() if each.requires_grad] == [True] * 4
+    before = steered(**prompt, labels=prompt.input_ids)
+    before.loss.backward()
+    torch.optim.SGD(steered.parameters(), lr=10).step()
+    assert_differs(steered(**prompt).logits, before.logits)
+    export_adapter(steered, tmp_path / "trained.pt", format="lm-eval")
+    exported = torch.stack([each["steering_vector"].flatten() for each in torch.load(tmp_path / "trained.pt").values()])
+    rebuilt = LowRank([1, 2], **make_edit().tensors | {"directions": exported})
+    assert_close(get_steered_model(model, SteeringConfig(), rebuilt)(**prompt).logits, steered(**prompt).logits)
 
 
 def test_an_export_is_its_vector_and_says_so(saved_model, tmp_path, capsys):
