@@ -12,9 +12,11 @@ from torch import Tensor
 
 from hf_icv.backbone.batches import Batch
 from hf_icv.backbone.core import Model
+from hf_icv.backbone.devices import send
 from hf_icv.backbone.modes import evaluating
 from hf_icv.backbone.workers import Workers
 from hf_icv.fit import trainees
+from hf_icv.fit.loops import Looped, as_it_is, with_loops
 from hf_icv.interventions.base import Intervention
 from hf_icv.interventions.low_rank import LowRank
 from hf_icv.passes.likelihood import Predictions
@@ -31,6 +33,7 @@ Gradient: TypeAlias = Callable[[Tensor, int], tuple[Tensor, ...]]
 BETAS = (0.8, 0.95)  # short memories, for a few dozen steps
 
 _OPENING_TOKENS = 2
+_LOOP_TOKENS = 12
 
 
 class Group(NamedTuple):
@@ -40,6 +43,8 @@ class Group(NamedTuple):
     per_step: int
     weight: float = 1.0
     """Of each text that is taken."""
+    loops: bool = False
+    """Whether loops are put into them."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Imitation:
     settings: Settings
     """How the edit will be applied, and so how it is trained."""
     seed: int
-    steps: int = 30
+    steps: int = 26
     rate: float = 0.18
     low_rank_rate: float = 0.16
     repetition_weight: float = 1.5
@@ -57,7 +62,9 @@ class Imitation:
     """Of a token that the base model would not choose. Greedy decoding drops what only half the replies have."""
     opening_weight: float = 3.0
     """Of a reply's first tokens, which settle what kind of reply it is."""
-    vector_steps: int = 5
+    loop_weight: float = 3.0
+    """Of the first tokens of a loop, which should have no probability."""
+    vector_steps: int = 4
     """Those that make a low-rank edit's constant part into a vector that can stand alone."""
 
     def constants(self) -> dict[str, int | float]:
@@ -70,12 +77,13 @@ class Imitation:
         """What the rule needs, trained from nothing or from the directions `start`, and the loss at each step."""
         runner, drawn, rule = runner.for_training(uneven=True), self._draw(groups), self.settings.rule_class
         # Each process takes its share of each step's texts, and so needs the base model's view of those alone.
-        steps = [workers.share(_weighted(groups)) for groups in drawn]
+        steps = [workers.share(_weighted(groups, runner.layout.context)) for groups in drawn]
         texts = list(dict.fromkeys(text for step in steps for text, _ in step))
         with training(runner) as predictor:
             first = _with_enough_tokens([text for group in drawn[0] for text in group.texts])
             sample = trainees.sample_activations(runner, first, layers)
-            aims = dict(zip(texts, map(self._aims, predictor.predict_each(texts, None, "best")), strict=True))
+            base = predictor.predict_each([each.text for each in texts], None, "best")
+            aims = dict(zip(texts, map(self._aims, texts, base), strict=True))
 
             def run(settings: Settings, trainee: trainees.Trainee, count: int) -> tuple[Intervention, list[float]]:
                 def edit(trained: Tensor) -> Edit:
@@ -96,12 +104,15 @@ class Imitation:
             vector, _ = run(adding, constant, min(self.vector_steps, self.steps))
             return LowRank.of(edit).around(vector.tensors["directions"]), losses
 
-    def _aims(self, base: Predictions) -> tuple[Tensor, Tensor]:
+    def _aims(self, looped: Looped, base: Predictions) -> tuple[Tensor, Tensor]:
         """For each of a text's tokens, how likely it should be, and its share of the text's loss."""
         own, best = base.log_probs.T
-        weights = torch.where(own == best, 1.0, self.change_weight)
+        depths = send(torch.tensor(looped.depths), own.device)
+        in_reply = depths == 0
+        weights = torch.where(own == best, 1.0, self.change_weight) * in_reply
         weights[:_OPENING_TOKENS] *= self.opening_weight
-        return wanted_probabilities(own, best), weights / weights.sum()
+        shunned = self.loop_weight * (~in_reply & (depths <= _LOOP_TOKENS))
+        return wanted_probabilities(own, best) * in_reply, (weights + shunned) / weights.sum()
 
     def _draw(self, groups: Sequence[Group]) -> list[Sequence[Group]]:
         """For each step, the groups with only the texts that it takes."""
@@ -120,15 +131,15 @@ class Imitation:
         predictor: Predictor,
         edit_of: Callable[[Tensor], Edit],
         trained: Tensor,
-        weighted: Sequence[tuple[Encoded, float]],
-        aims: Mapping[Encoded, tuple[Tensor, Tensor]],
+        weighted: Sequence[tuple[Looped, float]],
+        aims: Mapping[Looped, tuple[Tensor, Tensor]],
     ) -> tuple[Tensor, Tensor]:
-        texts, weights = [text for text, _ in weighted], [weight for _, weight in weighted]
-        trained = trained.clone().requires_grad_()
+        texts, trained = [looped.text for looped, _ in weighted], trained.clone().requires_grad_()
 
         def loss_of(member: int, reply: Predictions) -> Tensor:
+            looped, weight = weighted[member]
             repeats = self.repetition_weight * repetition(reply.log_probs, reply.targets)
-            return weights[member] * (imitation(reply.of_targets(), *aims[texts[member]]) + repeats)
+            return weight * (imitation(reply.of_targets(), *aims[looped]) + repeats)
 
         @torch.enable_grad()
         def of_batch(batch: Batch) -> tuple[Tensor, Tensor]:
@@ -142,10 +153,14 @@ class Imitation:
         return total, gradient
 
 
-def _weighted(groups: Sequence[Group]) -> list[tuple[Encoded, float]]:
+def _weighted(groups: Sequence[Group], context: int | None) -> list[tuple[Looped, float]]:
     """Each text with its share of the step's loss. A reply of one word counts as much as a longer one."""
-    total = sum(weight * len(texts) for texts, _, weight in groups)
-    return [(text, weight / total) for texts, _, weight in groups for text in texts]
+    total = sum(group.weight * len(group.texts) for group in groups)
+    return [
+        (with_loops(text, context) if group.loops else as_it_is(text), group.weight / total)
+        for group in groups
+        for text in group.texts
+    ]
 
 
 def _with_enough_tokens(texts: Sequence[Encoded]) -> Sequence[Encoded]:

@@ -15,6 +15,7 @@ _STRUCTURE = re.compile(r"```|^\s*(?:[{}<|\]]|\[\s*[\"{\d]|\[$|def |class |impor
 _INLINE_CODE = re.compile(r"`[^`\n]+`")
 _PIECE = re.compile(r"\w+|[^\w\s]")
 _PASSAGE_CHARACTERS = 160  # about as long as the pairs that show how to rewrite it
+_END_CHARACTERS = 1000
 _MOST = 0.8
 
 
@@ -74,7 +75,7 @@ class Joinery:
     @classmethod
     def of(cls, pairs: Sequence[tuple[str, str]]) -> Self:
         """From (source, target). Only a source of several sentences can tell a reply from a sentence."""
-        telling = [(source, target) for source, target in pairs if len(sentences(source)) > 1]
+        telling = [(_ends(source), _ends(target)) for source, target in pairs if len(sentences(_ends(source))) > 1]
         if not telling:
             return cls(opens=False, closes=False, breaks_lines=False)
         opens, closes, breaks_lines = zip(*(_frame(*pair) for pair in telling), strict=True)
@@ -92,11 +93,16 @@ class Joinery:
         return reply
 
 
+def _ends(text: str) -> str:
+    """Without the middle of a very long text, since comparing two takes quadratic time."""
+    return text if len(text) <= 2 * _END_CHARACTERS else text[:_END_CHARACTERS] + text[-_END_CHARACTERS:]
+
+
 def _frame(source: str, target: str) -> tuple[bool, bool, bool]:
     start, stop = _span(source, target)
     head, body, tail = target[:start].strip(), target[start:stop], target[stop:].strip()
-    first, *_, last = sentences(source)
-    between = target[_span(first, target)[1] : _span(last, target)[0]].strip()
+    first, second, *_ = sentences(source)
+    between = target[_span(first, target)[1] : _span(second, target)[0]].strip()
     return bool(head) and not between, bool(tail) and not between, body.count("\n") > source.count("\n")
 
 

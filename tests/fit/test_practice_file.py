@@ -129,3 +129,14 @@ def test_the_command_keeps_the_replies_and_none_is_in_the_adapter(base_folder, f
         main(f"fit --instruction Shout. {flags}".split())
     assert [(line["prompt"], bool(line["reply"])) for line in lines_of(file)] == [("Hi", True), ("Well?", True)]
     assert not any(b"Well?" in path.read_bytes() for path in (tmp_path / "made").iterdir())
+
+
+def test_an_answer_whose_rewrite_failed_still_ends_when_it_is_rewritten_again(fit, file):
+    file.parent.mkdir()
+    file.write_text(json.dumps({"prompt": PROMPTS[0], "answer": "The 0 is big."}))
+    fit(lambda chats: ["The same." for _ in chats], prompts=PROMPTS[:1])
+    (failed,) = lines_of(file)
+    assert failed["reply"] == ""
+    file.write_text(json.dumps(failed | {"reply": None}))
+    fit(Shouter(), prompts=PROMPTS[:1])
+    assert [(line["reply"], line["ends"]) for line in lines_of(file)] == [("THE 0 IS BIG.", True)]

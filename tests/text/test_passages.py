@@ -67,3 +67,9 @@ def test_joined_rewrites_are_the_rewrite_of_the_whole(style):
 def test_a_reply_that_was_cut_off_gets_no_closing():
     joinery = Joinery.of([(source, f"{source} Bye.") for source in SOURCES])
     assert joinery.join([(part, f"{part.text} Bye.") for part in passages("Hi.\nSo.")], ends=False) == "Hi.\nSo."
+
+
+@pytest.mark.parametrize("count", [2, 3, 20_000])
+def test_a_frame_is_found_around_any_number_of_sentences(count):
+    source = " ".join(f"Sentence {number} is here." for number in range(count))
+    assert Joinery.of([(source, f"Hello there! {source} Bye now.")]) == Joinery(True, True, False)

@@ -35,7 +35,7 @@ class Preference(Mean):
         mean, request = super().directions(examples, layers, read), self.request
         start = mean / len(layers)  # each block's difference already holds those before it, so the blocks share it
         if are_replies(self.given):
-            imitation = Imitation(Settings(rule="add"), request.seed, change_weight=1.0, opening_weight=1.0)
+            imitation = Imitation(Settings(rule="add"), request.seed, steps=30, change_weight=1.0, opening_weight=1.0)
             targets = [target.closed for target in examples.targets]
             trained, _ = imitation.train(
                 self.runner, layers, [Group(targets, _REPLIES_PER_STEP)], request.workers, start

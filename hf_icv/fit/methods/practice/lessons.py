@@ -1,6 +1,7 @@
 """The practice replies, and the file that keeps them from one fit to the next."""
 
 import json
+import math
 import os
 import shutil
 from collections.abc import Callable, Iterable, Sequence
@@ -8,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
+import numpy as np
 from pydantic import AfterValidator
 
 from hf_icv.backbone.workers import ALONE, Workers
@@ -78,11 +80,12 @@ class Notebook:
     ) -> None:
         """Replace each lesson that `lacks` something by what `write` makes of it. `what` names the progress bar."""
         places = [place for place, each in enumerate(self.lessons) if lacks(each)]
-        size = _SAVED_EVERY * self.workers.count
         if not places:
             return
+        # Of one size, since a teacher's habits are judged by the batch, and a few replies would mislead.
+        count = math.ceil(len(places) / (_SAVED_EVERY * self.workers.count))
         with progress(total=len(places), desc=what, unit="reply") as bar:
-            for batch in (places[first : first + size] for first in range(0, len(places), size)):
+            for batch in (part.tolist() for part in np.array_split(places, count)):
                 for place, lesson in zip(batch, write([self.lessons[place] for place in batch]), strict=True):
                     self.lessons[place] = lesson
                 self._save()

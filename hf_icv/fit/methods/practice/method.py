@@ -93,7 +93,7 @@ class Practice(Method):
         groups = [
             Group(texts["short"], _SHORT_PER_STEP),
             Group(targets, 1 if texts["short"] else _SHORT_PER_STEP),
-            Group(texts["long"], 1, _LONG_WEIGHT),
+            Group(texts["long"], 1, _LONG_WEIGHT, loops=True),
             Group(texts["code"] + texts["exact"], _KEPT_PER_STEP, _KEPT_WEIGHT),
         ]
         trained, losses = imitation.train(self.runner, self.layers, groups, request.workers)

@@ -91,6 +91,8 @@ class Rewriter:
         ends = ends and bool(kept) and kept[-1][0] == parts[-1]
         if lesson.kind == "short" and kept and kept[0][0] != parts[0]:  # which holds the answer
             kept = []
+        # With no reply, `ends` is still the answer's, for when it is rewritten again.
+        ends = ends if kept else lesson.ends
         return lesson.having(reply=self.joinery.join(kept, ends), ends=ends, dropped=tuple(dropped))
 
     def _shots(self, longest: str) -> list[dict[str, str]]:
