@@ -21,8 +21,8 @@ from hf_icv.progress import progress
 from hf_icv.tokens.encoding import Encoded
 from hf_icv.tokens.tokenizing import Tokenizer
 
-_ROW_TEXTS = 48
-_ROW_TOKENS = 1000  # beyond the longest prompt. Every token attends over the whole row, so a longer one costs more.
+_ROW_TEXTS = 80
+_ROW_TOKENS = 2200  # beyond the longest prompt. Every token attends over the whole row, so a longer one costs more.
 _LONGEST_PACKED = 3072
 
 

@@ -22,7 +22,7 @@ from hf_icv.tokens.prompts import Messages, as_turns, is_messages
 
 PracticeFile: TypeAlias = str | os.PathLike[str]
 
-_SAVED_EVERY = 64  # lessons in each process. Fewer would make the teacher's batches small, and so slow.
+_SAVED_EVERY = 80  # lessons in each process. Fewer would make the teacher's batches small, and so slow.
 
 
 def _checked_prompt(prompt: Any) -> Any:
