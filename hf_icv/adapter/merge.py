@@ -114,13 +114,18 @@ def _digest(intervention: Intervention) -> str:
     return hashlib.sha256(intervention.to_bytes()).hexdigest()[:16]
 
 
-def fold_into_biases(model: Model, layout: Layout, shifts: Mapping[int, Tensor]) -> None:
-    """Every check comes before the first change, so a refusal leaves the model as it was."""
-    core = unwrap(model)
-    if model is not core or any("lora_" in name for name, _ in model.named_parameters()):
+def plain_core(model: Model) -> Core:
+    """The model, if its weights can be changed in place."""
+    if model is not (core := unwrap(model)) or any("lora_" in name for name, _ in model.named_parameters()):
         raise ValueError("The base has a LoRA or another wrapper. Merge or remove that first, and wrap the result.")
     if getattr(model, "is_quantized", False) or any(weight.is_meta for weight in model.parameters()):
         raise ValueError("The base is quantized or offloaded. Load it whole and unquantized to merge into it.")
+    return core
+
+
+def fold_into_biases(model: Model, layout: Layout, shifts: Mapping[int, Tensor]) -> None:
+    """Every check comes before the first change, so a refusal leaves the model as it was."""
+    core = plain_core(model)
     names = {layer: output_projection(core, layout, layer, "no bias") for layer in shifts}
     flag, added = _bias_setting(core, {f"{name}.bias" for name in names.values()})
 

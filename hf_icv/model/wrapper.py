@@ -8,6 +8,7 @@ import torch
 from huggingface_hub import CommitInfo
 from torch import Tensor, nn
 
+from hf_icv.adapter.ablation import ablate
 from hf_icv.adapter.adapters import AdapterSet, Names, checked_config, listed
 from hf_icv.adapter.config import WEIGHTS_NAME, SteeringConfig
 from hf_icv.adapter.merge import constant_shift, fold_into_biases, note_merged
@@ -122,9 +123,11 @@ class SteeredBase(AdapterVerbs):
     def merge_and_unload(
         self, *, adapter_names: Names | None = None, safe_merge: bool = True, progressbar: bool = False
     ) -> Model:
-        """Add the active adapters to the base model's MLP output biases in place, and return that plain model.
+        """Put the active adapters into the base model's weights in place, and return that plain model.
 
-        The result saves and loads without hf_icv. If merging would not be exact, this raises and changes nothing.
+        The result saves and loads without hf_icv. Constant vectors go exactly into the MLPs' output biases. A direction
+        that is removed at every block is taken out of all the weights that write to the residual stream. For any other
+        adapter, this raises and changes nothing.
 
         Args:
             adapter_names: The adapters to merge, instead of the active ones.
@@ -135,7 +138,10 @@ class SteeredBase(AdapterVerbs):
         if not self.steering.enabled:
             raise ValueError("Steering is switched off, and merging would switch it on for good. Enable it first.")
         merged = snapshot.contents(snapshot.active if adapter_names is None else listed(adapter_names))
-        fold_into_biases(self.base_model, self.steering.layout, constant_shift(merged, "Merging").directions)
+        if {config.rule for config, _ in merged} == {"remove"}:
+            ablate(self.base_model, self.steering.layout, merged)
+        else:
+            fold_into_biases(self.base_model, self.steering.layout, constant_shift(merged, "Merging").directions)
         note_merged(self.base_model, [intervention for _, intervention in merged])
         return self.unload()
 
