@@ -3,6 +3,7 @@ from .data.statements import read_statements as read_statements
 from .evaluation.evaluate import evaluate as evaluate
 from .export.adapter import export_adapter as export_adapter
 from .export.control_vector import read_control_vector as read_control_vector
+from .export.vector_files import read_vector as read_vector
 from .fit.icv import fit_icv as fit_icv
 from .interventions.vector import SteeringVector as SteeringVector
 from .maths.vincs import VincsFitter as VincsFitter

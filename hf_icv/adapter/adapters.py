@@ -146,6 +146,7 @@ class AdapterSet(nn.Module):
         if not isinstance(vector, SteeringVector | Intervention):
             raise TypeError(f"vector must be a SteeringVector, such as fit_icv returns, not {type(vector).__name__}.")
         base, origin = describe(model, self.layout), _origin(vector)
+        _check_rows(origin.rows, self.layout.depth)
         if config.signature is not None:
             check_same_model(config.base(), base, "adapter", allow_other=config.allow_other_model)
         config = config.bound_to(base)
@@ -207,6 +208,15 @@ def _origin(given: SteeringVector | Intervention) -> Origin:
     if (rule := next((name for name in RULES if RULES.find(name, "rule") is type(given)), None)) is None:
         raise ValueError(f"{type(given).__name__} has no name to be saved under. Add it to hf_icv.registry.RULES.")
     return Origin(rule=rule)
+
+
+def _check_rows(rows: int | None, depth: int) -> None:
+    if rows not in (None, depth + 1):
+        cure = f"Read it again with depth={depth}." if rows == depth else "It was made for another model."
+        raise ValueError(
+            f"The vector's file has {rows} rows, and the first was taken for the embeddings', but this model has "
+            f"{depth} blocks. {cure}"
+        )
 
 
 def pick_name(name: str | None, known: Collection[str], active: Sequence[str]) -> str:

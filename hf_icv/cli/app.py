@@ -70,13 +70,14 @@ def _group(about: str | None, *commands: Callable[..., None]) -> typer.Typer:
     )
     for command in commands:
         paragraphs = re.sub(r"(?<=\S)\n(?=\S)", " ", getdoc(command) or "")  # so that they wrap at the terminal's width
-        group.command(cls=_Command, help=paragraphs)(_with_shared_flags(command))
+        group.command(command.__name__.rstrip("_"), cls=_Command, help=paragraphs)(_with_shared_flags(command))
     return group
 
 
 app = _group(
     _ABOUT,
     fit.fit,
+    fit.import_,
     adapters.generate,
     chat.chat,
     serve.serve,

@@ -1,5 +1,6 @@
-"""`hf-icv fit`"""
+"""The commands that make an adapter: `fit` and `import`."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
@@ -11,6 +12,11 @@ from hf_icv.registry import METHODS, RULES
 
 MethodName: Any = Literal[tuple(METHODS)]
 RuleName: Any = Literal[tuple(RULES)]
+Description = Annotated[str | None, Option(metavar="TEXT", help="One line on what it does, for its card.")]
+TargetKl = Annotated[
+    float | None,
+    Option(help="The KL divergence from the base model at strength 1, in nats a token. By default it is chosen."),
+]
 
 _SAMPLES = 3
 
@@ -29,7 +35,7 @@ def fit(
     practice_file: Annotated[
         str | None, Option(metavar="FILE", help="Keeps the practice replies, so that you can resume or edit them.")
     ] = None,
-    description: Annotated[str | None, Option(metavar="TEXT", help="One line on what it does, for its card.")] = None,
+    description: Description = None,
     sources: Annotated[str | None, Option(metavar="FILE", help="Unpaired texts to steer away from.")] = None,
     targets: Annotated[str | None, Option(metavar="FILE", help="Unpaired texts to steer towards.")] = None,
     prompts: Annotated[
@@ -47,10 +53,7 @@ def fit(
     layers: o.Layers = None,
     tokens: Annotated[o.Tokens, Option(help="Steer the prompt too, or only what is generated.")] = "all",
     decay: o.Decay = None,
-    target_kl: Annotated[
-        float | None,
-        Option(help="The KL divergence from the base model at strength 1, in nats a token. By default it is chosen."),
-    ] = None,
+    target_kl: TargetKl = None,
     columns: o.PairColumns,
     reader: o.Reader,
     loading: o.Loading,
@@ -99,8 +102,7 @@ def fit(
 
     base, tokenizer, commit = cli.lib.load_model(model, *loading)
     kind: Any = cli.lib.kind_of(base)
-    writes = issubclass(kind, cli.lib.SteeredGenerator)
-    if not writes and (instruction, teacher, practice_file) != (None, None, None):
+    if not issubclass(kind, cli.lib.SteeredGenerator) and (instruction, teacher, practice_file) != (None, None, None):
         raise ValueError(
             f"{type(base).__name__} writes no text, so it has no use for --instruction, --teacher or --practice-file."
         )
@@ -113,14 +115,65 @@ def fit(
         steered = kind.from_demonstrations(base, tokenizer, method=method, read=read, **examples, **options)
     else:
         steered = kind.from_instruction(base, tokenizer, instruction, **options)
-    config = steered.steering_config["default"]
+    _save_and_show(steered, tokenizer, commit, out, as_json, first_pair=first_pair)
+
+
+def import_(
+    file: Annotated[
+        Path, Argument(exists=True, help="A .gguf, .pt, .npy or .safetensors file, or an autoencoder's folder.")
+    ],
+    *,
+    model: o.Model,
+    out: o.Out,
+    layer: Annotated[
+        int | None, Option(min=0, help="The block whose output it belongs to, counted from 0. It picks among several.")
+    ] = None,
+    feature: Annotated[int | None, Option(min=0, help="The feature of a sparse autoencoder.")] = None,
+    description: Description = None,
+    prompts: Annotated[str | None, Option(metavar="FILE", help="Prompts to calibrate on, one a line.")] = None,
+    rule: Annotated[RuleName, Option(help="How it edits the activations.")] = "add",
+    target_kl: TargetKl = None,
+    allow_other_model: o.AllowOtherModel = False,
+    loading: o.Loading,
+    blocks: o.Blocks = None,
+    chat_template_kwargs: o.TemplateKwargs = None,
+    as_json: o.Json = False,
+) -> None:
+    """Make an adapter from another tool's vector, calibrate it, save it, and show what it does.
+
+    Example: hf-icv import happy.gguf --model HuggingFaceTB/SmolLM2-135M-Instruct --out happy
+    """
+    texts = None if prompts is None else o.Reader().texts(prompts, "prompt")
+    cli.lib.check_destination(out, "steering")
+    cli.lib.check_writable(out)
+
+    base, tokenizer, commit = cli.lib.load_model(model, *loading)
+    if not issubclass(kind := cli.lib.kind_of(base), cli.lib.SteeredGenerator):
+        raise ValueError(f"{type(base).__name__} writes no text. Wrap it with the vector from Python.")
+    steered = kind.from_vector(
+        base,
+        tokenizer,
+        cli.lib.read_vector(file, layer=layer, feature=feature, depth=cli.lib.find_layout(base, blocks).depth),
+        prompts=texts,
+        rule=rule,
+        target_kl=target_kl,
+        blocks=blocks,
+        chat_template_kwargs=o.parse_template_kwargs(chat_template_kwargs),
+        description=description,
+        allow_other_model=allow_other_model,
+    )
+    _save_and_show(steered, tokenizer, commit, out, as_json)
+
+
+def _save_and_show(steered: Any, tokenizer: Any, commit: str | None, out: Path, as_json: bool, **more: Any) -> None:
+    config, writes = steered.steering_config["default"], isinstance(steered, cli.lib.SteeredGenerator)
     config.base_revision = commit
     steered.save_pretrained(out)
 
     sights = cli.lib.preview(steered, tokenizer, config) if writes else []
     if as_json:
         samples = [sight._asdict() for sight in sights]
-        show_json({"out": str(out), "first_pair": first_pair, "config": config.to_dict(), "samples": samples})
+        show_json({"out": str(out), **more, "config": config.to_dict(), "samples": samples})
     elif config.kl is None:
         show(f"Saved the adapter in {out}. It is not calibrated, so try a few strengths.")
     elif not writes:

@@ -20,6 +20,7 @@ from hf_icv.data.table import Reading
 from hf_icv.evaluation.evaluate import STRENGTHS, evaluate
 from hf_icv.evaluation.preview import preview, verdict
 from hf_icv.export.adapter import export_adapter
+from hf_icv.export.vector_files import read_vector
 from hf_icv.fit.examples import encode_prompts
 from hf_icv.model.generator import SteeredGenerator
 from hf_icv.model.kinds import get_steered_model, kind_of, load_adapter

@@ -57,4 +57,6 @@ def read_control_vector(path: str | os.PathLike[str]) -> SteeringVector:
         if match is None or tensor.data.dtype.kind != "f":
             raise ValueError(f"{path} holds {tensor.name!r}, where only floating-point 'direction.N' belong.")
         directions[int(match[1])] = torch.from_numpy(tensor.data.astype("float32"))
-    return vector_from(directions, Origin(hint if isinstance(hint, str) and hint else None, rule="add"))
+    return vector_from(
+        directions, Origin(hint if isinstance(hint, str) and hint else None, rule="add", files=(path.name,))
+    )

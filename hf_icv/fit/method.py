@@ -52,6 +52,8 @@ class Recipe(Record):
     chat: bool
     """Whether it was fitted on chat replies."""
     seed: int
+    files: tuple[Name, ...] = optional(())
+    """The names of the files that an imported vector was read from."""
     lessons: Count | None = optional()
     """The number of practice replies. This field and those below are set only by practice."""
     losses: tuple[float, ...] | None = optional()

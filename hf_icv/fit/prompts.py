@@ -55,6 +55,10 @@ NEUTRAL_QUESTIONS = (
 )
 
 
+def neutral_prompts(chat: bool) -> tuple[str, ...]:
+    return NEUTRAL_QUESTIONS if chat else NEUTRAL_PROMPTS
+
+
 def pool(tokenizer: Tokenizer, layout: Layout, kind: Kind, new_tokens: int) -> list[Messages]:
     """The built-in prompts of one kind that the model's template takes, and that leave room for `new_tokens`."""
     lines = map(json.loads, files("hf_icv.fit").joinpath("pool.jsonl").read_text("utf-8").splitlines())

@@ -21,11 +21,16 @@ class Origin(NamedTuple):
     """The one that its maker meant."""
     uncalibrated: bool = False
     """Whether its length says nothing of how hard to steer."""
+    files: tuple[str, ...] = ()
+    """The names of those that it was read from."""
+    rows: int | None = None
+    """Of the matrix that it was read from, if it was assumed that the first is the embeddings'."""
 
     def joined(self, other: "Origin") -> "Origin":
         bases = (*self.bases, *(base for base in other.bases if base not in self.bases))
         hint, rule = self.model_hint or other.model_hint, self.rule or other.rule
-        return Origin(hint, bases, rule, self.uncalibrated or other.uncalibrated)
+        files = tuple(dict.fromkeys(self.files + other.files))
+        return Origin(hint, bases, rule, self.uncalibrated or other.uncalibrated, files, self.rows or other.rows)
 
 
 class SteeringVector:

@@ -12,8 +12,11 @@ from hf_icv.backbone.core import Model, generate, input_device, unwrap
 from hf_icv.backbone.hooks import paused_around
 from hf_icv.fit.calibration import CONTINUATION_TOKENS, Calibration, check_target_kl, divergence_on
 from hf_icv.fit.examples import LEAD_IN, Pairs, check_pairs, encode_examples, encode_prompts
+from hf_icv.fit.method import Recipe
 from hf_icv.fit.methods.practice.lessons import PracticeFile
 from hf_icv.fit.methods.practice.teachers import TeacherLike
+from hf_icv.fit.prompts import neutral_prompts
+from hf_icv.interventions.vector import SteeringVector, origin_of
 from hf_icv.model.calls import Strength, edits_of_call, plan_of, refuse_misspelt
 from hf_icv.model.fitting import Fittable
 from hf_icv.model.gating import prompts_of_generate
@@ -25,7 +28,7 @@ from hf_icv.runtime.frame import Frame, frame_of_generation
 from hf_icv.runtime.hooks import Framer
 from hf_icv.runtime.predictor import Predictor
 from hf_icv.runtime.settings import Tokens
-from hf_icv.tokens.chat import text_tokenizer
+from hf_icv.tokens.chat import has_chat_template, text_tokenizer
 from hf_icv.tokens.prompts import Prompt
 from hf_icv.tokens.tokenizing import Tokenizer
 
@@ -78,6 +81,49 @@ class SteeredGenerator(Fittable):
             rule_is_open=rule is None,
             **options,
         )
+
+    @classmethod
+    def from_vector(
+        cls,
+        model: Model,
+        tokenizer: Tokenizer,
+        vector: SteeringVector,
+        *,
+        prompts: Iterable[Prompt] | None = None,
+        rule: str | None = None,
+        layers: Iterable[int] | None = None,
+        tokens: Tokens = "all",
+        decay: LambdaDecay | None = None,
+        target_kl: float | None = None,
+        batch_size: int | None = None,
+        blocks: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        description: str | None = None,
+        allow_other_model: bool = False,
+    ) -> Self:
+        """Wrap the model with a vector, such as one from `read_vector`, and calibrate it so that strength 1 is usable.
+
+        The `prompts` to calibrate on are built-in ones by default. The other keywords are those of
+        `from_demonstrations`.
+        """
+        config = SteeringConfig(
+            rule="add" if rule is None else rule, layers=layers, tokens=tokens, decay=decay, blocks=blocks
+        )
+        config.chat_template_kwargs, config.description = chat_template_kwargs, description
+        config.allow_other_model = allow_other_model
+        if not isinstance(vector, SteeringVector):
+            raise TypeError(f"vector must be a SteeringVector, as read_vector returns, not a {type(vector).__name__}.")
+        steered, chat = cls(model, config, vector), has_chat_template(tokenizer)
+        try:
+            prompts = neutral_prompts(chat) if prompts is None else prompts
+            steered.calibrate(tokenizer, prompts, target_kl=target_kl, batch_size=batch_size)
+        except BaseException:
+            steered.unload()
+            raise
+        steered.steering_config["default"].recipe = Recipe(
+            method="imported", read=None, examples=0, chat=chat, seed=0, files=origin_of(vector).files
+        )
+        return steered
 
     def generate(
         self,
