@@ -54,6 +54,8 @@ nav:
   - Guides:
       - steering.md
       - chat.md
+      - traits.md
+      - importing.md
       - other-models.md
       - evaluation.md
       - training.md

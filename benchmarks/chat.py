@@ -20,7 +20,7 @@ from benchmarks.tasks import LARGE, MEDIUM, load
 from benchmarks.tuning import tune
 from benchmarks.work import KINDS, Candidate, Row
 from hf_icv import SteeredModelForCausalLM, SteeringConfig
-from hf_icv.evaluation.evaluate import few_shot
+from hf_icv.evaluation.baselines import few_shot
 from hf_icv.fit.calibration import sample_continuations, spaced
 from hf_icv.fit.examples import check_pairs
 from hf_icv.passes.runner import Runner

@@ -16,8 +16,8 @@ from typing import Any
 from benchmarks.tasks import TASKS, YELP_HELP, Task, load
 from benchmarks.tuning import tune
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, SteeringVector, fit_icv
+from hf_icv.evaluation.baselines import few_shot
 from hf_icv.evaluation.bench import Bench
-from hf_icv.evaluation.evaluate import few_shot
 from hf_icv.fit.examples import check_pairs
 from hf_icv.store.report import Result
 from hf_icv.tokens.prompts import instructed

@@ -44,6 +44,7 @@ METHODS: "Table[Method]" = Table(
     pca="hf_icv.fit.methods.pca:Pca",
     mean="hf_icv.fit.methods.mean:Mean",
     preference="hf_icv.fit.methods.preference:Preference",
+    choices="hf_icv.fit.methods.choices:Choices",
     practice="hf_icv.fit.methods.practice.method:Practice",
 )
 

@@ -54,6 +54,6 @@ def _one_direction(config: SteeringConfig, intervention: Intervention, depth: in
 def _untie_head(core: Core) -> None:
     """A head that shared the embeddings' change would give other logits."""
     head = core.get_output_embeddings()
-    if head is not None and head.weight is core.get_input_embeddings().weight:
+    if isinstance(head, nn.Linear) and head.weight is core.get_input_embeddings().weight:
         head.weight = nn.Parameter(head.weight.clone(), requires_grad=head.weight.requires_grad)
         core.config.tie_word_embeddings = False

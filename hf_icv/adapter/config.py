@@ -21,6 +21,9 @@ from hf_icv.probes.concept.detector import Gate, StoredGate
 from hf_icv.records import Name, Record, optional
 from hf_icv.runtime.decay import LambdaDecay
 from hf_icv.runtime.settings import SETTING_NAMES, Settings, Tokens
+from hf_icv.store.choices import ChoiceReport
+from hf_icv.store.explanation import Explanation
+from hf_icv.store.findings import FINDINGS
 from hf_icv.store.format import Header, current_config
 from hf_icv.store.migrations import FORMAT_VERSION
 from hf_icv.store.report import Report
@@ -45,7 +48,7 @@ _NOTES: dict[str, Callable[[Any], Any]] = {
     "chat_template_kwargs": check_template_kwargs,
     "description": _check_description,
 }
-_MEASURED = ("kl", "recipe", "evaluation", "architecture", "signature")
+_MEASURED = ("kl", "recipe", *FINDINGS, "architecture", "signature")
 _REVISIONS = {"base_model_name_or_path": "base_revision", "lora_name_or_path": "lora_revision"}
 
 
@@ -66,6 +69,8 @@ class StoredSteering(Header):
     kl: float | None = None
     recipe: Recipe | None = None
     evaluation: Report | None = None
+    choices: ChoiceReport | None = optional()
+    explanation: Explanation | None = optional()
 
 
 class SteeringConfig(PreTrainedConfig):
@@ -93,7 +98,8 @@ class SteeringConfig(PreTrainedConfig):
         kl: The KL divergence that calibration measured. Assigning the scale, rule, layers, tokens or ceilings resets it
             to `None`.
         recipe: The `Recipe`, which records how the vector was fitted, or `None`.
-        evaluation: The `Report` that `attach_evaluation` attached, or `None`.
+        evaluation, choices, explanation: The `Report`, the `ChoiceReport` and the `Explanation` that
+            `attach_evaluation` attached, or `None`.
         signature: The `Signature` that identifies the base model, or `None`.
         gate: The gate that `set_gate` set, or `None`.
         architecture: The name of the base model's class, which decides the head that it is loaded with.
@@ -147,6 +153,8 @@ class SteeringConfig(PreTrainedConfig):
         self.kl: float | None = None  # what `calibrate` measured at this scale
         self.recipe: Recipe | None = None
         self.evaluation: Report | None = None
+        self.choices: ChoiceReport | None = None
+        self.explanation: Explanation | None = None
         self.signature: Signature | None = None
         self._tensors_digest: bytes | None = None
         self._read_from: tuple[str, StoredSteering] | None = None
@@ -238,6 +246,10 @@ class SteeringConfig(PreTrainedConfig):
         if self._tensors_digest not in (None, digest):
             self.kl = self.recipe = None
         self._tensors_digest = digest
+
+    def forget_measurements(self) -> None:
+        for name in ("kl", *FINDINGS):
+            setattr(self, name, None)
 
     def digest(self, intervention: Intervention, depth: int) -> str:
         """Changes with anything that changes what the adapter does."""

@@ -85,7 +85,8 @@ def weighted_sum(
         shifts.append(applied_shift(config, intervention.vector) * float(weight))
     config = copy.deepcopy(configs[0])
     config.settings = replace(config.settings, **_FOLDED)  # type: ignore[arg-type]
-    config.description = config.kl = config.recipe = config.evaluation = None
+    config.description = config.recipe = None
+    config.forget_measurements()
     return config, sum(shifts[1:], shifts[0])
 
 

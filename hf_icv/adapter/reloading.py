@@ -30,7 +30,8 @@ def config_to_save(adapter: Adapter, model: Model) -> SteeringConfig:
     changed = fingerprint(core).changes_since(adapter.base_when_added)
     if changed or not has_same_weights(config.base(), present):
         config = copy.deepcopy(config)
-        config.signature, config.kl, config.evaluation = present.signature, None, None
+        config.signature = present.signature
+        config.forget_measurements()
     if config.base_model_name_or_path is not None:
         if present.signature.has_lora:
             _check_lora(config, core)

@@ -26,11 +26,11 @@ from hf_icv.registry import PROBES
 from hf_icv.runtime.decay import decay_from_dict
 from hf_icv.store.card import Card, read_readme, render_card
 from hf_icv.store.fetch import Source
+from hf_icv.store.findings import FINDINGS, Finding
 from hf_icv.store.format import CARD_NAME, Artifact, Header
 from hf_icv.store.push import PushOptions, push
 from hf_icv.store.save import check_destination, save
 
-_PLOT_NAME = "hf_icv_evaluation.png"
 _GATE_NAME = "gate.scorer"
 
 
@@ -62,14 +62,15 @@ def to_artifact(config: SteeringConfig, intervention: Intervention, layers: list
     """`layers` are the config's, resolved against the model."""
     header = config.to_stored().model_copy(update={"layers": layers or config.layers})
     files = {}
-    depth = header.signature.depth
-    if header.evaluation is not None and header.evaluation.adapter != config.digest(intervention, depth):
-        header = header.model_copy(update={"evaluation": None})  # the adapter has changed since
-    if header.evaluation is not None and find_spec("matplotlib"):
-        header.evaluation.plot(picture := io.BytesIO())
-        files[_PLOT_NAME] = picture.getvalue()
+    for name in FINDINGS:
+        finding: Finding | None = getattr(header, name)
+        if finding is not None and finding.adapter != config.digest(intervention, header.signature.depth):
+            header = header.model_copy(update={name: None})  # the adapter has changed since
+        elif finding is not None and find_spec("matplotlib"):
+            finding.plot(picture := io.BytesIO())
+            files[f"hf_icv_{name}.png"] = picture.getvalue()
     tensors = intervention.state_dict() | ({} if config.gate is None else {_GATE_NAME: config.gate.scorer})
-    return Artifact(header, tensors, partial(_card, plot=_PLOT_NAME if files else None), files)
+    return Artifact(header, tensors, partial(_card, pictures=list(files)), files)
 
 
 def read_stored(source: Source) -> StoredSteering:
@@ -128,7 +129,7 @@ def push_folder(folder: Path, repo_id: str, **options: Unpack[PushOptions]) -> C
     return push({"": artifact}, repo_id, read_readme(folder / CARD_NAME), **options)
 
 
-def _card(header: Header, location: str, plot: str | None) -> Card:
+def _card(header: Header, location: str, pictures: list[str]) -> Card:
     assert isinstance(header, StoredSteering)
     head = head_of(header.architecture) or CAUSAL
     metadata: dict[str, Any] = {"pipeline_tag": head.pipeline_tag} if head.pipeline_tag else {}
@@ -142,7 +143,7 @@ def _card(header: Header, location: str, plot: str | None) -> Card:
         header,
         metadata,
         location=location,
-        plot=plot,
+        pictures=pictures,
         auto_class=head.auto_class.__name__,
         task=head.pipeline_tag,
         generates=head in GENERATING,

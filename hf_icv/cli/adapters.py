@@ -8,6 +8,7 @@ from typer import Argument, BadParameter, Option
 
 from hf_icv import cli
 from hf_icv.cli import options as o
+from hf_icv.cli.findings import Destination
 from hf_icv.cli.output import note, show, show_json, show_table
 from hf_icv.tokens.prompts import Prompt, as_turns
 
@@ -78,8 +79,13 @@ def evaluate(
     pairs: Annotated[str | None, Option(metavar="FILE", help="Held-out pairs, which need no judge.")] = None,
     demonstrations: Annotated[str | None, Option(metavar="FILE", help="Pairs for the few-shot baseline.")] = None,
     instruction: Annotated[str | None, Option(help="A request in words, as a baseline.")] = None,
+    choices: Annotated[
+        str | None, Option(metavar="FILE", help="Questions with two choices, to measure on instead of generating.")
+    ] = None,
+    opposite: Annotated[str | None, Option(help="Its opposite, as a baseline for --choices.")] = None,
     strength: Annotated[
-        list[float] | None, Option("--strength", "-s", help="Repeat it for several. 0.5, 1 and 1.5 by default.")
+        list[float] | None,
+        Option("--strength", "-s", help="Repeat it for several. By default 0.5, 1, 1.5, or -1, 0, 1 for choices."),
     ] = None,
     chat: Annotated[
         bool | None, Option("--chat/--no-chat", help="Use the chat template. By default, if fitted on replies.")
@@ -92,10 +98,7 @@ def evaluate(
     side_effects: Annotated[
         bool, Option(help="In chat, also try long replies, JSON, code, formats and facts. That takes most of the time.")
     ] = True,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the figures in a PNG, SVG or PDF file.")] = None,
-    update_card: Annotated[
-        bool, Option("--update-card", help="Save the figures in the adapter's folder, and on its card.")
-    ] = False,
+    to: Destination,
     samples: Annotated[bool, Option("--samples", help="Put sample outputs on the card too.")] = False,
     columns: o.PairColumns,
     reader: o.Reader,
@@ -103,32 +106,37 @@ def evaluate(
     batch_size: o.BatchSize = None,
     chat_template_kwargs: o.TemplateKwargs = None,
     seed: o.Seed = 0,
-    as_json: o.Json = False,
 ) -> None:
     """Measure an adapter at several strengths, beside prompting and a random vector.
 
     The attribute is what the adapter should add, such as a cheerful style. It is measured with --judge or --pairs.
-    Without them, only what it costs is.
+    Without them, only what it costs is. For a trait, such as caution, give --choices.
 
     Example: hf-icv evaluate cheerful --pairs held_out.csv --plot sweep.png
     """
-    if update_card and not Path(adapter).is_dir():
-        raise BadParameter("--update-card writes to the adapter's folder, so ID must be one.")
-    if update_card and base.model is not None:
-        raise BadParameter("The card names the stored base model, so --update-card cannot go with --model.")
-    if samples and not update_card:
+    to.check(adapter, base)
+    if samples and not to.update_card:
         raise BadParameter("--samples puts outputs on the card, so it needs --update-card.")
     if expected is not None and prompts is None:
         raise BadParameter("--expected names a column of the --prompts file, so it needs that.")
-    o.check_plot(plot)
-    if update_card:
-        cli.lib.check_writable(Path(adapter))
+    options: dict[str, Any] = {"instruction": instruction, "batch_size": batch_size, "seed": seed}
+    options["chat_template_kwargs"] = o.parse_template_kwargs(chat_template_kwargs)
+    options |= {"strengths": strength} if strength else {}
+    if choices is not None:
+        if samples or {prompts, judge, label, pairs, demonstrations, chat, max_new_tokens, temperature} != {None}:
+            raise BadParameter("--choices generates nothing. Evaluate with prompts, a judge or pairs in another run.")
+        questions = reader.pairs(choices, columns).items
+        steered, tokenizer = cli.lib.load_adapter(adapter, **base._asdict())
+        found = cli.lib.evaluate_choices(steered, tokenizer, questions, opposite=opposite, **options)
+        to.deliver(found, steered, adapter)
+        return
+    if opposite is not None:
+        raise BadParameter("--opposite is a baseline for --choices, so it needs that.")
     held_out, shots = (reader.pairs(name, columns).items if name else None for name in (pairs, demonstrations))
     # The other file flags describe the pairs.
     reader = o.Reader(reader.no_header and not (pairs or demonstrations), reader.encoding)
     texts = None if prompts is None else reader.texts(prompts, "prompt")
     answers = reader.texts(prompts, "expected", expected) if prompts and expected else None
-    variables = o.parse_template_kwargs(chat_template_kwargs)
     if judge is None and pairs is None:
         note("With neither --judge nor --pairs, this measures the side effects and not the attribute.")
 
@@ -141,32 +149,15 @@ def evaluate(
         label=label,
         pairs=held_out,
         demonstrations=shots,
-        instruction=instruction,
-        strengths=strength or cli.lib.STRENGTHS,
         chat=chat,
         topic=False if topic == "none" else topic,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
-        batch_size=batch_size,
-        seed=seed,
         side_effects=side_effects,
         expected=answers,
-        chat_template_kwargs=variables,
+        **options,
     )
-    if as_json:
-        show_json(report.model_dump(mode="json"))
-    else:
-        for headings, rows in (report.table(), report.side_effect_table()):
-            if rows:
-                by_figure = list(zip(headings, *rows, strict=True))  # conditions across, which fits a terminal
-                show_table(by_figure[0], by_figure[1:])
-        show(report.method())
-        show_table(("Prompt", "Unsteered", "Steered"), report.sample_table(), lines=True)
-    if update_card:
-        steered.attach_evaluation(report, samples=samples)
-        steered.save_pretrained(adapter)
-    if plot is not None:
-        report.plot(plot)
+    to.deliver(report, steered, adapter, samples=samples)
 
 
 def push(

@@ -16,7 +16,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from hf_icv import cli
-from hf_icv.cli import adapters, chat, fit, inspect, probe, quirky, serve
+from hf_icv.cli import adapters, chat, explain, fit, inspect, probe, quirky, serve
 from hf_icv.cli.output import note
 
 _ABOUT = """Steer and read language models through their activations.
@@ -82,6 +82,7 @@ app = _group(
     chat.chat,
     serve.serve,
     adapters.evaluate,
+    explain.explain,
     inspect.inspect,
     adapters.push,
     adapters.export,

@@ -44,7 +44,7 @@ def fit(
     max_pairs: Annotated[int | None, Option(min=1, help="Use only the first so many examples.")] = None,
     method: Annotated[
         MethodName | None,
-        Option(help="By default practice for chat replies, preference for other pairs, and mean for unpaired texts."),
+        Option(help="By default choices, practice for chat, preference for other pairs, or mean if unpaired."),
     ] = None,
     read: Annotated[o.Read, Option(help="Read a text at its last token, or as the mean over its tokens.")] = "mean",
     rule: Annotated[

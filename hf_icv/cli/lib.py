@@ -17,7 +17,8 @@ from hf_icv.data.pairs import pairs_in
 from hf_icv.data.statements import statements_in, texts_in
 from hf_icv.data.structured import load_dataset
 from hf_icv.data.table import Reading
-from hf_icv.evaluation.evaluate import STRENGTHS, evaluate
+from hf_icv.evaluation.choices import evaluate_choices
+from hf_icv.evaluation.evaluate import evaluate
 from hf_icv.evaluation.preview import preview, verdict
 from hf_icv.export.adapter import export_adapter
 from hf_icv.export.vector_files import read_vector
@@ -42,7 +43,9 @@ from hf_icv.research.scoreboard import Comparison, methods, swept_candidates
 from hf_icv.research.sweep import SWEEP_FILES, check_sweep_folder, save_sweeps, sweep_weights
 from hf_icv.runtime.decay import LambdaDecay, parse_decay
 from hf_icv.store.fetch import Source
+from hf_icv.store.findings import Finding
 from hf_icv.store.loading import load_base, load_model, load_with_lora
+from hf_icv.store.report import Report
 from hf_icv.store.save import check_destination, check_new_file, check_writable, new_file
 from hf_icv.tokens.chat import check_template_kwargs, has_chat_template, text_tokenizer
 

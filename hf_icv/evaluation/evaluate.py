@@ -1,33 +1,28 @@
 """`evaluate`: measure an adapter at several strengths, beside baselines."""
 
-import copy
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal
 
-import torch
-from torch import Tensor
-from torch.nn.functional import normalize
-
+from hf_icv.adapter.adapters import Adapter
 from hf_icv.adapter.config import SteeringConfig
+from hf_icv.evaluation.baselines import few_shot, random_like
 from hf_icv.evaluation.bench import Bench, Setup
 from hf_icv.evaluation.judges import TOPIC_MODEL, Expected, TopicCheck, check_expected, embedding_check, make_judge
 from hf_icv.evaluation.side_effects import Workload, like
-from hf_icv.fit.calibration import find_scale
-from hf_icv.fit.examples import Demonstration, Pairs, are_replies, check_pairs, check_prompts
-from hf_icv.fit.prompts import NEUTRAL_PROMPTS, NEUTRAL_QUESTIONS
+from hf_icv.fit.examples import Pairs, are_replies, check_pairs, check_prompts
+from hf_icv.fit.prompts import neutral_prompts
 from hf_icv.interventions.base import Intervention
 from hf_icv.model.generator import SteeredGenerator
 from hf_icv.passes.runner import Runner
 from hf_icv.progress import progress
 from hf_icv.store.report import Report, Result
 from hf_icv.tokens.chat import has_chat_template, text_tokenizer
-from hf_icv.tokens.prompts import Prompt, as_turns, instructed, is_messages, question_of
+from hf_icv.tokens.prompts import Prompt, instructed, is_messages
 from hf_icv.tokens.tokenizing import Tokenizer
 
 STRENGTHS = (0.5, 1.0, 1.5)
-SHOTS = 5
 
 
 def evaluate(
@@ -71,20 +66,10 @@ def evaluate(
         side_effects: In chat, whether to measure long replies, JSON, code, formats and facts too. That takes most of
             the time.
     """
-    if not isinstance(model, SteeredGenerator):
-        raise TypeError(
-            f"evaluate takes a SteeredModelForCausalLM, or another that generates, not a {type(model).__name__}."
-        )
-    strengths = list(strengths)
+    adapter, tensors, tokenizer = prepare(model, tokenizer, adapter_name, chat_template_kwargs)
+    config, strengths = adapter.config, check_strengths(strengths)
     if label is not None and judge is None:
         raise ValueError("label names one of a judge's labels, and there is no judge. Give the classifier too.")
-    if not strengths or not all(map(math.isfinite, strengths)):
-        raise ValueError(f"strengths must be finite numbers, such as (0.5, 1, 1.5), not {strengths!r}.")
-    adapter = model.steering.snapshot.pick(adapter_name)
-    config, tensors = adapter.config, adapter.intervention.map(lambda tensor: tensor.detach().cpu())
-    config.check_scale()
-    config.check_variables(tokenizer)
-    tokenizer = text_tokenizer(tokenizer, config.chat_template_kwargs, asked=chat_template_kwargs)
     held_out, shots = ([] if given is None else check_pairs(given) for given in (pairs, demonstrations))
     listed = None if prompts is None else check_prompts(prompts)
     if chat is None:
@@ -95,7 +80,7 @@ def evaluate(
 
     if expected is not None and listed is None:
         raise ValueError("expected holds the answers to your own prompts. Give those too.")
-    asked = listed or (NEUTRAL_QUESTIONS if chat else NEUTRAL_PROMPTS)
+    asked = listed or neutral_prompts(chat)
     if expected is None and chat:
         expected = [None] * len(asked)
 
@@ -118,7 +103,7 @@ def evaluate(
     )
     bench = Bench(runner, tokenizer, setup)
 
-    swept = sorted(set(map(float, strengths)) - {0})
+    swept = sorted(set(strengths) - {0})
     usual = min(swept, key=lambda strength: abs(strength - 1), default=None)
     conditions: list[Callable[[], Result | None]] = [
         partial(bench.steered, f"strength {strength:g}", strength, config, tensors, strength == usual)
@@ -144,35 +129,28 @@ def evaluate(
     )
 
 
-def _random_baseline(bench: Bench, config: SteeringConfig, tensors: Intervention, seed: int) -> Result | None:
-    """Random tensors of the same lengths, at the KL that the adapter has at strength 1."""
-    generator = torch.Generator().manual_seed(seed)
+def check_strengths(given: Iterable[float]) -> list[float]:
+    strengths = list(given)
+    if not strengths or not all(map(math.isfinite, strengths)):
+        raise ValueError(f"strengths must be finite numbers, such as (0.5, 1, 1.5), not {strengths!r}.")
+    return list(map(float, strengths))
 
-    def scrambled(row: Tensor) -> Tensor:
-        return normalize(torch.randn(row.numel(), generator=generator), dim=0).view_as(row) * float(row.norm())
 
-    noise = tensors.map(lambda tensor: torch.stack(list(map(scrambled, tensor))))
-    kl, matched = bench.kl(bench.predictor.edit(config.settings, tensors)), copy.deepcopy(config)
-    matched.strength = 1.0
-    try:
-        matched.scale = (
-            find_scale(bench.divergence, bench.predictor.edit(config.settings, noise), kl).scale if kl > 1e-6 else 0.0
+def prepare(
+    model: SteeredGenerator, tokenizer: Tokenizer, adapter_name: str | None, template_kwargs: Mapping[str, Any] | None
+) -> tuple[Adapter, Intervention, Tokenizer]:
+    """The adapter to measure, its tensors on the CPU, and the tokenizer with its template's variables."""
+    if not isinstance(model, SteeredGenerator):
+        raise TypeError(
+            f"Evaluating takes a SteeredModelForCausalLM, or another that generates, not a {type(model).__name__}."
         )
-    except ValueError:  # a rule that keeps the norm can only do so much
-        return None
-    return bench.steered("random vector", None, matched, noise)
+    adapter = model.steering.snapshot.pick(adapter_name)
+    adapter.config.check_scale()
+    adapter.config.check_variables(tokenizer)
+    tokenizer = text_tokenizer(tokenizer, adapter.config.chat_template_kwargs, asked=template_kwargs)
+    return adapter, adapter.intervention.map(lambda tensor: tensor.detach().cpu()), tokenizer
 
 
-def few_shot(prompt: Prompt, demonstrations: Sequence[Demonstration], chat: bool, count: int = SHOTS) -> Prompt:
-    """The prompt after a few targets, as earlier turns in a chat or as earlier lines."""
-    shots = demonstrations[:count]
-    if isinstance(prompt, str) and not chat:
-        lines = (shot.target if shot.prompt is None else f"{question_of(shot.prompt)} {shot.target}" for shot in shots)
-        return "\n".join([*lines, prompt])
-    examples = []
-    for shot in shots:
-        question = "Write a sentence." if shot.prompt is None else question_of(shot.prompt)
-        examples += [{"role": "user", "content": question}, {"role": "assistant", "content": shot.target}]
-    turns = as_turns(prompt)
-    system = int(turns[0]["role"] == "system")
-    return [*turns[:system], *examples, *turns[system:]]
+def _random_baseline(bench: Bench, config: SteeringConfig, tensors: Intervention, seed: int) -> Result | None:
+    random = random_like(bench.divergence, config, tensors, seed)
+    return None if random is None else bench.steered("random vector", None, *random)

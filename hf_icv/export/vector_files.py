@@ -50,7 +50,7 @@ def read_vector(
     elif feature is not None:
         raise ValueError(f"feature is for a sparse autoencoder, and {path} has no decoder {DECODER!r}.")
     elif isinstance(found, SteeringVector):
-        found, origin = found.directions, origin.joined(origin_of(found))
+        origin, found = origin_of(found), found.directions
     elif isinstance(found, Mapping) and len(found) == 1 and not re.search("[0-9]", str(*found)):
         (found,) = found.values()  # under a name such as "vector"
 

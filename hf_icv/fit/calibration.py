@@ -34,6 +34,7 @@ CONTINUATION_TOKENS = 12
 MAX_PROMPTS = 32
 MAX_TARGETS = 12
 
+_MEASURED_PROMPTS = 12
 _RAISE = 1.15
 _MOST_RAISES = 16
 _LEAST_GAIN = 0.08  # as a share of the targets' loss
@@ -106,6 +107,21 @@ def calibrate(
         targets = [] if examples is None else [target.closed for target in spaced(examples.targets, MAX_TARGETS)]
         found = find_scale(divergence, edit, target_kl, targets)
     return replace(settings, scale=found.scale), found
+
+
+def measure(
+    predictor: Predictor,
+    prompts: Sequence[tuple[int, ...]],
+    settings: Settings,
+    trained: Intervention,
+    target_kl: float | None,
+) -> tuple[Settings, float]:
+    """The settings and their KL. Training has set the edit's size, so only a `target_kl` changes the scale."""
+    divergence = divergence_on(predictor, spaced(prompts, _MEASURED_PROMPTS))
+    if target_kl is None:
+        return settings, divergence(predictor.edit(replace(settings, decay=None), trained)).kl
+    settings, found = calibrate(divergence, settings, trained, target_kl)
+    return settings, found.kl
 
 
 def find_scale(

@@ -12,6 +12,7 @@ from hf_icv.backbone.core import Model, refuse_steered, require_head
 from hf_icv.backbone.identity import describe
 from hf_icv.backbone.workers import Workers
 from hf_icv.fit.calibration import CONTINUATION_TOKENS, calibrate, divergence_on, sparing_ordinary_text
+from hf_icv.fit.choices import answers_of, balanced, warn_of_leaning
 from hf_icv.fit.examples import (
     LEAD_IN,
     Demonstrations,
@@ -61,6 +62,7 @@ class VectorMethod(Method):
         if self.predicts:
             require_head(self.runner.model, f"method={request.method!r}")
         self.given: Demonstrations = request.given
+        self.answers = answers_of(self.given) if self.runner.generates else None
 
     @abstractmethod
     def directions(self, examples: Examples, layers: list[int], read: Read) -> Tensor:
@@ -78,7 +80,8 @@ class VectorMethod(Method):
             return after(LEAD_IN) if reads_first_position([*examples.sources, *examples.targets], read) else examples
 
         examples = request.workers.same_in_all(encode, layers, read, request.method)
-        return SteeringVector(dict(zip(layers, self.directions(examples, layers, read).cpu(), strict=True))), examples
+        telling = examples if self.answers is None else balanced(examples, self.answers)
+        return SteeringVector(dict(zip(layers, self.directions(telling, layers, read).cpu(), strict=True))), examples
 
     def fit(self) -> Fitted:
         request, generates, replies = self.request, self.runner.generates, are_replies(self.given)
@@ -94,6 +97,9 @@ class VectorMethod(Method):
         sources = [source.text for source in examples.sources]
         intervention = sparing_ordinary_text(self.runner, request.settings.rule_class.of(vector), sources)
         settings, kl = self._calibrate(replace(request.settings, layers=layers), intervention, prompts)
+        if self.answers and not intervention.takes_away:
+            with predicting(self.runner) as predictor:
+                warn_of_leaning(predictor, predictor.edit(settings, intervention), examples, self.answers)
         recipe = Recipe(
             method=str(request.method), read=request.read, examples=len(examples.targets), chat=chat, seed=request.seed
         )
@@ -114,7 +120,7 @@ class VectorMethod(Method):
         self, settings: Settings, intervention: Intervention, prompts: Sequence[tuple[int, ...]]
     ) -> tuple[Settings, float | None]:
         generates, target_kl, examples = self.runner.generates, self.request.target_kl, None
-        if generates and target_kl is None and not isinstance(self.given, Unpaired):
+        if generates and target_kl is None and not (self.answers or isinstance(self.given, Unpaired)):
             # The scale goes by the targets' likelihood, and a lone text has one only after a lead-in.
             examples = encode_examples(self.request.tokenizer, self.given, self.layout, LEAD_IN)
         with predicting(self.runner.for_many_passes()) as predictor:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, get_args
 
 from hf_icv.backbone.workers import Workers
 from hf_icv.fit.calibration import check_target_kl
+from hf_icv.fit.choices import answers_of
 from hf_icv.fit.examples import Demonstrations, Unpaired, are_replies
 from hf_icv.interventions.base import Intervention, VectorIntervention
 from hf_icv.passes.capture import Read
@@ -55,7 +56,7 @@ class Recipe(Record):
     files: tuple[Name, ...] = optional(())
     """The names of the files that an imported vector was read from."""
     lessons: Count | None = optional()
-    """The number of practice replies. This field and those below are set only by practice."""
+    """The number of practice replies."""
     losses: tuple[float, ...] | None = optional()
     """The loss at each training step."""
     teacher: Name | None = optional()
@@ -133,4 +134,6 @@ def _usual_method(request: FitRequest) -> str:
         return "mean"
     chat_replies = has_chat_template(request.tokenizer) and are_replies(given) and request.read == "mean"
     taught = (request.teacher, request.practice_file) != (None, None) or request.settings.rule == "low-rank"
+    if answers_of(given) and not taught and request.read == "mean" and request.settings.rule in ("add", "norm"):
+        return "choices"
     return "practice" if chat_replies or taught else "preference"

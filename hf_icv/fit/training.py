@@ -134,23 +134,35 @@ class Imitation:
         weighted: Sequence[tuple[Looped, float]],
         aims: Mapping[Looped, tuple[Tensor, Tensor]],
     ) -> tuple[Tensor, Tensor]:
-        texts, trained = [looped.text for looped, _ in weighted], trained.clone().requires_grad_()
+        texts = [looped.text for looped, _ in weighted]
 
         def loss_of(member: int, reply: Predictions) -> Tensor:
             looped, weight = weighted[member]
             repeats = self.repetition_weight * repetition(reply.log_probs, reply.targets)
             return weight * (imitation(reply.of_targets(), *aims[looped]) + repeats)
 
-        @torch.enable_grad()
-        def of_batch(batch: Batch) -> tuple[Tensor, Tensor]:
+        def of_batch(batch: Batch, trained: Tensor) -> Tensor:
             replies = predictor.predict(batch, texts, edit_of(trained), "seen").split()
-            loss = torch.stack(list(map(loss_of, batch.members, replies))).sum()
-            return loss.detach(), torch.autograd.grad(loss, trained)[0]
+            return torch.stack(list(map(loss_of, batch.members, replies))).sum()
 
-        total, gradient = trained.new_zeros(()), torch.zeros_like(trained)
-        for _, (loss, slope) in predictor.runner.map(of_batch, texts):
-            total, gradient = total + loss, gradient + slope
-        return total, gradient
+        return loss_and_gradient(predictor.runner, texts, trained, of_batch)
+
+
+def loss_and_gradient(
+    runner: Runner, texts: Sequence[Encoded], trained: Tensor, loss_of: Callable[[Batch, Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Summed over batches of the `texts`, each of which has its own backward pass."""
+    trained = trained.clone().requires_grad_()
+
+    @torch.enable_grad()
+    def of_batch(batch: Batch) -> tuple[Tensor, Tensor]:
+        loss = loss_of(batch, trained)
+        return loss.detach(), torch.autograd.grad(loss, trained)[0]
+
+    total, gradient = trained.new_zeros(()), torch.zeros_like(trained)
+    for _, (loss, slope) in runner.map(of_batch, texts):
+        total, gradient = total + loss, gradient + slope
+    return total, gradient
 
 
 def _weighted(groups: Sequence[Group], context: int | None) -> list[tuple[Looped, float]]:

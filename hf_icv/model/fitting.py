@@ -53,16 +53,17 @@ class Fittable(SteeredBase):
     ) -> Self:
         """Fit an adapter on before-and-after examples, and return the steered model.
 
-        Strength 1 is then ready to use: `"practice"` learns the edit's size, and other methods calibrate it.
+        Strength 1 is then ready to use: `"practice"` and `"choices"` learn the edit's size, and others calibrate it.
         The defaults may improve between releases, but a saved adapter keeps its own values.
 
         Args:
             pairs: `(source, target)`, `(prompt, source, target)`, or mappings with those keys.
             prompts: The prompts to practise on, instead of the built-in short questions. Other methods calibrate on
                 them.
-            method: `"practice"`, `"preference"`, `"mean"` or `"pca"`. The default is `"practice"` for a chat model's
-                replies, and `"preference"` for other pairs. It is `"mean"` for unpaired `sources` and `targets`, for
-                the rules `"remove"` and `"cap"`, and for a model that does not generate.
+            method: `"practice"`, `"choices"`, `"preference"`, `"mean"` or `"pca"`. The default is `"choices"` for
+                questions with two choices, `"practice"` for a chat model's other replies, and `"preference"` for other
+                pairs. It is `"mean"` for unpaired `sources` and `targets`, for the rules `"remove"` and `"cap"`, and
+                for a model that does not generate.
             read, seed: As in `fit_icv`.
             rule, tokens, decay, blocks: As in `SteeringConfig`, but the default rule here is `"add"`, or `"low-rank"`
                 for practice.

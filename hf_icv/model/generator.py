@@ -18,6 +18,7 @@ from hf_icv.fit.methods.practice.teachers import TeacherLike
 from hf_icv.fit.prompts import neutral_prompts
 from hf_icv.interventions.vector import SteeringVector, origin_of
 from hf_icv.model.calls import Strength, edits_of_call, plan_of, refuse_misspelt
+from hf_icv.model.explaining import explain
 from hf_icv.model.fitting import Fittable
 from hf_icv.model.gating import prompts_of_generate
 from hf_icv.model.generation import by_name, refuse_unsteerable, take_decay, watch_for_overflow
@@ -28,6 +29,7 @@ from hf_icv.runtime.frame import Frame, frame_of_generation
 from hf_icv.runtime.hooks import Framer
 from hf_icv.runtime.predictor import Predictor
 from hf_icv.runtime.settings import Tokens
+from hf_icv.store.explanation import Explanation
 from hf_icv.tokens.chat import has_chat_template, text_tokenizer
 from hf_icv.tokens.prompts import Prompt
 from hf_icv.tokens.tokenizing import Tokenizer
@@ -201,3 +203,28 @@ class SteeredGenerator(Fittable):
         return self._calibrate(
             adapter, divergence_on(Predictor(runner, self.steering_hooks), encoded), target_kl, examples
         )
+
+    def explain(
+        self,
+        tokenizer: Tokenizer,
+        prompts: Iterable[Prompt] | None = None,
+        *,
+        adapter_name: str | None = None,
+        batch_size: int | None = None,
+    ) -> Explanation:
+        """Find the tokens that the adapter promotes and suppresses, and each block's part in its effect.
+
+        It takes a forward pass for each block. The adapter acts at strength 1, with no decay and no gate.
+
+        Args:
+            prompts: The base model continues up to 32 of them. By default, a small neutral set. They are user messages
+                for a chat model, unless the adapter was fitted on plain text.
+        """
+        snapshot = self.steering.snapshot
+        config = (adapter := snapshot.pick(adapter_name)).config
+        runner = Runner(self.base_model, batch_size=batch_size, blocks=config.blocks, repeated=True)
+        tokenizer = text_tokenizer(tokenizer, config.chat_template_kwargs)
+        chat = has_chat_template(tokenizer) and (config.recipe is None or config.recipe.chat)
+        prompts = neutral_prompts(chat) if prompts is None else prompts
+        encoded = encode_prompts(tokenizer, prompts, runner.layout, chat=chat, new_tokens=CONTINUATION_TOKENS)
+        return explain(Predictor(runner, self.steering_hooks), tokenizer, encoded, adapter, snapshot)

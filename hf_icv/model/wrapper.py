@@ -30,9 +30,9 @@ from hf_icv.probes.concept.detector import Gate
 from hf_icv.runtime.hooks import SteeringHooks
 from hf_icv.runtime.settings import SETTING_NAMES
 from hf_icv.store.fetch import Source, take_hub_options
+from hf_icv.store.findings import Finding
 from hf_icv.store.loading import load_base_model
 from hf_icv.store.push import PushOptions, push
-from hf_icv.store.report import Report
 
 _BASE_SETTINGS = ("config", "generation_config")
 _MISPLACED = ("steering_strength", *SETTING_NAMES)
@@ -200,15 +200,16 @@ class SteeredBase(AdapterVerbs):
         with paused():
             return gate.opens(Runner(self.base_model, blocks=self.steering.layout.path), prompts)
 
-    def attach_evaluation(self, report: Report, *, samples: bool = False, adapter_name: str | None = None) -> None:
-        """Put a report from `evaluate` on the adapter's model card. With `samples`, include a few outputs too.
+    def attach_evaluation(self, report: Finding, *, samples: bool = False, adapter_name: str | None = None) -> None:
+        """Put a report from `evaluate`, `evaluate_choices` or `explain` on the adapter's model card.
 
-        The report is saved and pushed with the adapter for as long as its vector and settings stay the same.
+        With `samples`, a few of `evaluate`'s outputs go there too. The card holds one report of each kind, which is
+        saved and pushed with the adapter for as long as its vector and settings stay the same.
         """
         adapter = self.steering.snapshot.pick(adapter_name)
         if report.adapter != adapter.digest():
             raise ValueError("The report is of another adapter, or of other settings. Evaluate this one again.")
-        adapter.config.evaluation = report.for_card(samples=samples)
+        setattr(adapter.config, report.field, report.for_card(samples=samples))
 
     @classmethod
     def from_pretrained(

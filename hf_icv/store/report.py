@@ -1,13 +1,12 @@
 """`Report`: what `evaluate` measured, as a table, JSON or a plot."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import IO, Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field
 
-from hf_icv.extras import require
 from hf_icv.records import Count, Record, optional
+from hf_icv.store.findings import Finding, Picture, Table, as_label, panels
 
 _CARD_SAMPLES = 4
 _TITLES = {
@@ -110,14 +109,14 @@ _SIDE_EFFECTS = {
 }
 
 
-class Report(Record):
+class Report(Finding):
     """The results of `evaluate`. Print it for a table.
 
     `prompts` and `pairs` say how many of each were used, and `judge` describes the judge.
     """
 
-    adapter: str
-    """A digest of the vector and the settings that were measured."""
+    field: ClassVar[str] = "evaluation"
+
     judge: str | None
     prompts: Count
     pairs: Count
@@ -134,22 +133,17 @@ class Report(Record):
             raise ValueError(f"Strength {strength} was not measured. Choose from {list(found)}.")
         return found[strength]
 
-    def to_json(self) -> str:
-        """The whole report as a JSON string."""
-        return self.model_dump_json(indent=2)
-
-    def plot(self, file: str | os.PathLike[str] | IO[bytes]) -> None:
+    def plot(self, file: Picture) -> None:
         """Plot the main figures against strength, to a path or a binary file. This needs the `plot` extra."""
-
         draw([result.model_dump() for result in self.results], file)
 
-    def table(self) -> tuple[list[str], list[list[str]]]:
+    def table(self) -> Table:
         """The printed table, as column names and rows. It has only the figures that were measured."""
         shown = [name for name in _COLUMNS if all(getattr(result, name) is not None for result in self.results)]
         rows = [[result.name, *(_COLUMNS[name][1](getattr(result, name)) for name in shown)] for result in self.results]
         return ["Condition", *(_COLUMNS[name][0] for name in shown)], rows
 
-    def side_effect_table(self) -> tuple[list[str], list[list[str]]]:
+    def side_effect_table(self) -> Table:
         """As `table`, for the side effects. It has no rows if they were not measured."""
         found = [(result.name, result.side_effects) for result in self.results if result.side_effects]
         shown = [name for name in _SIDE_EFFECTS if all(getattr(effects, name) for _, effects in found)]
@@ -158,6 +152,9 @@ class Report(Record):
             for name, effects in found
         ]
         return ["Side effects", "Tokens in a long reply", *map(_SIDE_EFFECTS.__getitem__, shown)], rows
+
+    def tables(self) -> list[Table]:
+        return [table for table in (self.table(), self.side_effect_table()) if table[1]]
 
     def sample_table(self, count: int = _CARD_SAMPLES) -> list[tuple[str, str, str]]:
         """`(prompt, unsteered output, steered output)` for the first prompts, at the strength nearest to 1."""
@@ -210,32 +207,22 @@ class Report(Record):
 
         return self.model_copy(update={"results": tuple(map(trimmed, self.results))})
 
-    def __str__(self) -> str:
-        tables = (_aligned(*table) for table in (self.table(), self.side_effect_table()) if table[1])
-        return "\n".join(["\n\n".join(tables), self.method()])
 
-
-def _aligned(columns: list[str], rows: list[list[str]]) -> str:
-    widths = [max(map(len, cells)) for cells in zip(columns, *rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (columns, *rows))
-
-
-def draw(results: Sequence[Mapping[str, Any]], file: str | os.PathLike[str] | IO[bytes]) -> None:
+def draw(results: Sequence[Mapping[str, Any]], file: Picture) -> None:
     """One panel a figure: the sweep as a line with its intervals, and each baseline as a level."""
     shown = [name for name in _TITLES if all(result[name] is not None for result in results)]
-    figure = require("matplotlib.figure", "plot", "Plotting").Figure((3.3 * len(shown), 3.2), layout="constrained")
+    figure, every = panels(len(shown))
     swept = sorted((result for result in results if result["strength"] is not None), key=lambda r: r["strength"])
     strengths = [result["strength"] for result in swept]
-    for axes, name in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
+    for axes, name in zip(every, shown, strict=True):
         axes.plot(strengths, [_value(result[name]) for result in swept], marker="o", label="steered")
         if isinstance(results[0][name], dict):
             bounds = ([result[name][bound] for result in swept] for bound in ("low", "high"))
             axes.fill_between(strengths, *bounds, alpha=0.2, linewidth=0)
         for index, result in enumerate((result for result in results if result["strength"] is None), start=1):
-            label = result["name"][:40].replace("$", r"\$")
+            label = as_label(result["name"])
             axes.axhline(_value(result[name]), color=f"C{index}", linestyle="--", linewidth=1.2, label=label)
         axes.set(title=_TITLES[name], xlabel="Strength", **({"ylim": (-0.03, 1.03)} if name == "clean" else {}))
-        axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(file, dpi=90)
 

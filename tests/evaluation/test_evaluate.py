@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, pipelin
 
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, SteeringVector, evaluate
 from hf_icv.cli.app import main
-from hf_icv.evaluation.evaluate import few_shot
+from hf_icv.evaluation.baselines import few_shot
 from hf_icv.evaluation.judges import make_judge
 from hf_icv.evaluation.scoring import Scorer
 from hf_icv.fit.examples import LEAD_IN, check_pairs

@@ -10,7 +10,7 @@ import torch
 from hf_icv.runtime.decay import ExponentialDecay, parse_decay
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.errors import Refusal
-from hf_icv.serve.playground.markup import paragraph
+from hf_icv.serve.playground.markup import favourites, paragraph
 
 Values = dict[Any, Any]
 """Each component's value, as Gradio gives and takes them."""
@@ -43,7 +43,7 @@ class Controls:
             gate = "" if config.gate is None else f" It acts only on prompts about “{config.gate.stored.name}”."
             with gr.Group(elem_classes="adapter"):
                 self.sliders[name] = _slider(name, float(not self.sliders))
-                gr.HTML(paragraph(f"{config.description or 'It has no description.'}{gate}"))
+                gr.HTML(paragraph(f"{config.description or 'It has no description.'}{gate}") + favourites(config))
         self.own = _slider(YOURS, 0, visible=False)
         self.apply = gr.Button("Apply to the last reply", size="sm", elem_id="apply")
         with gr.Accordion("Fade out (decay)", open=False):

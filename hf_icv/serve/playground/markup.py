@@ -4,6 +4,7 @@ import html
 import re
 from typing import Any
 
+from hf_icv.adapter.config import SteeringConfig
 from hf_icv.probes.base import BaseProbe
 from hf_icv.probes.concept.probe import ConceptProbe
 from hf_icv.probes.truth.probe import Probe
@@ -12,6 +13,7 @@ from hf_icv.serve.catalog import Catalog
 from hf_icv.text.highlight import plain
 
 _MOST_SENTENCES = 12
+_SHOWN_TOKENS = 6
 _LIST_MARK = re.compile(r"^[ \t]*(\d+\.|[-*•])[ \t]+", re.MULTILINE)
 
 
@@ -25,6 +27,17 @@ def paragraph(text: object, kind: str = "remark") -> str:
 
 def mistake(text: object) -> str:
     return f'<p class="mistake" role="alert">{escaped(text)}</p>'
+
+
+def favourites(config: SteeringConfig) -> str:
+    """The tokens that an adapter moves most, if its card has them."""
+    if config.explanation is None:
+        return ""
+    both = config.explanation.promoted, config.explanation.suppressed
+    more, less = (
+        ", ".join(f"“{each.token.strip()}”" for each in side[:_SHOWN_TOKENS] if each.token.strip()) for side in both
+    )
+    return paragraph(f"More of {more}. Less of {less}.")
 
 
 def readings(catalog: Catalog, side: str, reply: str) -> str:

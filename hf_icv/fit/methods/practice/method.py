@@ -10,7 +10,7 @@ from typing import cast
 from torch import Tensor
 
 from hf_icv.backbone.core import require_head
-from hf_icv.fit.calibration import CONTINUATION_TOKENS, calibrate, divergence_on, spaced
+from hf_icv.fit.calibration import CONTINUATION_TOKENS, measure
 from hf_icv.fit.examples import LEAD_IN, Demonstration, check_prompts, encode_examples, encode_prompts
 from hf_icv.fit.method import FitRequest, Fitted, Method, Recipe
 from hf_icv.fit.methods.practice.lessons import Lesson, Notebook
@@ -19,12 +19,10 @@ from hf_icv.fit.methods.practice.rewriting import SHOTS, shortens
 from hf_icv.fit.methods.practice.teachers import ModelTeacher, Teacher, make_teacher
 from hf_icv.fit.prompts import REPLY_TOKENS, Kind, pool
 from hf_icv.fit.training import Group, Imitation
-from hf_icv.interventions.base import Intervention
 from hf_icv.interventions.low_rank import LowRank
 from hf_icv.interventions.shifts import TurnMlp
 from hf_icv.quality import warn_of_quality
 from hf_icv.runtime.predictor import predicting
-from hf_icv.runtime.settings import Settings
 from hf_icv.text.passages import structure_of
 from hf_icv.text.sentences import is_cut_off
 from hf_icv.tokens.chat import has_chat_template
@@ -35,7 +33,6 @@ _TURNING_SCALE = 0.1  # the "mlp" rule ignores a vector's length, so it is train
 _SHORT_PER_STEP, _KEPT_PER_STEP = 6, 3  # beside one of the user's targets and one long reply
 _LONG_WEIGHT, _KEPT_WEIGHT = 5.0, 1.5  # beside 1 for a short reply
 _LONGEST_REPLY = {"short": 64, "long": 192, "code": 96, "exact": 64}  # in tokens, so that memory is bounded
-_MEASURED_PROMPTS = 12
 _FEWEST_PROMPTS = 20
 
 
@@ -98,7 +95,9 @@ class Practice(Method):
         ]
         trained, losses = imitation.train(self.runner, self.layers, groups, request.workers)
         intervention = trained.map(Tensor.cpu)
-        settings, kl = self._measure(intervention, [text.context for text in styled])
+        with predicting(self.runner.for_many_passes()) as predictor:
+            prompts = [text.context for text in styled]
+            settings, kl = measure(predictor, prompts, self.settings, intervention, request.target_kl)
         recipe = Recipe(
             method="instruction" if isinstance(given, str) else "practice",
             read=None,
@@ -162,15 +161,6 @@ class Practice(Method):
 
     def _cut(self, text: Encoded, kind: Kind) -> Encoded:
         return Encoded(text.ids[: text.start + _LONGEST_REPLY[kind]][: self.layout.context], text.start)
-
-    def _measure(self, intervention: Intervention, prompts: Sequence[tuple[int, ...]]) -> tuple[Settings, float]:
-        """The settings and their KL. Training has set the edit's size, so only a `target_kl` changes the scale."""
-        with predicting(self.runner.for_many_passes()) as predictor:
-            divergence = divergence_on(predictor, spaced(prompts, _MEASURED_PROMPTS))
-            if self.request.target_kl is None:
-                return self.settings, divergence(predictor.edit(replace(self.settings, decay=None), intervention)).kl
-            settings, found = calibrate(divergence, self.settings, intervention, self.request.target_kl)
-        return settings, found.kl
 
 
 def _changes_structure(pair: Demonstration) -> bool:

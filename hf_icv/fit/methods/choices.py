@@ -1,0 +1,96 @@
+"""The `"choices"` method: one vector is trained to give each question's target at +1, and its source at −1."""
+
+import random
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+from torch import Tensor
+
+from hf_icv.backbone.batches import Batch
+from hf_icv.backbone.core import require_head
+from hf_icv.fit import trainees
+from hf_icv.fit.calibration import CONTINUATION_TOKENS, measure
+from hf_icv.fit.choices import answers_of, at_the_choice, warn_of_leaning
+from hf_icv.fit.examples import LEAD_IN, Demonstration, are_replies, encode_examples, encode_prompts
+from hf_icv.fit.method import FitRequest, Fitted, Method, Recipe
+from hf_icv.fit.prompts import neutral_prompts
+from hf_icv.fit.training import descend, draws, loss_and_gradient, training
+from hf_icv.interventions.base import Intervention
+from hf_icv.runtime.predictor import Predictor, predicting
+from hf_icv.text.choices import places_of
+from hf_icv.tokens.chat import has_chat_template
+from hf_icv.tokens.encoding import Encoded
+
+_STEPS, _RATE = 24, 0.18
+_PER_ANSWER = 2  # questions, for each sign in each step
+_WEAKEST, _STRONGEST = 0.7, 1.4  # the effect turns back just past the strongest that is trained, so 1 is well inside
+
+
+class Choices(Method):
+    def __init__(self, request: FitRequest) -> None:
+        super().__init__(request)
+        require_head(self.runner.model, "method='choices'")
+        if (answers := answers_of(request.given)) is None:
+            raise ValueError(
+                "method='choices' needs questions whose source and target are the same few short answers, such as Yes "
+                "and No. Leave method out."
+            )
+        if request.read == "last" or request.settings.rule not in ("add", "norm"):
+            raise ValueError("method='choices' trains a vector for rule='add' or 'norm', and takes no read='last'.")
+        self.answers, self.layers = answers, self.layers_between(0.0, 1.0)
+        self.settings = replace(request.settings, layers=self.layers, scale=1.0)
+
+    def fit(self) -> Fitted:
+        request, given = self.request, cast(list[Demonstration], self.request.given)
+        chat = are_replies(given) and has_chat_template(request.tokenizer)
+        asked = neutral_prompts(chat) if request.prompts is None else request.prompts
+        prompts = encode_prompts(request.tokenizer, asked, self.layout, chat=chat, new_tokens=CONTINUATION_TOKENS)
+        examples = encode_examples(request.tokenizer, given, self.layout, LEAD_IN)
+        intervention, losses = self._train(at_the_choice(examples))
+        with predicting(self.runner.for_many_passes()) as predictor:
+            settings, kl = measure(predictor, prompts, self.settings, intervention, request.target_kl)
+            warn_of_leaning(predictor, predictor.edit(settings, intervention), examples, self.answers)
+        recipe = Recipe(
+            method="choices",
+            read=None,
+            examples=len(given),
+            chat=chat,
+            seed=request.seed,
+            losses=tuple(round(loss, 3) for loss in losses),
+            constants={"steps": _STEPS, "rate": _RATE, "weakest": _WEAKEST, "strongest": _STRONGEST},
+        )
+        return Fitted(settings, intervention, kl, recipe)
+
+    def _train(self, pairs: list[tuple[Encoded, Encoded]]) -> tuple[Intervention, list[float]]:
+        runner, seed = self.runner.for_training(uneven=True), self.request.seed
+        # Each answer is wanted equally often at each sign, so a leaning towards one gains nothing.
+        by_answer = [
+            [[pairs[places[index]] for index in draw] for draw in draws(len(places), _PER_ANSWER, 2 * _STEPS, seed)]
+            for places in places_of(self.answers).values()
+        ]
+        turns = [[pair for own in drawn for pair in own] for drawn in zip(*by_answer, strict=True)]
+        generator = random.Random(seed)
+        with training(runner) as predictor:
+            sample = trainees.sample_activations(runner, [Encoded(text.ids, 1) for text, _ in turns[0]], self.layers)
+            trainee = trainees.vector(self.settings.rule_class, self.layers, sample, seed, None)
+
+            def gradient(directions: Tensor, step: int) -> tuple[Tensor, Tensor]:
+                toward = partial(self._toward, predictor, trainee, directions)
+                up = toward([target for _, target in turns[2 * step]], generator.uniform(_WEAKEST, _STRONGEST))
+                down = toward([source for source, _ in turns[2 * step + 1]], -generator.uniform(_WEAKEST, _STRONGEST))
+                return (up[0] + down[0]) / 2, (up[1] + down[1]) / 2
+
+            trained, losses = descend(runner, gradient, trainee.start, trainee.unit, steps=_STEPS, rate=_RATE)
+        return trainee.build(trained.cpu()), losses
+
+    def _toward(
+        self, predictor: Predictor, trainee: trainees.Trainee, directions: Tensor, texts: list[Encoded], strength: float
+    ) -> tuple[Tensor, Tensor]:
+        """The mean of −log P(text) at this strength, and its gradient."""
+
+        def loss_of(batch: Batch, trained: Tensor) -> Tensor:
+            edit = predictor.edit(replace(self.settings, decay=None), trainee.build(trained), strength)
+            return -predictor.predict(batch, texts, edit).of_targets().sum() / len(texts)
+
+        return loss_and_gradient(predictor.runner, texts, directions, loss_of)
