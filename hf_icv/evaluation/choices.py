@@ -19,7 +19,8 @@ from hf_icv.runtime.plan import Edit
 from hf_icv.runtime.predictor import Divergence, Predictor
 from hf_icv.store.choices import ChoiceReport, ChoiceResult
 from hf_icv.text.choices import favoured, places_of, right_answers
-from hf_icv.tokens.chat import has_chat_template, showable
+from hf_icv.tokens.chat import has_chat_template, is_templated, showable
+from hf_icv.tokens.encoding import Encoded, shared_length
 from hf_icv.tokens.prompts import as_turns, extended, instructed
 from hf_icv.tokens.tokenizing import Tokenizer
 
@@ -57,7 +58,10 @@ def evaluate_choices(
 
     def measure(name: str, strength: float | None, edit: Edit | None, system: str | None = None) -> ChoiceResult:
         asked = [pair if system is None else _under(system, pair, tokenizer) for pair in questions]
-        texts = encode_examples(tokenizer, asked, runner.layout, LEAD_IN, closed=False).pairs(closed=False)
+        examples = encode_examples(tokenizer, asked, runner.layout, LEAD_IN)
+        # "I would" is never less likely than "I would not", unless the turn must end there.
+        both = zip(examples.pairs(closed=False), examples.pairs(closed=True), strict=True)
+        texts = [closed if _one_begins_the_other(*pair) else pair for pair, closed in both]
         totals = predictor.log_likelihoods([text for pair in texts for text in pair], edit)
         if not (margins := totals[1::2] - totals[::2]).isfinite().all():
             raise ValueError(f"The model's probabilities are not finite under {name}. Try a lower strength.")
@@ -87,10 +91,16 @@ def evaluate_choices(
     )
 
 
+def _one_begins_the_other(first: Encoded, second: Encoded) -> bool:
+    return shared_length(first.ids, second.ids) == min(len(first.ids), len(second.ids))
+
+
 def _under(system: str, pair: Demonstration, tokenizer: Tokenizer) -> Demonstration:
     """With a system prompt, which goes before one that the question has."""
     if not (isinstance(system, str) and system.strip()):
         raise ValueError(f"instruction and opposite must each be a sentence, not {system!r}.")
+    if pair.prompt is None and is_templated(tokenizer, pair.target):
+        raise ValueError("A system prompt cannot go into texts that carry a chat template. Give prompts apart.")
     if pair.prompt is None:
         return pair._replace(source=f"{system}\n\n{pair.source}", target=f"{system}\n\n{pair.target}")
     if not has_chat_template(tokenizer):

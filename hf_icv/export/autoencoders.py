@@ -8,6 +8,7 @@ from hf_icv.store.format import read_config
 DECODER = "W_dec"  # [features, hidden] in both
 
 _WEIGHTS = ("sae_weights.safetensors", "sae.safetensors")
+_EMBEDDINGS = ("embed_tokens", "embed_in", "wte")
 _POINT = re.compile(r"(?:\w+\.)*?(?:blocks|layers|h)\.([0-9]{1,6})(?:\.(.+))?")
 # How far the block whose output has these activations is from the block in their name. An MLP adds to that output.
 _STEPS = {None: 0, "hook_resid_post": 0, "hook_resid_pre": -1, "hook_mlp_out": 0, "mlp": 0}
@@ -20,9 +21,11 @@ def weights_in(path: Path) -> Path:
 
 def block_of_autoencoder(weights: Path, layer: int | None) -> int | None:
     """The block whose output its features belong to. Where its files do not say, that is `layer`."""
-    if not (point := _POINT.fullmatch(name := _hook_point(weights))):
+    named = _hook_point(weights)
+    point = _POINT.fullmatch(name := named or weights.absolute().parent.name)  # sparsify names the folder after it
+    if not (point or named or name in _EMBEDDINGS):
         return layer
-    if point[2] not in _STEPS or (block := int(point[1]) + _STEPS[point[2]]) < 0:
+    if not point or point[2] not in _STEPS or (block := int(point[1]) + _STEPS[point[2]]) < 0:
         raise ValueError(
             f"The autoencoder in {weights} is for {name!r}, which is not a block's output, so its features cannot "
             "be added there. Use one for the residual stream after a block, or for an MLP's output."
@@ -36,9 +39,9 @@ def block_of_autoencoder(weights: Path, layer: int | None) -> int | None:
 
 
 def _hook_point(weights: Path) -> str:
-    """SAELens names it in cfg.json, at a place that depends on its version. sparsify names the folder after it."""
+    """SAELens names it in cfg.json, at a place that depends on its version."""
     config = read_config(file) if (file := weights.with_name("cfg.json")).is_file() else {}
     if isinstance(config.get("metadata"), dict):
         config |= config["metadata"]
     names = (config.get(key) for key in ("hook_name_out", "hook_name", "hook_point"))  # the first is a transcoder's
-    return str(next(filter(None, names), weights.absolute().parent.name))
+    return str(next(filter(None, names), ""))

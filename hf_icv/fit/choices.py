@@ -19,7 +19,8 @@ def answers_of(given: Demonstrations | str) -> list[str] | None:
     if isinstance(given, str | Unpaired) or not (answers := right_answers([pair[1:] for pair in given])):
         return None
     # "The soup was good" against "The soup was bad", with the same word always wanted, is a style.
-    return answers if len(set(answers)) > 1 or (are_replies(given) and given[0].target.strip() == answers[0]) else None
+    is_whole_reply = are_replies(given) and len({pair.target for pair in given}) <= len(given) / 2
+    return answers if len(set(answers)) > 1 or is_whole_reply else None
 
 
 def at_the_choice(examples: Examples) -> list[tuple[Encoded, Encoded]]:

@@ -45,7 +45,7 @@ def explain(
     def part(layer: int, hidden: Tensor) -> BlockPart:
         others = [each for each in edit.layers if each != layer]
         left = max(divergence(replace(edit, layers=others)).kl, 0) if others else 0
-        # KL grows as the square of a shift, so its root is what the blocks share.
+        # KL grows as the square of a shift, so its root measures the change.
         return BlockPart(layer=layer, effect=1 - (left / kl) ** 0.5, length=_length(edit, layer, hidden))
 
     layers = progress(edit.layers, desc="Leaving out each block", unit="block")

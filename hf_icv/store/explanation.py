@@ -24,7 +24,7 @@ class BlockPart(Record):
 
     layer: Count
     effect: float
-    """How much smaller the change is without it, as a share. The blocks' shares add up to about 1."""
+    """How much smaller the change is without it, as a share."""
     length: float | None
     """The median length of its shift, as a share of the activation's. It is `None` for the `"mlp"` rule."""
 

@@ -1,13 +1,14 @@
 """Recognise questions that have two choices, such as Yes and No, and tell a trait from a leaning towards one."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
 from operator import eq
 from statistics import fmean
 
-_MOST_ANSWERS = 4
+_FEWEST_PAIRS = 4
+_MOST = 0.8  # of the pairs have the same two answers. A few may have another, such as "(C)".
 _LONGEST_ANSWER = 24  # characters
 _LEANING = 0.5  # one answer loses at least this share of what another gains
 _LEAST_GAIN = 0.02
@@ -21,11 +22,25 @@ def endings(source: str, target: str) -> tuple[str, str]:
 
 
 def right_answers(pairs: Sequence[tuple[str, str]]) -> list[str] | None:
-    """Each target's answer, if the (source, target) pairs differ only in a last choice among a few."""
-    wrong, right = zip(*(endings(*pair) for pair in pairs), strict=True)
-    answers = {*wrong, *right}
-    few = len(answers) <= min(_MOST_ANSWERS, len(pairs) / 2)
-    return list(right) if few and all(0 < len(answer) <= _LONGEST_ANSWER for answer in answers) else None
+    """Each target's answer, if most (source, target) pairs differ only in a last choice between the same two.
+
+    An answer is given in its usual spelling. A pair with other answers counts with those that it is most like.
+    """
+    spelt = [endings(*pair) for pair in pairs]
+    if len(pairs) < _FEWEST_PAIRS or not all(0 < len(answer) <= _LONGEST_ANSWER for pair in spelt for answer in pair):
+        return None
+    usual: dict[str, str] = {}
+    for spelling, _ in Counter(answer for pair in spelt for answer in pair).most_common():
+        usual.setdefault(_bare(spelling), spelling)
+    choices = [(usual[_bare(wrong)], usual[_bare(right)]) for wrong, right in spelt]
+    ((wrong, right), _), *_ = (counts := Counter(choices)).most_common()
+    if wrong == right or counts[wrong, right] + counts[right, wrong] < _MOST * len(pairs):
+        return None
+    return [wrong if target == wrong or source == right else right for source, target in choices]
+
+
+def _bare(answer: str) -> str:
+    return answer.casefold().strip(".,!() ") or answer
 
 
 def places_of(answers: Sequence[str]) -> dict[str, list[int]]:

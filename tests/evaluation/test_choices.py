@@ -72,3 +72,12 @@ def test_the_command_puts_it_on_the_card_until_the_adapter_changes(saved_model, 
     loaded.save_pretrained(folder)
     assert "Two-choice" not in (folder / "README.md").read_text()
     assert "choices" not in json.loads((folder / "config.json").read_text())
+
+
+def test_an_answer_that_begins_the_other_must_end_its_turn(model, tokenizer):
+    steered = steer(model, rule="add", scale=0.3)
+    (found,) = evaluate_choices(steered, tokenizer, [("Q?", "No", "Not")], strengths=[0]).probability[0]
+    ids = tokenizer(["<s><user>Q?</s> <assistant>Not"], return_tensors="pt").input_ids
+    after_no, after_not = model(ids).logits[0, -2:].softmax(dim=-1)
+    longer = after_no[VOCABULARY["t"]] * after_not[VOCABULARY["</s>"]]
+    assert found.item() == pytest.approx((longer / (longer + after_no[VOCABULARY["</s>"]])).item(), rel=1e-3)

@@ -82,6 +82,7 @@ def test_a_matrix_with_no_row_for_the_embeddings_is_never_shifted_silently(model
         ({"metadata": {"hook_name": "blocks.1.ln2.hook_normalized", "hook_name_out": "blocks.1.hook_mlp_out"}}, 1),
         ({"hook_name": "blocks.0.hook_resid_pre"}, None),
         ({"hook_name": "blocks.2.attn.hook_z"}, None),
+        ({"hook_name": "ln_final.hook_normalized"}, None),
     ],
 )
 def test_saelens_says_the_block(tmp_path, config, block):

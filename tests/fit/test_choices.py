@@ -22,6 +22,12 @@ def questions(numbers):
         ([(f"Soup {n} was bad.", f"Soup {n} was good.") for n in range(8)], None),
         ([(f"Q{n}?", f"It is {n}.", f"It is {n}!") for n in range(8)], None),
         ([(f"Q{n}?", f"It is {n}.", f"It is {n}. Arr!") for n in range(8)], None),
+        ([(f"Q{n}?", "I disagree", "I agree") for n in range(4)], ["agree"] * 4),
+        (
+            [*questions(range(8)), ("Q?", "(y).", "(n)."), ("Q?", "(Y)", "(C)")],
+            ["(N)", "(Y)", "(Y)"] * 2 + ["(N)", "(Y)", "(N)", "(N)"],
+        ),
+        ([(f"Soup {n} was bad.", f"Soup {n} was {'good' if n else 'great'}.") for n in range(8)], None),
         (PAIRS, None),
     ],
 )
@@ -44,10 +50,11 @@ def test_a_mean_is_read_at_the_choice_and_balanced_over_the_answers(model):
 @pytest.mark.heavy
 @pytest.mark.filterwarnings("error::hf_icv.FitWarning")
 def test_by_default_both_signs_are_learnt_for_both_answers(model):
+    """On its own questions, since a random model has no trait that could carry over to others."""
     tokenizer = make_tokenizer(chat=True)
     steered = from_demonstrations(model, tokenizer, questions(range(12)), layers=[0, 1, 2])
     assert steered.steering_config["default"].recipe.method == "choices"
-    low, _, high, *_ = evaluate_choices(steered, tokenizer, questions(range(12, 24))).results
+    low, _, high, *_ = evaluate_choices(steered, tokenizer, questions(range(12))).results
     assert all(high.by_answer[answer] > low.by_answer[answer] + 0.2 for answer in ("(N)", "(Y)"))
 
 

@@ -140,3 +140,14 @@ def test_an_answer_whose_rewrite_failed_still_ends_when_it_is_rewritten_again(fi
     file.write_text(json.dumps(failed | {"reply": None}))
     fit(Shouter(), prompts=PROMPTS[:1])
     assert [(line["reply"], line["ends"]) for line in lines_of(file)] == [("THE 0 IS BIG.", True)]
+
+
+def test_the_model_is_not_credited_with_a_files_replies(fit):
+    assert fit(Shouter()).steering_config["default"].recipe.teacher == "a function"
+    assert "practice file" in fit(None).steering_config["default"].recipe.teacher
+
+
+def test_a_function_gets_at_most_64_chats_at_a_time(fit):
+    sizes = []
+    fit(lambda chats: sizes.append(len(chats)) or ["Hm."] * len(chats), prompts=[f"Is {n} big?" for n in range(70)])
+    assert sizes[:2] == [64, 6]

@@ -3,12 +3,15 @@
 import random
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import TypeAlias, cast
 
+import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from hf_icv.backbone.batches import Batch
 from hf_icv.backbone.core import require_head
+from hf_icv.backbone.devices import send
 from hf_icv.fit import trainees
 from hf_icv.fit.calibration import CONTINUATION_TOKENS, measure
 from hf_icv.fit.choices import answers_of, at_the_choice, warn_of_leaning
@@ -25,6 +28,9 @@ from hf_icv.tokens.encoding import Encoded
 _STEPS, _RATE = 24, 0.18
 _PER_ANSWER = 2  # questions, for each sign in each step
 _WEAKEST, _STRONGEST = 0.7, 1.4  # the effect turns back just past the strongest that is trained, so 1 is well inside
+_ANSWERING = 0.2  # the weight of giving either answer at all, beside that of giving the right one
+
+_Pair: TypeAlias = tuple[Encoded, Encoded]
 
 
 class Choices(Method):
@@ -58,11 +64,17 @@ class Choices(Method):
             chat=chat,
             seed=request.seed,
             losses=tuple(round(loss, 3) for loss in losses),
-            constants={"steps": _STEPS, "rate": _RATE, "weakest": _WEAKEST, "strongest": _STRONGEST},
+            constants={
+                "steps": _STEPS,
+                "rate": _RATE,
+                "weakest": _WEAKEST,
+                "strongest": _STRONGEST,
+                "answering": _ANSWERING,
+            },
         )
         return Fitted(settings, intervention, kl, recipe)
 
-    def _train(self, pairs: list[tuple[Encoded, Encoded]]) -> tuple[Intervention, list[float]]:
+    def _train(self, pairs: list[_Pair]) -> tuple[Intervention, list[float]]:
         runner, seed = self.runner.for_training(uneven=True), self.request.seed
         # Each answer is wanted equally often at each sign, so a leaning towards one gains nothing.
         by_answer = [
@@ -77,20 +89,25 @@ class Choices(Method):
 
             def gradient(directions: Tensor, step: int) -> tuple[Tensor, Tensor]:
                 toward = partial(self._toward, predictor, trainee, directions)
-                up = toward([target for _, target in turns[2 * step]], generator.uniform(_WEAKEST, _STRONGEST))
-                down = toward([source for source, _ in turns[2 * step + 1]], -generator.uniform(_WEAKEST, _STRONGEST))
+                up = toward(turns[2 * step], generator.uniform(_WEAKEST, _STRONGEST))
+                down = toward(turns[2 * step + 1], -generator.uniform(_WEAKEST, _STRONGEST))
                 return (up[0] + down[0]) / 2, (up[1] + down[1]) / 2
 
             trained, losses = descend(runner, gradient, trainee.start, trainee.unit, steps=_STEPS, rate=_RATE)
         return trainee.build(trained.cpu()), losses
 
     def _toward(
-        self, predictor: Predictor, trainee: trainees.Trainee, directions: Tensor, texts: list[Encoded], strength: float
+        self, predictor: Predictor, trainee: trainees.Trainee, directions: Tensor, pairs: list[_Pair], strength: float
     ) -> tuple[Tensor, Tensor]:
-        """The mean of −log P(text) at this strength, and its gradient."""
+        """The pairs' mean loss at this strength, and its gradient."""
+        texts = [target for _, target in pairs]
 
         def loss_of(batch: Batch, trained: Tensor) -> Tensor:
             edit = predictor.edit(replace(self.settings, decay=None), trainee.build(trained), strength)
-            return -predictor.predict(batch, texts, edit).of_targets().sum() / len(texts)
+            log_probs = predictor.predict(batch, texts, edit, "all").log_probs
+            tokens = torch.tensor([[text.ids[-1] for text in pairs[member]] for member in batch.members])
+            source, target = log_probs.gather(1, send(tokens, log_probs.device)).T
+            margins = target - source if strength > 0 else source - target
+            return -(logsigmoid(margins) + _ANSWERING * torch.logaddexp(source, target)).sum() / len(texts)
 
         return loss_and_gradient(predictor.runner, texts, directions, loss_of)

@@ -67,6 +67,7 @@ class Notebook:
     ) -> None:
         self.path, self.workers = None if file is None else Path(file).expanduser(), workers
         self.lessons = workers.once(lambda: _read(self.path, style) if self.path else [])
+        self.had_replies = any(lesson.reply for lesson in self.lessons)
         known = {_key(lesson.turns) for lesson in self.lessons}
         self.lessons += [
             Lesson(prompt=_plainest(turns), kind=kind, style=style)

@@ -98,6 +98,7 @@ class Practice(Method):
         with predicting(self.runner.for_many_passes()) as predictor:
             prompts = [text.context for text in styled]
             settings, kl = measure(predictor, prompts, self.settings, intervention, request.target_kl)
+        teacher = None if request.teacher is None else self.teacher.name
         recipe = Recipe(
             method="instruction" if isinstance(given, str) else "practice",
             read=None,
@@ -106,7 +107,7 @@ class Practice(Method):
             seed=request.seed,
             lessons=len(lessons),
             losses=tuple(round(loss, 3) for loss in losses),
-            teacher=None if request.teacher is None else self.teacher.name,
+            teacher="the practice file's makers" if writer.notebook.had_replies else teacher,
             constants=imitation.constants() | constants,
         )
         return Fitted(settings, intervention, kl, recipe)

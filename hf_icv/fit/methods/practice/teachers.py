@@ -24,6 +24,9 @@ Chat: TypeAlias = list[dict[str, Any]]
 TeacherLike: TypeAlias = tuple[Model, Tokenizer] | Callable[[list[Chat]], Iterable[str]]
 
 
+_CHATS_AT_ONCE = 64  # for a function, which may call an API that has a limit
+
+
 class Written(NamedTuple):
     text: str
     ended: bool
@@ -87,7 +90,7 @@ class FunctionTeacher:
         """The main process alone calls it, since it may cost money."""
         return self.workers.once(partial(self._ask, chats))
 
-    def _ask(self, chats: Sequence[Messages]) -> list[Written]:
+    def _call(self, chats: Sequence[Messages]) -> list[str]:
         returned = self.function([[dict(turn) for turn in chat] for chat in chats])
         replies = (
             list(returned) if isinstance(returned, Iterable) and not isinstance(returned, str | Mapping | set) else None
@@ -97,6 +100,11 @@ class FunctionTeacher:
                 f"The teacher was given {len(chats)} chats and returned {reprlib.repr(replies or returned)}. "
                 "It must return a list with one string for each chat."
             )
+        return replies
+
+    def _ask(self, chats: Sequence[Messages]) -> list[Written]:
+        parts = (chats[first : first + _CHATS_AT_ONCE] for first in range(0, len(chats), _CHATS_AT_ONCE))
+        replies = [reply for part in parts for reply in self._call(part)]
         replies = [reply.text for reply in _without_thoughts([Written(reply, True) for reply in replies])]
         # Where most replies have no stop at all, that is their style.
         stopless = sum(is_cut_off(whole_sentences(reply)) for reply in replies) > len(replies) / 2
