@@ -1,5 +1,6 @@
 from .data.pairs import read_pairs as read_pairs
 from .data.statements import read_statements as read_statements
+from .data.traits import read_trait as read_trait
 from .evaluation.choices import evaluate_choices as evaluate_choices
 from .evaluation.evaluate import evaluate as evaluate
 from .export.adapter import export_adapter as export_adapter

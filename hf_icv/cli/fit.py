@@ -22,12 +22,16 @@ _SAMPLES = 3
 
 
 def fit(
-    file: Annotated[str | None, Argument(help="Pairs of texts: a file, or a Hub data set's id.")] = None,
+    file: Annotated[str | None, Argument(help="Pairs of texts, in a file or a Hub data set. Or a trait file.")] = None,
     *,
     model: o.Model,
     out: o.Out,
     instruction: Annotated[
-        str | None, Option(metavar="TEXT", help="How a chat model should answer, in place of pairs.")
+        list[str] | None,
+        Option(metavar="TEXT", help="How a chat model should answer, in place of pairs. Repeat it for other wordings."),
+    ] = None,
+    opposite: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="How it should answer at strength -1. It may be repeated too.")
     ] = None,
     teacher: Annotated[
         str | None, Option(metavar="ID", help="A larger chat model to write the practice replies.")
@@ -65,7 +69,7 @@ def fit(
 ) -> None:
     """Fit a steering adapter from before-and-after texts or from an instruction, save it, and show what it does.
 
-    Give a FILE of pairs, or --sources and --targets, or --instruction. The methods mean and pca are the quick ones.
+    Give a FILE, or --sources and --targets, or --instruction. The methods mean and pca are the quick ones.
     mean is also the default for the rules remove and cap, and for a model that writes no text, such as a classifier.
 
     Example: hf-icv fit pairs.csv --model HuggingFaceTB/SmolLM2-135M-Instruct --out cheerful
@@ -74,8 +78,8 @@ def fit(
     given = {name for name, value in inputs.items() if value is not None}
     if given not in ({"file"}, {"sources", "targets"}, {"instruction"}):
         raise BadParameter("Give either a FILE of pairs, or both --sources and --targets, or --instruction.")
-    if instruction is not None and (method, read, max_pairs) != (None, "mean", None):
-        raise BadParameter("--method, --read and --max-pairs are for pairs, and not for --instruction.")
+    if opposite is not None and instruction is None:
+        raise BadParameter("--opposite needs an --instruction.")
     options: dict[str, Any] = {
         "rule": rule,
         "layers": o.parse_layers(layers),
@@ -92,10 +96,17 @@ def fit(
         options["prompts"] = o.Reader(reader.no_header and bool(instruction), reader.encoding).texts(prompts, "prompt")
     examples: dict[str, Any] = {}
     if file is not None:
-        examples["pairs"] = reader.pairs(file, columns).items
+        try:
+            examples["pairs"] = reader.pairs(file, columns).items
+        except cli.lib.IsTrait:
+            instruction, opposite, questions = cli.lib.read_trait(file, encoding=reader.encoding)
+            options["prompts"] = [*(questions or ()), *options.get("prompts", ())] or None
+            note(f"Read a trait in {len(instruction)} wordings, with {len(questions or ())} questions.")
     elif sources is not None and targets is not None:
         examples["sources"] = reader.texts(sources, "source", columns.source)
         examples["targets"] = reader.texts(targets, "target", columns.target)
+    if instruction is not None and (method, read, max_pairs) != (None, "mean", None):
+        raise BadParameter("--method, --read and --max-pairs are for pairs, and not for --instruction or a trait file.")
     first_pair = _show_first_pair(examples) if examples else None
     cli.lib.check_destination(out, "steering")
     cli.lib.check_writable(out)
@@ -114,7 +125,7 @@ def fit(
         examples = {name: texts[:max_pairs] for name, texts in examples.items()}
         steered = kind.from_demonstrations(base, tokenizer, method=method, read=read, **examples, **options)
     else:
-        steered = kind.from_instruction(base, tokenizer, instruction, **options)
+        steered = kind.from_instruction(base, tokenizer, instruction, opposite=opposite, **options)
     _save_and_show(steered, tokenizer, commit, out, as_json, first_pair=first_pair)
 
 

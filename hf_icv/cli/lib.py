@@ -15,8 +15,9 @@ from hf_icv.data.exchanges import as_turns
 from hf_icv.data.files import FileOptions, Readable
 from hf_icv.data.pairs import pairs_in
 from hf_icv.data.statements import statements_in, texts_in
-from hf_icv.data.structured import load_dataset
+from hf_icv.data.structured import IsTrait, load_dataset
 from hf_icv.data.table import Reading
+from hf_icv.data.traits import read_trait
 from hf_icv.evaluation.choices import evaluate_choices
 from hf_icv.evaluation.evaluate import evaluate
 from hf_icv.evaluation.preview import preview, verdict

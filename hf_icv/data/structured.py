@@ -31,12 +31,26 @@ from hf_icv.data.text import MAX_ROWS, check_size
 from hf_icv.extras import require
 
 
+class IsTrait(ValueError):
+    """A trait file was read as a table, which would lose its questions."""
+
+
+def is_trait(document: Any) -> bool:
+    sides = document.get("instruction") if isinstance(document, dict) else None
+    return isinstance(sides, list) and any(isinstance(each, dict) and "pos" in each for each in sides)
+
+
 def parse_json(name: str, text: str, split: str, is_header: IsHeader) -> Grid:
     """One document or one a line, whatever the file's name says."""
     lines = [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
     if len(lines) > 1 and _is_json(lines[0][1]):
-        return grid_of_records(name, [(f"line {at}", _record(_decode(name, line, at))) for at, line in lines])
-    document = _decode(name, text, 1) if lines else []
+        return grid_of_records(name, [(f"line {at}", _record(decode_json(name, line, at))) for at, line in lines])
+    document = decode_json(name, text, 1) if lines else []
+    if is_trait(document):
+        raise IsTrait(
+            f"{name} is a trait file, with instructions and not examples. Give it to `hf-icv fit` as FILE (in Python, "
+            "read it with read_trait, for from_instruction)."
+        )
     if isinstance(document, dict):
         return _grid_of_object(name, document, split, lambda names: is_header(Row("", dict(enumerate(names)))))
     if not isinstance(document, list):
@@ -100,7 +114,7 @@ def without_repeats(where: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _decode(name: str, text: str, first_line: int) -> Any:
+def decode_json(name: str, text: str, first_line: int) -> Any:
     as_record = partial(without_repeats, f"{name}, from line {first_line}")
     try:
         return json.loads(text, parse_int=Number, parse_float=Number, object_pairs_hook=as_record)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import cycle, islice
 
 from hf_icv.fit.calibration import spaced
-from hf_icv.fit.examples import Demonstrations, Examples, Unpaired, are_replies
+from hf_icv.fit.examples import Demonstrations, Examples, Instructions, Unpaired, are_replies
 from hf_icv.quality import warn_of_quality
 from hf_icv.runtime.plan import Edit
 from hf_icv.runtime.predictor import Predictor
@@ -14,9 +14,9 @@ from hf_icv.tokens.encoding import Encoded, Reply, shared_length
 _CHECKED = 12  # questions of each answer
 
 
-def answers_of(given: Demonstrations | str) -> list[str] | None:
+def answers_of(given: Demonstrations | Instructions) -> list[str] | None:
     """Each pair's right answer, if they are such questions."""
-    if isinstance(given, str | Unpaired) or not (answers := right_answers([pair[1:] for pair in given])):
+    if isinstance(given, Instructions | Unpaired) or not (answers := right_answers([pair[1:] for pair in given])):
         return None
     # "The soup was good" against "The soup was bad", with the same word always wanted, is a style.
     is_whole_reply = are_replies(given) and len({pair.target for pair in given}) <= len(given) / 2

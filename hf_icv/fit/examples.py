@@ -38,6 +38,30 @@ class Unpaired(NamedTuple):
 Demonstrations: TypeAlias = list[Demonstration] | Unpaired
 
 
+class Instructions(NamedTuple):
+    """The wordings of what strength 1 should follow, and of what −1 should."""
+
+    wordings: tuple[str, ...]
+    opposites: tuple[str, ...] = ()
+
+
+def check_instructions(instruction: str | Iterable[str], opposite: str | Iterable[str] | None) -> Instructions:
+    wordings = _check_wordings(instruction, "instruction")
+    opposites = () if opposite is None else _check_wordings(opposite, "opposite")
+    if both := next((text for text in wordings if text in opposites), None):
+        raise ValueError(f"{reprlib.repr(both)} is both an instruction and an opposite. Make the two sides differ.")
+    return Instructions(wordings, opposites)
+
+
+def _check_wordings(given: Any, name: str) -> tuple[str, ...]:
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping | set) else [given]
+    if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+        raise ValueError(
+            f"{name} must be a sentence such as 'Talk like a pirate.', or a list of them, not {reprlib.repr(given)}."
+        )
+    return tuple(text.strip() for text in texts)
+
+
 def check_demonstrations(
     pairs: Pairs | None, sources: Iterable[str] | None, targets: Iterable[str] | None
 ) -> Demonstrations:

@@ -17,6 +17,7 @@ from hf_icv.fit.examples import (
     LEAD_IN,
     Demonstrations,
     Examples,
+    Instructions,
     Pairs,
     Unpaired,
     are_replies,
@@ -57,7 +58,7 @@ class VectorMethod(Method):
 
     def __init__(self, request: FitRequest) -> None:
         super().__init__(request)
-        if isinstance(request.given, str):
+        if isinstance(request.given, Instructions):
             raise ValueError(f"method={request.method!r} needs demonstrations, and not an instruction.")
         if self.predicts:
             require_head(self.runner.model, f"method={request.method!r}")

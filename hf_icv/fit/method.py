@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, get_args
 from hf_icv.backbone.workers import Workers
 from hf_icv.fit.calibration import check_target_kl
 from hf_icv.fit.choices import answers_of
-from hf_icv.fit.examples import Demonstrations, Unpaired, are_replies
+from hf_icv.fit.examples import Demonstrations, Instructions, Unpaired, are_replies
 from hf_icv.interventions.base import Intervention, VectorIntervention
 from hf_icv.passes.capture import Read
 from hf_icv.passes.runner import Runner
@@ -27,8 +27,7 @@ class FitRequest:
 
     runner: Runner
     tokenizer: Tokenizer
-    given: Demonstrations | str
-    """Demonstrations, or an instruction."""
+    given: Demonstrations | Instructions
     settings: Settings
     workers: Workers
     method: str | None = None
@@ -128,7 +127,7 @@ def fit_adapter(request: FitRequest) -> Fitted:
 
 def _usual_method(request: FitRequest) -> str:
     given = request.given
-    if isinstance(given, str):
+    if isinstance(given, Instructions):
         return "practice"
     if isinstance(given, Unpaired) or request.settings.rule_class.takes_away or not request.runner.generates:
         return "mean"

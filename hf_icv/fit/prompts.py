@@ -59,8 +59,11 @@ def neutral_prompts(chat: bool) -> tuple[str, ...]:
     return NEUTRAL_QUESTIONS if chat else NEUTRAL_PROMPTS
 
 
-def pool(tokenizer: Tokenizer, layout: Layout, kind: Kind, new_tokens: int) -> list[Messages]:
-    """The built-in prompts of one kind that the model's template takes, and that leave room for `new_tokens`."""
+def pool(tokenizer: Tokenizer, layout: Layout, kind: Kind | Literal["open"], new_tokens: int) -> list[Messages]:
+    """The built-in prompts of one kind that the model's template takes, and that leave room for `new_tokens`.
+
+    The "open" ones are short, and ask for advice or an opinion, in which a trait can show.
+    """
     lines = map(json.loads, files("hf_icv.fit").joinpath("pool.jsonl").read_text("utf-8").splitlines())
     suitable = []
     for line in (line for line in lines if line.get("kind", "short") == kind):

@@ -45,6 +45,15 @@ class Group(NamedTuple):
     """Of each text that is taken."""
     loops: bool = False
     """Whether loops are put into them."""
+    sign: int = 1
+    """Of the strength at which they should be written."""
+
+
+class _Weighted(NamedTuple):
+    looped: Looped
+    weight: float
+    """Its share of the step's loss."""
+    sign: int
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,9 @@ class Imitation:
     """Of the first tokens of a loop, which should have no probability."""
     vector_steps: int = 4
     """Those that make a low-rank edit's constant part into a vector that can stand alone."""
+    weakest: float = 1.0
+    strongest: float = 1.0
+    """The size of each step's strength is drawn between these two, as in RePS (Wu et al., 2025)."""
 
     def constants(self) -> dict[str, int | float]:
         """Those that the class itself sets, for the record of a fit."""
@@ -78,7 +90,9 @@ class Imitation:
         runner, drawn, rule = runner.for_training(uneven=True), self._draw(groups), self.settings.rule_class
         # Each process takes its share of each step's texts, and so needs the base model's view of those alone.
         steps = [workers.share(_weighted(groups, runner.layout.context)) for groups in drawn]
-        texts = list(dict.fromkeys(text for step in steps for text, _ in step))
+        texts = list(dict.fromkeys(each.looped for step in steps for each in step))
+        generator = random.Random(self.seed)
+        sizes = [generator.uniform(self.weakest, self.strongest) for _ in steps]
         with training(runner) as predictor:
             first = _with_enough_tokens([text for group in drawn[0] for text in group.texts])
             sample = trainees.sample_activations(runner, first, layers)
@@ -86,11 +100,12 @@ class Imitation:
             aims = dict(zip(texts, map(self._aims, texts, base), strict=True))
 
             def run(settings: Settings, trainee: trainees.Trainee, count: int) -> tuple[Intervention, list[float]]:
-                def edit(trained: Tensor) -> Edit:
-                    return predictor.edit(settings, trainee.build(trained))
+                def edit(step: int, trained: Tensor, sign: int) -> Edit:
+                    return predictor.edit(settings, trainee.build(trained), sign * sizes[step])
 
                 def gradient(trained: Tensor, step: int) -> tuple[Tensor, ...]:
-                    return workers.total(partial(self._loss_and_gradient, predictor, edit, trained, steps[step], aims))
+                    own = partial(self._loss_and_gradient, predictor, partial(edit, step), trained, steps[step], aims)
+                    return workers.total(own)
 
                 rate = self.low_rank_rate if settings.rule_class is LowRank else self.rate
                 trained, losses = descend(runner, gradient, trainee.start, trainee.unit, steps=count, rate=rate)
@@ -129,23 +144,29 @@ class Imitation:
     def _loss_and_gradient(
         self,
         predictor: Predictor,
-        edit_of: Callable[[Tensor], Edit],
+        edit_of: Callable[[Tensor, int], Edit],
         trained: Tensor,
-        weighted: Sequence[tuple[Looped, float]],
+        weighted: Sequence[_Weighted],
         aims: Mapping[Looped, tuple[Tensor, Tensor]],
     ) -> tuple[Tensor, Tensor]:
-        texts = [looped.text for looped, _ in weighted]
-
-        def loss_of(member: int, reply: Predictions) -> Tensor:
-            looped, weight = weighted[member]
+        def loss_of(each: _Weighted, reply: Predictions) -> Tensor:
             repeats = self.repetition_weight * repetition(reply.log_probs, reply.targets)
-            return weight * (imitation(reply.of_targets(), *aims[looped]) + repeats)
+            return each.weight * (imitation(reply.of_targets(), *aims[each.looped]) + repeats)
 
-        def of_batch(batch: Batch, trained: Tensor) -> Tensor:
-            replies = predictor.predict(batch, texts, edit_of(trained), "seen").split()
-            return torch.stack(list(map(loss_of, batch.members, replies))).sum()
+        def at(sign: int) -> tuple[Tensor, Tensor]:
+            own = [each for each in weighted if each.sign == sign]
+            texts = [each.looped.text for each in own]
 
-        return loss_and_gradient(predictor.runner, texts, trained, of_batch)
+            def of_batch(batch: Batch, trained: Tensor) -> Tensor:
+                replies = predictor.predict(batch, texts, edit_of(trained, sign), "seen").split()
+                return torch.stack(list(map(loss_of, (own[member] for member in batch.members), replies))).sum()
+
+            return loss_and_gradient(predictor.runner, texts, trained, of_batch)
+
+        total, gradient = trained.new_zeros(()), torch.zeros_like(trained)
+        for loss, slope in map(at, sorted({each.sign for each in weighted})):
+            total, gradient = total + loss, gradient + slope
+        return total, gradient
 
 
 def loss_and_gradient(
@@ -165,11 +186,11 @@ def loss_and_gradient(
     return total, gradient
 
 
-def _weighted(groups: Sequence[Group], context: int | None) -> list[tuple[Looped, float]]:
-    """Each text with its share of the step's loss. A reply of one word counts as much as a longer one."""
+def _weighted(groups: Sequence[Group], context: int | None) -> list[_Weighted]:
+    """A reply of one word counts as much as a longer one."""
     total = sum(group.weight * len(group.texts) for group in groups)
     return [
-        (with_loops(text, context) if group.loops else as_it_is(text), group.weight / total)
+        _Weighted(with_loops(text, context) if group.loops else as_it_is(text), group.weight / total, group.sign)
         for group in groups
         for text in group.texts
     ]

@@ -8,7 +8,7 @@ from hf_icv.adapter.config import SteeringConfig
 from hf_icv.backbone.core import Model
 from hf_icv.backbone.workers import Workers
 from hf_icv.fit.calibration import AnyDivergence, Calibration, calibrate, sparing_ordinary_text
-from hf_icv.fit.examples import Demonstrations, Examples, Pairs, check_demonstrations
+from hf_icv.fit.examples import Demonstrations, Examples, Instructions, Pairs, check_demonstrations
 from hf_icv.fit.method import FitRequest, fit_adapter
 from hf_icv.fit.methods.practice.lessons import PracticeFile
 from hf_icv.fit.methods.practice.teachers import TeacherLike
@@ -96,7 +96,7 @@ class Fittable(SteeredBase):
         cls,
         model: Model,
         tokenizer: Tokenizer,
-        given: Demonstrations | str,
+        given: Demonstrations | Instructions,
         config: SteeringConfig,
         batch_size: int | None,
         distributed: bool,

@@ -11,7 +11,7 @@ from hf_icv.adapter.config import SteeringConfig
 from hf_icv.backbone.core import Model, generate, input_device, unwrap
 from hf_icv.backbone.hooks import paused_around
 from hf_icv.fit.calibration import CONTINUATION_TOKENS, Calibration, check_target_kl, divergence_on
-from hf_icv.fit.examples import LEAD_IN, Pairs, check_pairs, encode_examples, encode_prompts
+from hf_icv.fit.examples import LEAD_IN, Pairs, check_instructions, check_pairs, encode_examples, encode_prompts
 from hf_icv.fit.method import Recipe
 from hf_icv.fit.methods.practice.lessons import PracticeFile
 from hf_icv.fit.methods.practice.teachers import TeacherLike
@@ -43,8 +43,9 @@ class SteeredGenerator(Fittable):
         cls,
         model: Model,
         tokenizer: Tokenizer,
-        instruction: str,
+        instruction: str | Iterable[str],
         *,
+        opposite: str | Iterable[str] | None = None,
         prompts: Iterable[Prompt] | None = None,
         teacher: TeacherLike | None = None,
         practice_file: PracticeFile | None = None,
@@ -63,25 +64,20 @@ class SteeredGenerator(Fittable):
         """Fit an adapter that makes a chat model answer as if the instruction were in its prompt.
 
         You get a warning if the teacher does not seem to follow the instruction. The instruction is not saved, unless
-        you also give it as the `description`. The keywords are those of `from_demonstrations`.
+        you also give it as the `description`. The other keywords are those of `from_demonstrations`.
+
+        Args:
+            instruction: What strength 1 follows: a text, or a list of wordings.
+            opposite: What strength −1 follows, in the same form.
         """
         config = SteeringConfig(
             rule="add" if rule is None else rule, layers=layers, tokens=tokens, decay=decay, blocks=blocks
         )
         config.chat_template_kwargs, config.description = chat_template_kwargs, description
-        if not isinstance(instruction, str) or not instruction.strip():
-            raise ValueError(f"instruction must be a sentence such as 'Talk like a pirate.', not {instruction!r}.")
+        given = check_instructions(instruction, opposite)
         options = {"prompts": prompts, "teacher": teacher, "practice_file": practice_file, "target_kl": target_kl}
         return cls._fit(
-            model,
-            tokenizer,
-            instruction,
-            config,
-            batch_size,
-            distributed,
-            seed=seed,
-            rule_is_open=rule is None,
-            **options,
+            model, tokenizer, given, config, batch_size, distributed, seed=seed, rule_is_open=rule is None, **options
         )
 
     @classmethod

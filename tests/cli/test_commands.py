@@ -23,6 +23,7 @@ from hf_icv import (
 )
 from hf_icv.cli.app import app, main
 from hf_icv.cli.output import write_csv
+from hf_icv.fit.methods.practice import method as practice
 from tests.support.concepts import texts_and_labels
 from tests.support.kinds import make_bert
 from tests.support.tiny import CHAT_TEMPLATE, LABELS, PAIRS, STATEMENTS, generate, write
@@ -258,8 +259,26 @@ def test_fit_takes_an_instruction_and_a_teacher_and_shows_what_it_did(run, brief
     assert (config.recipe.method, config.recipe.teacher, config.recipe.lessons) == ("instruction", "a local model", 2)
 
 
+def test_a_trait_file_fits_as_its_instructions_and_questions_do(run, brief_practice, monkeypatch):
+    monkeypatch.setattr(practice, "_OPPOSED_PROMPTS", {"short": 2, "long": 0})
+    sides = [{"pos": "Up.", "neg": "Down."}, {"pos": "Hot.", "neg": "Cold."}]
+    Path("trait.json").write_text(json.dumps({"instruction": sides, "questions": ["Hi", "Why?"]}))
+    Path("prompts.txt").write_text("Hi\nWhy?\n")
+    run("fit trait.json --model base --out a --practice-file a.jsonl")
+    told = "--instruction Up. --instruction Hot. --opposite Down. --opposite Cold."
+    run(f"fit {told} --prompts prompts.txt --model base --out b --practice-file b.jsonl")
+    assert Path("a.jsonl").read_text() == Path("b.jsonl").read_text()
+    assert Path("a.jsonl").read_text().count('"strength":-1') == 2
+
+
 @pytest.mark.parametrize(
-    "options", ["pairs.csv --instruction Hi", "--instruction Hi --method mean", "pairs.csv --chat-template-kwargs no"]
+    "options",
+    [
+        "pairs.csv --instruction Hi",
+        "--instruction Hi --method mean",
+        "pairs.csv --chat-template-kwargs no",
+        "pairs.csv --opposite Hi",
+    ],
 )
 def test_fit_refuses_options_that_do_not_go_together(run, options):
     assert "Usage" in run(f"fit --model base --out a {options}", status=2).err

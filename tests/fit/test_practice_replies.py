@@ -7,8 +7,8 @@ from benchmarks.work import KINDS, tasks
 from hf_icv import FitWarning
 from hf_icv.backbone.layout import find_layout
 from hf_icv.evaluation.tasks import shipped_tasks
-from hf_icv.fit.examples import check_pairs
-from hf_icv.fit.methods.practice.lessons import Notebook
+from hf_icv.fit.examples import Instructions, check_pairs
+from hf_icv.fit.methods.practice.lessons import Exercise, Notebook
 from hf_icv.fit.methods.practice.replies import Writer
 from hf_icv.fit.methods.practice.teachers import FunctionTeacher
 from hf_icv.fit.prompts import REPLY_TOKENS, pool
@@ -26,8 +26,8 @@ def scripted(script):
 
 def written(teacher, prompts, given, kind="short"):
     """The (prompt, reply, whether it ends) that are practised, for pairs or for an instruction."""
-    writer = Writer(Notebook([(kind, prompt) for prompt in prompts], "a style"), teacher, teacher)
-    (writer.from_instruction if isinstance(given, str) else writer.from_pairs)(given)
+    writer = Writer(Notebook([Exercise(kind, prompt) for prompt in prompts], "a style"), teacher, teacher)
+    writer.from_instructions(Instructions((given,))) if isinstance(given, str) else writer.from_pairs(given)
     return [(each.turns, each.reply, each.ends) for each in writer.notebook.lessons if each.reply]
 
 

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from pydantic import AfterValidator
@@ -36,6 +36,8 @@ class Lesson(Record):
 
     prompt: Annotated[Any, AfterValidator(_checked_prompt)]
     kind: Kind = "short"
+    strength: Literal[1, -1] = optional(1)
+    """The end of the dial that the reply is for."""
     answer: str | None = optional()
     """The reply without the style."""
     reply: str | None = optional()
@@ -55,12 +57,20 @@ class Lesson(Record):
         return self.model_copy(update=fields)
 
 
+class Exercise(NamedTuple):
+    """What a lesson is before anything is written."""
+
+    kind: Kind
+    turns: Messages
+    strength: Literal[1, -1] = 1
+
+
 class Notebook:
     """The lessons of one fit: those in the `file`, and a blank one for each of the `prompts` that it lacks."""
 
     def __init__(
         self,
-        prompts: Iterable[tuple[Kind, Messages]],
+        prompts: Iterable[Exercise],
         style: str = "",
         file: PracticeFile | None = None,
         workers: Workers = ALONE,
@@ -68,11 +78,11 @@ class Notebook:
         self.path, self.workers = None if file is None else Path(file).expanduser(), workers
         self.lessons = workers.once(lambda: _read(self.path, style) if self.path else [])
         self.had_replies = any(lesson.reply for lesson in self.lessons)
-        known = {_key(lesson.turns) for lesson in self.lessons}
+        known = {(key_of(lesson.turns), lesson.strength) for lesson in self.lessons}
         self.lessons += [
-            Lesson(prompt=_plainest(turns), kind=kind, style=style)
-            for kind, turns in prompts
-            if _key(turns) not in known
+            Lesson(prompt=_plainest(turns), kind=kind, strength=strength, style=style)
+            for kind, turns, strength in prompts
+            if (key_of(turns), strength) not in known
         ]
         self._save()  # so that a file that cannot be written is found before the teacher's work
 
@@ -97,7 +107,7 @@ class Notebook:
             self.workers.once(lambda: _write(path, self.lessons))
 
 
-def _key(turns: Messages) -> str:
+def key_of(turns: Messages) -> str:
     return json.dumps(turns, sort_keys=True, default=repr)
 
 

@@ -10,10 +10,10 @@ from typing import cast
 from torch import Tensor
 
 from hf_icv.backbone.core import require_head
-from hf_icv.fit.calibration import CONTINUATION_TOKENS, measure
-from hf_icv.fit.examples import LEAD_IN, Demonstration, check_prompts, encode_examples, encode_prompts
+from hf_icv.fit.calibration import CONTINUATION_TOKENS, measure, spaced
+from hf_icv.fit.examples import LEAD_IN, Demonstration, Instructions, check_prompts, encode_examples, encode_prompts
 from hf_icv.fit.method import FitRequest, Fitted, Method, Recipe
-from hf_icv.fit.methods.practice.lessons import Lesson, Notebook
+from hf_icv.fit.methods.practice.lessons import Exercise, Lesson, Notebook
 from hf_icv.fit.methods.practice.replies import Writer
 from hf_icv.fit.methods.practice.rewriting import SHOTS, shortens
 from hf_icv.fit.methods.practice.teachers import ModelTeacher, Teacher, make_teacher
@@ -34,6 +34,8 @@ _SHORT_PER_STEP, _KEPT_PER_STEP = 6, 3  # beside one of the user's targets and o
 _LONG_WEIGHT, _KEPT_WEIGHT = 5.0, 1.5  # beside 1 for a short reply
 _LONGEST_REPLY = {"short": 64, "long": 192, "code": 96, "exact": 64}  # in tokens, so that memory is bounded
 _FEWEST_PROMPTS = 20
+_OPPOSED_PROMPTS = {"short": 64, "long": 8}  # half the usual numbers, since each is answered twice
+_WEAKEST, _STRONGEST = 0.6, 1.1  # the strengths at which opposed instructions are trained
 
 
 class Practice(Method):
@@ -62,6 +64,7 @@ class Practice(Method):
         self.layers = self.layers_between(0.0, 1.0)
         scale = _TURNING_SCALE if request.settings.rule_class is TurnMlp else 1.0
         self.settings = replace(request.settings, layers=self.layers, scale=scale)
+        self.is_opposed = isinstance(request.given, Instructions) and bool(request.given.opposites)
         self.student = ModelTeacher(self.runner, request.tokenizer, request.workers)
         self.teacher: Teacher = self.student
         if request.teacher is not None:
@@ -73,26 +76,24 @@ class Practice(Method):
         constants = {f"{kind}_tokens": tokens for kind, tokens in REPLY_TOKENS.items()}
         pairs: list[Demonstration] = []
         targets: list[Encoded] = []
-        if isinstance(given, str):
-            instruction = request.workers.same_in_all(lambda: given.strip())
-            (writer := self._writer(instruction, pairs)).from_instruction(instruction)
+        if isinstance(given, Instructions):
+            told = request.workers.same_in_all(lambda: given)
+            style = "\n".join(told.wordings) + "".join(f"\0{text}" for text in told.opposites)
+            (writer := self._writer(style, pairs)).from_instructions(told)
         else:
             pairs, targets = self._prepare_pairs(cast(list[Demonstration], given))
             (writer := self._writer(repr(sorted(pair[1:] for pair in pairs)), pairs)).from_pairs(pairs)
             constants |= {"shots": SHOTS}
         lessons = [each for each in writer.notebook.lessons if each.reply]
-        texts = {kind: self._encode([each for each in lessons if each.kind == kind]) for kind in REPLY_TOKENS}
-        if not (styled := texts["short"] or texts["long"] or targets):
+        if not self.is_opposed and any(each.strength < 0 for each in lessons):
+            raise ValueError("The practice file has replies for strength -1. Give an opposite, or remove those lines.")
+        groups = self._opposed_groups(lessons) if self.is_opposed else self._groups(lessons, targets)
+        if not (styled := next((group.texts for group in groups[:3] if group.texts), None)):
             raise ValueError("There is nothing to practise on. Give the pairs prompts, or a larger model as teacher.")
 
         # A decay is there to weaken the edit, which must not learn to make up for it.
         imitation = Imitation(replace(self.settings, decay=None), request.seed)
-        groups = [
-            Group(texts["short"], _SHORT_PER_STEP),
-            Group(targets, 1 if texts["short"] else _SHORT_PER_STEP),
-            Group(texts["long"], 1, _LONG_WEIGHT, loops=True),
-            Group(texts["code"] + texts["exact"], _KEPT_PER_STEP, _KEPT_WEIGHT),
-        ]
+        imitation = replace(imitation, weakest=_WEAKEST, strongest=_STRONGEST) if self.is_opposed else imitation
         trained, losses = imitation.train(self.runner, self.layers, groups, request.workers)
         intervention = trained.map(Tensor.cpu)
         with predicting(self.runner.for_many_passes()) as predictor:
@@ -100,7 +101,7 @@ class Practice(Method):
             settings, kl = measure(predictor, prompts, self.settings, intervention, request.target_kl)
         teacher = None if request.teacher is None else self.teacher.name
         recipe = Recipe(
-            method="instruction" if isinstance(given, str) else "practice",
+            method="instruction" if isinstance(given, Instructions) else "practice",
             read=None,
             examples=len(pairs),
             chat=True,
@@ -112,10 +113,39 @@ class Practice(Method):
         )
         return Fitted(settings, intervention, kl, recipe)
 
+    def _groups(self, lessons: Sequence[Lesson], targets: list[Encoded]) -> list[Group]:
+        """What each step trains on. The first three have the style."""
+        short, long, kept = self._by_kind(lessons)
+        return [
+            Group(short, _SHORT_PER_STEP),
+            Group(targets, 1 if short else _SHORT_PER_STEP),
+            Group(long, 1, _LONG_WEIGHT, loops=True),
+            Group(kept, _KEPT_PER_STEP, _KEPT_WEIGHT),
+        ]
+
+    def _opposed_groups(self, lessons: Sequence[Lesson]) -> list[Group]:
+        """Groups of one size are drawn alike, so a step has both sides' replies to the same prompts."""
+        (short, long, kept), (against, long_against, _) = (
+            self._by_kind([each for each in lessons if each.strength == sign]) for sign in (1, -1)
+        )
+        return [
+            Group(short, 4),
+            Group(against, 4, sign=-1),
+            Group(long, 1, _LONG_WEIGHT / 2, loops=True),
+            Group(long_against, 1, _LONG_WEIGHT / 2, loops=True, sign=-1),
+            Group(kept, 2),
+            Group(kept[::-1], 2, sign=-1),
+        ]
+
+    def _by_kind(self, lessons: Sequence[Lesson]) -> tuple[list[Encoded], list[Encoded], list[Encoded]]:
+        """The short replies, the long ones, and those that must stay as they are."""
+        texts = {kind: self._encode([each for each in lessons if each.kind == kind]) for kind in REPLY_TOKENS}
+        return texts["short"], texts["long"], texts["code"] + texts["exact"]
+
     def _writer(self, style: str, pairs: Sequence[Demonstration]) -> Writer:
         request, digest = self.request, hashlib.sha256(style.encode(errors="replace")).hexdigest()[:12]
         prompts = request.workers.same_in_all(partial(self._prompts, pairs), self.settings, request.seed)
-        if (count := sum(kind == "short" for kind, _ in prompts)) < _FEWEST_PROMPTS:
+        if (count := sum(each.kind == "short" and each.strength > 0 for each in prompts)) < _FEWEST_PROMPTS:
             cause = "fit this model's context and template" if request.prompts is None else "were given"
             warn_of_quality(
                 f"Only {count} practice prompts {cause}, which the adapter may learn by heart. Give about "
@@ -123,17 +153,33 @@ class Practice(Method):
             )
         return Writer(Notebook(prompts, digest, request.practice_file, request.workers), self.teacher, self.student)
 
-    def _prompts(self, pairs: Sequence[Demonstration]) -> list[tuple[Kind, Messages]]:
-        """The user's prompts, which must all suit the model, replace the pool's short ones."""
-        tokenizer, own = self.request.tokenizer, self.request.prompts
+    def _prompts(self, pairs: Sequence[Demonstration]) -> list[Exercise]:
+        """The user's prompts replace the pool's short ones. For opposed instructions, the pool tops them up."""
+        tokenizer, own = self.request.tokenizer, self._own_prompts()
         prompts = {kind: pool(tokenizer, self.layout, kind, tokens) for kind, tokens in REPLY_TOKENS.items()}
-        if own is not None:
-            checked = check_prompts(own)
-            encode_prompts(tokenizer, checked, self.layout, chat=True, new_tokens=CONTINUATION_TOKENS)
-            prompts["short"] = list(map(as_turns, checked))
+        if self.is_opposed:
+            short = own + pool(tokenizer, self.layout, "open", REPLY_TOKENS["short"])
+            del short[max(len(own), _OPPOSED_PROMPTS["short"]) :]
+            prompts["short"] = [*short, *spaced(prompts["short"], _OPPOSED_PROMPTS["short"] - len(short))]
+            prompts["long"] = list(spaced(prompts["long"], _OPPOSED_PROMPTS["long"]))
+        elif own:
+            prompts["short"] = own
         if sum(_changes_structure(pair) for pair in pairs) > len(pairs) / 2:  # then that is the style
             del prompts["code"], prompts["exact"]
-        return [(kind, turns) for kind, chats in prompts.items() for turns in chats]
+        return [
+            Exercise(kind, turns, strength)
+            for kind, chats in prompts.items()
+            for turns in chats
+            for strength in ((1, -1) if self.is_opposed and kind in _OPPOSED_PROMPTS else (1,))
+        ]
+
+    def _own_prompts(self) -> list[Messages]:
+        """They must all suit the model."""
+        if self.request.prompts is None:
+            return []
+        checked = check_prompts(self.request.prompts)
+        encode_prompts(self.request.tokenizer, checked, self.layout, chat=True, new_tokens=CONTINUATION_TOKENS)
+        return list(map(as_turns, checked))
 
     def _prepare_pairs(self, pairs: list[Demonstration]) -> tuple[list[Demonstration], list[Encoded]]:
         """The pairs without their thoughts, and the tokens of the targets that answer a prompt."""

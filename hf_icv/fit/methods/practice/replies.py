@@ -1,20 +1,21 @@
 """Write the replies that an adapter learns from: many, to varied tasks, so that all they share is the style."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from hf_icv.fit.calibration import spaced
-from hf_icv.fit.examples import Demonstration
-from hf_icv.fit.methods.practice.lessons import Lesson, Notebook
+from hf_icv.fit.examples import Demonstration, Instructions
+from hf_icv.fit.methods.practice.lessons import Lesson, Notebook, key_of
 from hf_icv.fit.methods.practice.rewriting import Rewriter
 from hf_icv.fit.methods.practice.teachers import Teacher
 from hf_icv.fit.prompts import REPLY_TOKENS, Kind
 from hf_icv.quality import warn_of_quality
 from hf_icv.text.rewrites import shared_changes
 from hf_icv.text.sentences import opening, whole_sentences
-from hf_icv.tokens.prompts import as_turns, instructed, question_of
+from hf_icv.tokens.prompts import Messages, as_turns, instructed, question_of
 
 _ANSWER_TOKENS = 32  # of a short answer, which its style may lengthen
 _CHARACTERS_PER_TOKEN = 6  # a teacher that is a function has no limit of tokens
@@ -48,11 +49,17 @@ class Writer:
                 f"the adapter may learn the pairs' words and lose its answers.{sample} Give {self._better_teacher}."
             )
 
-    def from_instruction(self, instruction: str) -> None:
-        """Each reply is the teacher's own when it is given the instruction too."""
+    def from_instructions(self, given: Instructions) -> None:
+        """Each reply is the teacher's own when it is given one wording of its side's instruction too."""
+
+        def told(lesson: Lesson) -> Messages:
+            wordings = given.wordings if lesson.strength > 0 else given.opposites
+            # By the prompt, so that its two sides get wordings that belong together, and so does a resumed fit.
+            wording = wordings[zlib.crc32(key_of(lesson.turns).encode()) % len(wordings)]
+            return as_turns(instructed(lesson.prompt, wording, chat=True))
 
         def obey(lessons: list[Lesson]) -> list[Lesson]:
-            chats = [as_turns(instructed(each.prompt, instruction, chat=True)) for each in lessons]
+            chats = list(map(told, lessons))
             written = self.teacher.write(chats, [REPLY_TOKENS[each.kind] for each in lessons])
             return [each.having(reply=text, ends=ended) for each, (text, ended) in zip(lessons, written, strict=True)]
 
@@ -64,7 +71,10 @@ class Writer:
                 "The teacher wrote nothing for any practice prompt. Check that its context holds a prompt, the "
                 f"instruction and {REPLY_TOKENS['short']} new tokens, or give {self._better_teacher}."
             )
-        self._check_obedience()
+        if given.opposites:
+            self._check_contrast()
+        else:
+            self._check_obedience()
         self._keep(_OWN)
 
     @property
@@ -96,6 +106,20 @@ class Writer:
             lambda lessons: [each.having(reply=each.answer) for each in lessons],
             None,
         )
+
+    def _check_contrast(self) -> None:
+        """A trait may lie in the meaning alone, so any difference between a prompt's two replies counts."""
+        sides = [
+            {key_of(each.turns): each for each in self._styled() if each.strength == strength and each.reply}
+            for strength in (1, -1)
+        ]
+        both = [(each, sides[1][key]) for key, each in sides[0].items() if key in sides[1]]
+        if len(alike := [each for each, other in both if each.reply == other.reply]) > len(both) / 2:
+            warn_of_quality(
+                f"The teacher does not seem to follow the instructions: {len(alike)} of {len(both)} prompts got the "
+                f"same reply under both. Asked {question_of(alike[0].prompt)!r}, it wrote {alike[0].reply!r}. An "
+                f"adapter does no better than its teacher, so give {self._better_teacher}."
+            )
 
     def _check_obedience(self) -> None:
         """Against the teacher's answers to a few prompts without the instruction. Users' own lines are trusted."""
