@@ -214,3 +214,10 @@ def test_a_gate_opens_where_it_did(load, version):
     steered, expected = load(AutoModelForCausalLM, FIXTURES / version / "gated"), read_json(version, "probes.json")
     batch = base()[1](expected["texts"], padding=True, return_tensors="pt")
     assert_close(steered(**batch).logits[:, -1, 0], torch.tensor(expected["gated"]))
+
+
+@pytest.mark.parametrize("rule", ["low-rank", "add"])
+def test_a_low_rank_edit_and_its_vector_give_their_logits(load, rule):
+    steered, expected = load(AutoModelForCausalLM, FIXTURES / "format-3/low-rank"), read_json("format-3/low-rank.json")
+    steered.steering_config["default"].rule = rule
+    assert_close(steered(torch.tensor([expected["ids"]])).logits[0, -1, :8], torch.tensor(expected[rule]))
