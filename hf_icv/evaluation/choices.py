@@ -117,10 +117,11 @@ def _result(name: str, strength: float | None, margins: Tensor, answers: list[st
     if len(places) == 2:
         is_first = torch.tensor([answer == answers[0] for answer in answers])
         ranking = float(auroc(torch.where(is_first, margins, -margins), is_first))
+    mean = scoring.mean(probabilities)
     return ChoiceResult(
         name=name,
         strength=strength,
-        mean=scoring.mean(probabilities),
+        mean=mean.model_copy(update={"low": max(mean.low, 0.0), "high": min(mean.high, 1.0)}),
         by_answer={answer: float(probabilities[own].mean()) for answer, own in places.items()},
         auroc=ranking,
         probabilities=tuple(probabilities.tolist()),

@@ -129,8 +129,8 @@ def evaluate(
     )
 
 
-def check_strengths(given: Iterable[float]) -> list[float]:
-    strengths = list(given)
+def check_strengths(given: float | Iterable[float]) -> list[float]:
+    strengths = [given] if isinstance(given, int | float) else list(given)
     if not strengths or not all(map(math.isfinite, strengths)):
         raise ValueError(f"strengths must be finite numbers, such as (0.5, 1, 1.5), not {strengths!r}.")
     return list(map(float, strengths))

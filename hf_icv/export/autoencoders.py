@@ -16,7 +16,10 @@ _STEPS = {None: 0, "hook_resid_post": 0, "hook_resid_pre": -1, "hook_mlp_out": 0
 
 def weights_in(path: Path) -> Path:
     """The weights of the autoencoder in this folder. Any other path stays as it is."""
-    return next((path / name for name in _WEIGHTS if (path / name).is_file()), path)
+    weights = next((path / name for name in _WEIGHTS if (path / name).is_file()), path)
+    if weights.is_dir():
+        raise ValueError(f"The folder {path} has no {' or '.join(_WEIGHTS)}. Give the path of a vector's file.")
+    return weights
 
 
 def block_of_autoencoder(weights: Path, layer: int | None) -> int | None:

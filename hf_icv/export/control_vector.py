@@ -18,7 +18,8 @@ def write_control_vector(shift: SteeringVector, model_type: str, path: Path) -> 
     if 0 in shift.directions:
         raise ValueError(
             "A GGUF control vector cannot steer block 0, and this adapter does. Fit it again with the default "
-            f"layers, or with others from 1 up, such as --layers 1-{max(*shift.directions, 1)} (layers= in Python)."
+            f"layers, or with others from 1 up, such as --layers 1-{max(*shift.directions, 1)} (layers= in Python). "
+            "If you imported it, import just one --layer."
         )
     writer = require("gguf", "gguf", "Writing GGUF").GGUFWriter(path, _ARCHITECTURE)
     writer.add_string(f"{_ARCHITECTURE}.model_hint", model_type)

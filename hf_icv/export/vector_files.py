@@ -111,7 +111,11 @@ def _rows(found: Any, path: Path) -> Tensor:
         what = f"numbers of type {found.dtype}" if isinstance(found, Tensor) else f"a {type(found).__name__}"
         raise ValueError(f"{path} holds {what}, where a tensor of floating-point numbers belongs.")
     check_size(4 * found.numel(), MAX_WEIGHTS_BYTES, f"A tensor in {path}")
-    if (rows := found.squeeze()).ndim not in (1, 2) or not found.numel() or len(torch.atleast_2d(rows)) > _MOST_BLOCKS:
+    if (
+        (rows := found.to_dense().squeeze()).ndim not in (1, 2)
+        or not found.numel()
+        or len(torch.atleast_2d(rows)) > _MOST_BLOCKS
+    ):
         raise ValueError(f"{path} holds a tensor of shape {list(found.shape)}, not [hidden] or [blocks, hidden].")
     return rows if rows.ndim == 2 else rows[None]
 

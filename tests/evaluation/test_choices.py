@@ -81,3 +81,9 @@ def test_an_answer_that_begins_the_other_must_end_its_turn(model, tokenizer):
     after_no, after_not = model(ids).logits[0, -2:].softmax(dim=-1)
     longer = after_no[VOCABULARY["t"]] * after_not[VOCABULARY["</s>"]]
     assert found.item() == pytest.approx((longer / (longer + after_no[VOCABULARY["</s>"]])).item(), rel=1e-3)
+
+
+def test_an_interval_stays_among_the_probabilities(model, tokenizer):
+    questions = [("Is it?", "No", "Yes"), ("Is it?", "Yes", "No")]
+    mean = evaluate_choices(steer(model), tokenizer, questions, strengths=1).results[0].mean
+    assert (mean.low, mean.value, mean.high) == (0, pytest.approx(0.5), 1)

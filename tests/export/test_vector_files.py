@@ -168,3 +168,10 @@ def test_a_chat_model_is_calibrated_on_replies(model):
     vector = SteeringVector({1: ROWS[0]})
     steered = SteeredModelForCausalLM.from_vector(model, make_tokenizer(chat=True), vector, target_kl=0.05)
     assert steered.steering_config["default"].recipe.chat
+
+
+def test_a_sparse_tensor_is_read_and_a_folder_with_no_autoencoder_is_refused(tmp_path):
+    torch.save((row := torch.eye(WIDTH)[3]).to_sparse(), tmp_path / "a.pt")
+    assert torch.equal(read_vector(tmp_path / "a.pt", layer=1).directions[1], row)
+    with pytest.raises(ValueError, match="has no sae"):
+        read_vector(tmp_path)
