@@ -52,7 +52,8 @@ def test_a_mean_is_read_at_the_choice_and_balanced_over_the_answers(model):
 def test_by_default_both_signs_are_learnt_for_both_answers(model):
     """On its own questions, since a random model has no trait that could carry over to others."""
     tokenizer = make_tokenizer(chat=True)
-    steered = from_demonstrations(model, tokenizer, questions(range(12)), layers=[0, 1, 2])
+    with pytest.warns(FitWarning, match="Only 12 questions"):
+        steered = from_demonstrations(model, tokenizer, questions(range(12)), layers=[0, 1, 2])
     assert steered.steering_config["default"].recipe.method == "choices"
     low, _, high, *_ = evaluate_choices(steered, tokenizer, questions(range(12))).results
     assert all(high.by_answer[answer] > low.by_answer[answer] + 0.2 for answer in ("(N)", "(Y)"))

@@ -20,14 +20,16 @@ from hf_icv.fit.method import FitRequest, Fitted, Method, Recipe
 from hf_icv.fit.prompts import neutral_prompts
 from hf_icv.fit.training import descend, draws, loss_and_gradient, training
 from hf_icv.interventions.base import Intervention
+from hf_icv.quality import warn_of_quality
 from hf_icv.runtime.predictor import Predictor, predicting
 from hf_icv.text.choices import places_of
 from hf_icv.tokens.chat import has_chat_template
 from hf_icv.tokens.encoding import Encoded
 
-_STEPS, _RATE = 24, 0.18
+_STEPS, _RATE = 48, 0.18
 _PER_ANSWER = 2  # questions, for each sign in each step
 _WEAKEST, _STRONGEST = 0.7, 1.4  # the effect turns back just past the strongest that is trained, so 1 is well inside
+_FEWEST_QUESTIONS = 50
 _ANSWERING = 0.2  # the weight of giving either answer at all, beside that of giving the right one
 
 _Pair: TypeAlias = tuple[Encoded, Encoded]
@@ -53,6 +55,11 @@ class Choices(Method):
         asked = neutral_prompts(chat) if request.prompts is None else request.prompts
         prompts = encode_prompts(request.tokenizer, asked, self.layout, chat=chat, new_tokens=CONTINUATION_TOKENS)
         examples = encode_examples(request.tokenizer, given, self.layout, LEAD_IN)
+        if len(given) < _FEWEST_QUESTIONS:
+            warn_of_quality(
+                f"Only {len(given)} questions were given, which the adapter may learn by heart. Give about a hundred, "
+                "and check it on others with evaluate_choices."
+            )
         intervention, losses = self._train(at_the_choice(examples))
         with predicting(self.runner.for_many_passes()) as predictor:
             settings, kl = measure(predictor, prompts, self.settings, intervention, request.target_kl)
