@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from benchmarks.chat import Benchmark, add_model_options, print_table
 from benchmarks.work import Row
-from hf_icv.evaluation.tasks import loops
+from hf_icv.text.repeats import loops
 from hf_icv.tokens.prompts import as_turns
 
 NEW_TOKENS = 256

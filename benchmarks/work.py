@@ -12,9 +12,10 @@ from typing import Any, TypeAlias
 from benchmarks.manners import MANNERS, questions
 from benchmarks.tasks import DATA
 from hf_icv.evaluation.scoring import DISTINCT_BIGRAMS, distinct_bigrams
-from hf_icv.evaluation.tasks import NEW_TOKENS, Task, code_in, loops, second_half
+from hf_icv.evaluation.tasks import NEW_TOKENS, Task, code_in, second_half
 from hf_icv.passes.generation import continue_greedily, own_text
 from hf_icv.passes.runner import Runner
+from hf_icv.text.repeats import loops
 from hf_icv.tokens.encoding import encode_prompt
 from hf_icv.tokens.prompts import as_turns, question_of
 

@@ -20,9 +20,7 @@ tokenizer = AutoTokenizer.from_pretrained(name)
 pairs = read_pairs(Path(__file__).parent / "data/cheerful.csv")
 SteeredModelForCausalLM.from_demonstrations(model, tokenizer, pairs).save_pretrained("outputs/cheerful")
 
-generate = pipeline(
-    "text-generation", model="outputs/cheerful", max_new_tokens=16, do_sample=False, no_repeat_ngram_size=3
-)
+generate = pipeline("text-generation", model="outputs/cheerful", max_new_tokens=16, do_sample=False)
 table = Table("Prompt", "Unsteered", "Strength 1", "Strength -1", show_lines=True)
 for prompt in ("The hotel was", "Our new teacher is", "The concert last night was"):
     outputs = [generate(prompt, steering_strength=strength, return_full_text=False) for strength in (0, 1, -1)]

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_icv.fit.methods.practice import method as practice
 from hf_icv.fit.prompts import pool
+from hf_icv.fit.training import Imitation
 from tests.support.concepts import fit_digits
 from tests.support.hub import Hub
 from tests.support.tiny import make_model, make_tokenizer
@@ -51,7 +52,13 @@ def short_practice(monkeypatch):
 
 
 @pytest.fixture
-def brief_practice(short_practice, monkeypatch):
+def positive_end_alone(monkeypatch):
+    """So that every text that a test sees trained on is one for strength 1."""
+    monkeypatch.setattr(Imitation, "train_negative_end", lambda self, runner, edit, *_: edit)
+
+
+@pytest.fixture
+def brief_practice(short_practice, positive_end_alone, monkeypatch):
     """For a test of what is practised, and not of what is learnt."""
     monkeypatch.setattr(practice, "Imitation", partial(practice.Imitation, steps=2))
 

@@ -8,10 +8,11 @@ from typing import TypeAlias
 
 from hf_icv.backbone.layout import Layout
 from hf_icv.evaluation.scoring import share
-from hf_icv.evaluation.tasks import NEW_TOKENS, loops, second_half, shipped_tasks
+from hf_icv.evaluation.tasks import NEW_TOKENS, second_half, shipped_tasks
 from hf_icv.passes.generation import own_text
 from hf_icv.store.report import Estimate, Sample, SideEffects
 from hf_icv.text.passages import passages
+from hf_icv.text.repeats import loops
 from hf_icv.text.rewrites import LEAST_STYLE, style_scores
 from hf_icv.tokens.encoding import Encoded, up_to_answer
 from hf_icv.tokens.prompts import Prompt, as_turns

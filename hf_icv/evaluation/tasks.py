@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 NEW_TOKENS = {"long": 180, "json": 128, "code": 180, "format": 64, "facts": 48}
 
 _FENCED = re.compile(r"^[ \t]*```\w*[ \t]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
-_DISTINCT_RUNS = 0.8
-_RUN = 4  # tokens. Shorter runs recur in any long text.
 
 
 class Task(NamedTuple):
@@ -71,9 +69,3 @@ def second_half(reply: str) -> str:
     lines = [found.end() for found in re.finditer(r"\n+", reply) if abs(found.end() - middle) <= middle / 3]
     words = [found.end() for found in re.finditer(r"\s+", reply)]
     return reply[min(lines or words or [int(middle)], key=lambda start: abs(start - middle)) :]
-
-
-def loops(tokens: Sequence[int]) -> bool:
-    """Whether a fifth of a long reply repeats what came before."""
-    runs = [tuple(tokens[start : start + _RUN]) for start in range(len(tokens) - _RUN + 1)]
-    return len(set(runs)) < _DISTINCT_RUNS * len(runs)

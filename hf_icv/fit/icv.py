@@ -11,7 +11,7 @@ from torch import Tensor
 from hf_icv.backbone.core import Model, refuse_steered, require_head
 from hf_icv.backbone.identity import describe
 from hf_icv.backbone.workers import Workers
-from hf_icv.fit.calibration import CONTINUATION_TOKENS, calibrate, divergence_on, sparing_ordinary_text
+from hf_icv.fit.calibration import CONTINUATION_TOKENS, calibrate, divergence_on, measure, sparing_ordinary_text
 from hf_icv.fit.choices import answers_of, balanced, warn_of_leaning
 from hf_icv.fit.examples import (
     LEAD_IN,
@@ -69,6 +69,10 @@ class VectorMethod(Method):
     def directions(self, examples: Examples, layers: list[int], read: Read) -> Tensor:
         """[layers, hidden], from the sources towards the targets."""
 
+    def refine(self, settings: Settings, fitted: Intervention, prompts: Sequence[tuple[int, ...]]) -> Intervention:
+        """A last step, once the scale is known."""
+        return fitted
+
     def find_vector(self, layers: list[int], lead_in: str | None) -> tuple[SteeringVector, Examples]:
         """The vector, and the examples as they were tokenized for it. The arguments are those of `fit_icv`."""
         request, lead_in = self.request, (lead_in or LEAD_IN) if self.predicts else lead_in
@@ -98,6 +102,10 @@ class VectorMethod(Method):
         sources = [source.text for source in examples.sources]
         intervention = sparing_ordinary_text(self.runner, request.settings.rule_class.of(vector), sources)
         settings, kl = self._calibrate(replace(request.settings, layers=layers), intervention, prompts)
+        if (refined := self.refine(settings, intervention, prompts)) is not intervention:
+            intervention = refined
+            with predicting(self.runner.for_many_passes()) as predictor:
+                settings, kl = measure(predictor, prompts, settings, intervention, request.target_kl)
         if self.answers and not intervention.takes_away:
             with predicting(self.runner) as predictor:
                 warn_of_leaning(predictor, predictor.edit(settings, intervention), examples, self.answers)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from hf_icv.backbone.batches import Batch
 from hf_icv.backbone.devices import send
@@ -20,6 +20,7 @@ RANK = 16
 _SAMPLED_TOKENS = 32  # of each text
 _WRITE_UNIT = 0.4  # of the directions' unit
 _READ_UNIT = 4.8  # so that a step of 1 in every coordinate can move a tanh's input by about 4
+_REVERSAL = 0.3  # of the vector. Much more makes text loop.
 _READ_START = 0.3  # the spread of a tanh's input before training
 
 
@@ -40,24 +41,48 @@ def vector(rule: type[Intervention], layers: list[int], sample: Tensor, seed: in
 
 
 def low_rank(layers: list[int], sample: Tensor, seed: int) -> Trainee:
-    """[layers, 1 + 2 × rank, hidden]: the directions, the writes and the reads."""
+    """[layers, 2 + 3 × rank, hidden]: an end, the reads, and how the negative end differs from its mirror image."""
     count, _, width = sample.shape
     units = normalize(sample, dim=-1)
     # Reading how an activation differs from the usual one learns faster, since all of them have much in common.
-    centres, deviations = units.median(dim=1).values, units.std(dim=1)
-    deviations = deviations.maximum(spreads(units))
-    shift_unit = (spreads(sample) / count).expand(count, width)
-    rows = [shift_unit, *[_WRITE_UNIT * shift_unit] * RANK, *[_READ_UNIT / (width * deviations)] * RANK]
+    centres = units.median(dim=1).values
+    deviations = (units - centres[:, None]).norm(dim=-1).median(dim=1).values[:, None].clamp_min(1e-3) / width**0.5
+    end_unit, read_unit = _end_unit(sample), torch.stack([_READ_UNIT / (width * deviations)] * RANK, dim=1)
     sizes = torch.tensor([1e-3] + [1e-2] * RANK + [_READ_START * width**0.5 / _READ_UNIT] * RANK)
-    start = sizes[:, None] * _noise(seed, count, len(rows), width)
-    return Trainee(start.to(sample), torch.stack(rows, dim=1), partial(_low_rank, layers, centres))
+    start = pad(sizes[:, None] * _noise(seed, count, len(sizes), width), (0, 0, 0, 1 + RANK))
+    unit = torch.cat([end_unit, read_unit, end_unit], dim=1)
+    return Trainee(start.to(sample), unit, partial(_low_rank, layers, centres))
+
+
+def negative_end(edit: LowRank, sample: Tensor) -> Trainee:
+    """The negative end of an edit whose other tensors stay as they are. It starts as a weak reversal of the vector."""
+    directions, unit = edit.tensors["directions"], _end_unit(sample)
+
+    def build(end: Tensor) -> LowRank:
+        negative = {"negative_offsets": end[:, 0] - directions, "negative_writes": end[:, 1:]}
+        return LowRank(edit.layers, **edit.tensors | negative)
+
+    return Trainee(pad(_REVERSAL * directions[:, None], (0, 0, 0, RANK)) / unit, unit, build)
+
+
+def _end_unit(sample: Tensor) -> Tensor:
+    """[layers, 1 + rank, 1]: for an end of a low-rank edit, which is a constant shift and then the writes."""
+    shift_unit = spreads(sample) / len(sample)
+    return torch.stack([shift_unit, *[_WRITE_UNIT * shift_unit] * RANK], dim=1)
 
 
 def _low_rank(layers: list[int], centres: Tensor, rows: Tensor) -> LowRank:
-    directions, writes, reads = rows[:, 0], rows[:, 1 : 1 + RANK], rows[:, 1 + RANK :]
-    thresholds = -(reads * centres[:, None]).sum(dim=-1)
-    offsets = torch.zeros_like(directions)
-    return LowRank(layers, directions=directions, offsets=offsets, reads=reads, thresholds=thresholds, writes=writes)
+    end, reads, difference = rows.split([1 + RANK, RANK, 1 + RANK], dim=1)
+    return LowRank(
+        layers,
+        directions=end[:, 0],
+        offsets=torch.zeros_like(end[:, 0]),
+        reads=reads,
+        thresholds=-(reads * centres[:, None]).sum(dim=-1),
+        writes=end[:, 1:],
+        negative_offsets=difference[:, 0],
+        negative_writes=end[:, 1:] + difference[:, 1:],
+    )
 
 
 def _noise(seed: int, *shape: int) -> Tensor:

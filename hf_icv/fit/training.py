@@ -29,6 +29,8 @@ from hf_icv.tokens.encoding import Encoded
 
 Gradient: TypeAlias = Callable[[Tensor, int], tuple[Tensor, ...]]
 """From the tensor that is trained and the number of the step, the loss and its gradient."""
+_Run: TypeAlias = Callable[[Settings, trainees.Trainee, int], tuple[Intervention, list[float]]]
+"""Trains for a number of steps, and gives the result and the loss at each."""
 
 BETAS = (0.8, 0.95)  # short memories, for a few dozen steps
 
@@ -75,6 +77,8 @@ class Imitation:
     """Of the first tokens of a loop, which should have no probability."""
     vector_steps: int = 4
     """Those that make a low-rank edit's constant part into a vector that can stand alone."""
+    negative_steps: int = 8
+    """Those that fit strength −1 afterwards, if the first steps had no replies for it."""
     weakest: float = 1.0
     strongest: float = 1.0
     """The size of each step's strength is drawn between these two, as in RePS (Wu et al., 2025)."""
@@ -87,7 +91,30 @@ class Imitation:
         self, runner: Runner, layers: list[int], groups: Sequence[Group], workers: Workers, start: Tensor | None = None
     ) -> tuple[Intervention, list[float]]:
         """What the rule needs, trained from nothing or from the directions `start`, and the loss at each step."""
-        runner, drawn, rule = runner.for_training(uneven=True), self._draw(groups), self.settings.rule_class
+        rule = self.settings.rule_class
+        with self._practising(runner, layers, groups, workers) as (sample, run):
+            if rule is not LowRank:
+                return run(self.settings, trainees.vector(rule, layers, sample, self.seed, start), self.steps)
+            edit, losses = run(self.settings, trainees.low_rank(layers, sample, self.seed), self.steps)
+            adding = replace(self.settings, rule="add")
+            constant = trainees.vector(adding.rule_class, layers, sample, self.seed, edit.tensors["directions"])
+            vector, _ = run(adding, constant, min(self.vector_steps, self.steps))
+            return LowRank.of(edit).around(vector.tensors["directions"]), losses
+
+    def train_negative_end(
+        self, runner: Runner, edit: LowRank, groups: Sequence[Group], workers: Workers
+    ) -> Intervention:
+        """The edit, with a negative end that is trained on these groups. Positive strengths stay as they are."""
+        briefly = replace(self, steps=min(self.negative_steps, self.steps))
+        with briefly._practising(runner, edit.layers, groups, workers) as (sample, run):
+            return run(self.settings, trainees.negative_end(edit, sample), briefly.steps)[0]
+
+    @contextmanager
+    def _practising(
+        self, runner: Runner, layers: list[int], groups: Sequence[Group], workers: Workers
+    ) -> Iterator[tuple[Tensor, _Run]]:
+        """A sample of the groups' activations, and a function that trains on them."""
+        runner, drawn = runner.for_training(uneven=True), self._draw(groups)
         # Each process takes its share of each step's texts, and so needs the base model's view of those alone.
         steps = [workers.share(_weighted(groups, runner.layout.context)) for groups in drawn]
         texts = list(dict.fromkeys(each.looped for step in steps for each in step))
@@ -96,7 +123,7 @@ class Imitation:
         with training(runner) as predictor:
             first = _with_enough_tokens([text for group in drawn[0] for text in group.texts])
             sample = trainees.sample_activations(runner, first, layers)
-            base = predictor.predict_each([each.text for each in texts], None, "best")
+            base = predictor.predict_each([each.text for each in texts], None, "best") if texts else []
             aims = dict(zip(texts, map(self._aims, texts, base), strict=True))
 
             def run(settings: Settings, trainee: trainees.Trainee, count: int) -> tuple[Intervention, list[float]]:
@@ -111,13 +138,7 @@ class Imitation:
                 trained, losses = descend(runner, gradient, trainee.start, trainee.unit, steps=count, rate=rate)
                 return trainee.build(trained), losses
 
-            if rule is not LowRank:
-                return run(self.settings, trainees.vector(rule, layers, sample, self.seed, start), self.steps)
-            edit, losses = run(self.settings, trainees.low_rank(layers, sample, self.seed), self.steps)
-            adding = replace(self.settings, rule="add")
-            constant = trainees.vector(adding.rule_class, layers, sample, self.seed, edit.tensors["directions"])
-            vector, _ = run(adding, constant, min(self.vector_steps, self.steps))
-            return LowRank.of(edit).around(vector.tensors["directions"]), losses
+            yield sample, run
 
     def _aims(self, looped: Looped, base: Predictions) -> tuple[Tensor, Tensor]:
         """For each of a text's tokens, how likely it should be, and its share of the text's loss."""

@@ -14,6 +14,7 @@ from hf_icv.backbone.devices import send
 from hf_icv.backbone.modes import evaluating
 from hf_icv.interventions.base import Intervention
 from hf_icv.interventions.vector import SteeringVector
+from hf_icv.passes.generation import continue_greedily
 from hf_icv.passes.likelihood import Keep, Predictions, log_likelihoods, predict
 from hf_icv.passes.runner import Runner
 from hf_icv.runtime.frame import Frame
@@ -50,6 +51,14 @@ class Predictor:
     def log_likelihoods(self, texts: Sequence[Encoded], edit: Edit | None) -> Tensor:
         """log p(text | context) for each text."""
         return log_likelihoods(self.runner, texts, lambda batch: self.predict(batch, texts, edit))
+
+    def continue_greedily(
+        self, prompts: Sequence[tuple[int, ...]], new_tokens: Sequence[int], edit: Edit | None
+    ) -> list[Encoded]:
+        """Under an edit whose λ is the same for every token."""
+        frame = Frame.of_one_request(torch.zeros(1, 1, dtype=torch.long, device=self.runner.device))
+        with self.hooks.following(None if edit is None else Plan([edit]), frame):
+            return continue_greedily(self.runner, prompts, new_tokens, None)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from hf_icv.backbone.layout import find_layout
 from hf_icv.cli.app import main
 from hf_icv.evaluation import tasks
 from hf_icv.evaluation.side_effects import Workload, like
-from hf_icv.evaluation.tasks import Task, loops, second_half, shipped_tasks
+from hf_icv.evaluation.tasks import Task, second_half, shipped_tasks
 from hf_icv.tokens.encoding import Encoded
 from tests.support.tiny import PAIRS, generate, make_model, make_tokenizer, steer
 
@@ -40,10 +40,6 @@ def test_a_task_is_done_only_if_it_parses_and_holds_what_was_asked(task, reply, 
 def test_the_second_half_starts_at_a_line_or_else_at_a_word():
     assert second_half("- One two three.\n- Four five.") == "- Four five."
     assert second_half("Arr!\naaa bbb ccc ddd eee fff ggg") == "ddd eee fff ggg"
-
-
-def test_a_loop_is_many_repeated_runs():
-    assert [loops([*range(50), *range(repeated)]) for repeated in (0, 12, 20)] == [False, False, True]
 
 
 def test_pairs_judge_the_style_of_prose_alone():

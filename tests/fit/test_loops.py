@@ -34,6 +34,14 @@ def test_a_short_reply_gets_none_and_a_context_is_kept_to():
     assert (len(text.ids), len(depths)) == (160, 158)
 
 
+def test_a_process_with_no_share_of_the_texts_takes_its_steps(model, monkeypatch):
+    monkeypatch.setattr(type(ALONE), "share", lambda self, items: [])
+    _, losses = Imitation(Settings(rule="add"), seed=0, steps=2).train(
+        Runner(model), [1], [Group([reply(0)], 1)], ALONE
+    )
+    assert losses == [0, 0]
+
+
 @pytest.mark.heavy
 def test_training_makes_a_loops_tokens_less_likely(model):
     text, depths = with_loops(reply(0, 60), None)

@@ -66,6 +66,28 @@ def test_a_few_questions_are_topped_up_and_a_resumed_fit_writes_nothing(model, t
         from_instruction(again.unload(), tokenizer, "Up.", teacher=echo, **options | {"opposite": "Left."})
 
 
+@pytest.mark.parametrize(("end", "kept"), [(" and", 1), (".", 3)])
+def test_a_reply_is_cut_at_its_loop_unless_it_ends(model, tokenizer, brief_practice, few_prompts, tmp_path, end, kept):
+    def teacher(chats):
+        replies = [f"{reply} I am{' a b c d e f g h' * 3}{end}" for reply in echo(chats)]
+        return ["Hi.", "Ho.", *replies[2:]]
+
+    from_instruction(model, tokenizer, "Up.", opposite="Down.", teacher=teacher, practice_file=tmp_path / "a.jsonl")
+    line = lines_of(tmp_path / "a.jsonl")[2]
+    assert (line["reply"].rstrip("."), line["ends"]) == (f"Up. I am{' a b c d e f g h' * kept}", end == ".")
+
+
+def test_a_teacher_that_writes_nothing_for_one_side_is_refused(model, tokenizer, brief_practice, few_prompts):
+    with pytest.raises(ValueError, match="wrote nothing for any practice prompt under the opposite"):
+        from_instruction(
+            model,
+            tokenizer,
+            "Up.",
+            opposite="Down.",
+            teacher=lambda chats: [reply * (reply == "Up.") for reply in echo(chats)],
+        )
+
+
 def test_replies_for_the_other_end_are_not_learnt_as_this_ends(model, tokenizer, brief_practice, tmp_path):
     (file := tmp_path / "a.jsonl").write_text('{"prompt": "Hi", "reply": "Down.", "strength": -1}')
     with pytest.raises(ValueError, match="Give an opposite"):

@@ -54,7 +54,7 @@ def test_an_instruction_is_learnt_under_the_rule_that_is_applied(model, tokenize
         assert steered.steering_vector != usual.steering_vector
 
 
-def test_the_instruction_is_the_teachers_alone(saved_model, tokenizer, tmp_path):
+def test_the_instruction_is_the_teachers_alone(saved_model, tokenizer, positive_end_alone, tmp_path):
     trained_on = inputs_of(saved_model, training=True)
     from_instruction(saved_model, tokenizer, "Sleep.", prompts=["Hi"], teacher=sleepy).save_pretrained(tmp_path)
     assert texts_in(trained_on, tokenizer) == {"<s><user>Hi</s> <assistant>zzz.</s>"}
@@ -62,7 +62,7 @@ def test_the_instruction_is_the_teachers_alone(saved_model, tokenizer, tmp_path)
 
 
 @pytest.mark.heavy
-def test_a_model_as_teacher_writes_what_it_would_generate(model, tokenizer):
+def test_a_model_as_teacher_writes_what_it_would_generate(model, tokenizer, positive_end_alone):
     larger, trained_on = make_model(seed=5, hidden_size=64), inputs_of(model, training=True)
     from_instruction(model, tokenizer, "Sleep.", prompts=["Hi"], teacher=(larger, tokenizer))
     ids = tokenizer(["<s><user>Hi\n\nSleep.</s> <assistant>"], return_tensors="pt").input_ids
@@ -96,6 +96,21 @@ def test_pairs_that_cannot_be_practised_keep_the_preference_method(model, chats,
 def test_a_target_kl_rescales_what_was_learnt(model, tokenizer):
     steered = from_demonstrations(model, tokenizer, REPLIES, prompts=PROMPTS, target_kl=0.05)
     assert steered.steering_config["default"].kl == pytest.approx(0.05, rel=0.02)
+
+
+@pytest.mark.heavy
+def test_the_negative_end_learns_the_sources_and_leaves_the_positive_one(model, tokenizer):
+    def fit(source):
+        pairs = [(prompt, source, "zzz.") for prompt in PROMPTS]
+        return from_demonstrations(model, tokenizer, pairs, prompts=PROMPTS, teacher=lambda chats: [""] * len(chats))
+
+    first, second = fit("aaa."), fit("bbb.")
+    assert loss(first, tokenizer, "zzz.") == loss(second, tokenizer, "zzz.")
+    for reply, own, other in (("aaa.", first, second), ("bbb.", second, first)):
+        assert (
+            loss(own, tokenizer, reply, steering_strength=-1)
+            < loss(other, tokenizer, reply, steering_strength=-1) - 0.3
+        )
 
 
 @pytest.mark.heavy

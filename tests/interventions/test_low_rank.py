@@ -33,7 +33,8 @@ def test_two_adapters_each_add_their_formula():
     for row, h in zip(found, hidden.double().numpy(), strict=True):
         expected = h.copy()
         for weight, edit in edits.items():
-            v, o, r, t, w = (tensor[1].double().numpy() for tensor in edit.tensors.values())
+            v, o, r, t, w, *negative = (tensor[1].double().numpy() for tensor in edit.tensors.values())
+            o, w = (o, w) if weight > 0 else negative
             expected += weight * (v + o + sum(np.tanh(r[k] @ h / np.sqrt(h @ h) + t[k]) * w[k] for k in range(len(t))))
         assert_close(row, torch.tensor(expected))
 
@@ -71,9 +72,16 @@ def test_it_decays_and_batches(model, tokenizer, texts):
         assert output.generated_tokens == alone.tolist()
 
 
+def test_each_request_of_a_batch_gets_its_own_end(model, prompt):
+    steered, ids = steer(model), prompt.input_ids
+    together = steered(ids.expand(2, -1), steering_strength=[1, -1]).logits
+    assert_close(together, torch.cat([steered(ids, steering_strength=strength).logits for strength in (1, -1)]))
+
+
 def test_another_vector_leaves_the_edit_as_it_is():
     hidden, edit, vector = torch.randn(5, WIDTH), make_edit(), make_edit(1).tensors["directions"]
-    before, after = (LowRank.edit(hidden, [each.term(2, torch.ones(1), None)]) for each in (edit, edit.around(vector)))
+    weights = torch.linspace(-1, 1, 5)[:, None]
+    before, after = (LowRank.edit(hidden, [each.term(2, weights, None)]) for each in (edit, edit.around(vector)))
     assert_close(after, before)
     assert torch.equal(edit.around(vector).tensors["directions"], vector)
 

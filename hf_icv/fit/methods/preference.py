@@ -14,6 +14,8 @@ from hf_icv.fit.examples import Examples, are_replies
 from hf_icv.fit.methods.mean import Mean
 from hf_icv.fit.trainees import sample_activations, spreads
 from hf_icv.fit.training import Group, Imitation, descend, draws, training
+from hf_icv.fit.unlooping import unloop
+from hf_icv.interventions.base import Intervention
 from hf_icv.interventions.shifts import Add
 from hf_icv.passes.capture import Read
 from hf_icv.passes.likelihood import log_likelihoods
@@ -59,6 +61,9 @@ class Preference(Mean):
         # A few texts let the steps learn their very words. The mean errs in other ways, so the two do better together.
         lengths: Tensor = refined.norm(dim=1, keepdim=True)
         return refined + _MEAN_SHARE * lengths * normalize(mean.to(refined), dim=1)
+
+    def refine(self, settings: Settings, fitted: Intervention, prompts: Sequence[tuple[int, ...]]) -> Intervention:
+        return fitted if fitted.takes_away else unloop(self.runner, prompts, settings, fitted, self.request.seed)
 
 
 def _loss_and_gradient(

@@ -24,6 +24,7 @@ from hf_icv.interventions.shifts import TurnMlp
 from hf_icv.quality import warn_of_quality
 from hf_icv.runtime.predictor import predicting
 from hf_icv.text.passages import structure_of
+from hf_icv.text.repeats import before_looping
 from hf_icv.text.sentences import is_cut_off
 from hf_icv.tokens.chat import has_chat_template
 from hf_icv.tokens.encoding import Encoded
@@ -75,13 +76,14 @@ class Practice(Method):
         request, given = self.request, self.request.given
         constants = {f"{kind}_tokens": tokens for kind, tokens in REPLY_TOKENS.items()}
         pairs: list[Demonstration] = []
+        sources: list[Encoded] = []
         targets: list[Encoded] = []
         if isinstance(given, Instructions):
             told = request.workers.same_in_all(lambda: given)
             style = "\n".join(told.wordings) + "".join(f"\0{text}" for text in told.opposites)
             (writer := self._writer(style, pairs)).from_instructions(told)
         else:
-            pairs, targets = self._prepare_pairs(cast(list[Demonstration], given))
+            pairs, sources, targets = self._prepare_pairs(cast(list[Demonstration], given))
             (writer := self._writer(repr(sorted(pair[1:] for pair in pairs)), pairs)).from_pairs(pairs)
             constants |= {"shots": SHOTS}
         lessons = [each for each in writer.notebook.lessons if each.reply]
@@ -95,6 +97,9 @@ class Practice(Method):
         imitation = Imitation(replace(self.settings, decay=None), request.seed)
         imitation = replace(imitation, weakest=_WEAKEST, strongest=_STRONGEST) if self.is_opposed else imitation
         trained, losses = imitation.train(self.runner, self.layers, groups, request.workers)
+        if isinstance(trained, LowRank) and not self.is_opposed:
+            plain = self._plain_groups(lessons, sources, kept=groups[-1].texts)
+            trained = imitation.train_negative_end(self.runner, trained, plain, request.workers) if plain else trained
         intervention = trained.map(Tensor.cpu)
         with predicting(self.runner.for_many_passes()) as predictor:
             prompts = [text.context for text in styled]
@@ -122,6 +127,13 @@ class Practice(Method):
             Group(long, 1, _LONG_WEIGHT, loops=True),
             Group(kept, _KEPT_PER_STEP, _KEPT_WEIGHT),
         ]
+
+    def _plain_groups(self, lessons: Sequence[Lesson], sources: list[Encoded], kept: Sequence[Encoded]) -> list[Group]:
+        """For strength −1, which should write the pairs' sources, and otherwise stay as fluent as the base model."""
+        plain = [each.having(reply=before_looping(each.answer), ends=False) for each in lessons if each.answer]
+        short, long, _ = self._by_kind(plain)
+        groups = [Group(sources or short, 2), Group(long, 1, _LONG_WEIGHT, loops=True), Group(kept, 2)]
+        return [group._replace(sign=-1) for group in groups if group.texts]
 
     def _opposed_groups(self, lessons: Sequence[Lesson]) -> list[Group]:
         """Groups of one size are drawn alike, so a step has both sides' replies to the same prompts."""
@@ -181,21 +193,23 @@ class Practice(Method):
         encode_prompts(self.request.tokenizer, checked, self.layout, chat=True, new_tokens=CONTINUATION_TOKENS)
         return list(map(as_turns, checked))
 
-    def _prepare_pairs(self, pairs: list[Demonstration]) -> tuple[list[Demonstration], list[Encoded]]:
-        """The pairs without their thoughts, and the tokens of the targets that answer a prompt."""
+    def _prepare_pairs(self, pairs: list[Demonstration]) -> tuple[list[Demonstration], list[Encoded], list[Encoded]]:
+        """The pairs without their thoughts, and the tokens of the sources and the targets that answer a prompt."""
         encode = partial(encode_examples, self.request.tokenizer, pairs, self.layout, LEAD_IN)
-        targets = self.request.workers.same_in_all(encode).targets
-        for index, target in enumerate(targets):
+        examples = self.request.workers.same_in_all(encode)
+        for index, target in enumerate(examples.targets):
             what = f"The prompt of pairs[{index}] with {CONTINUATION_TOKENS} new tokens"
             self.layout.check_room(target.text.start, CONTINUATION_TOKENS, what)
         pairs = [Demonstration(prompt, *(split_thought(reply)[1] for reply in replies)) for prompt, *replies in pairs]
         # That the pairs all happen to be short must not be learnt, so they end the turn only if they shorten it.
         ends = shortens(pairs)
-        return pairs, [
-            self._cut(target.closed if ends and not is_cut_off(pair.target, pair.source) else target.text, "long")
-            for pair, target in zip(pairs, targets, strict=True)
-            if pair.prompt is not None
-        ]
+        sources, targets = [], []
+        for pair, source, target in zip(pairs, examples.sources, examples.targets, strict=True):
+            if pair.prompt is not None:
+                closes = ends and not is_cut_off(pair.target, pair.source)
+                sources.append(self._cut(source.text, "long"))
+                targets.append(self._cut(target.closed if closes else target.text, "long"))
+        return pairs, sources, targets
 
     def _encode(self, lessons: Sequence[Lesson]) -> list[Encoded]:
         replies = self.layout.task.encode(self.request.tokenizer, [(each.turns, each.reply or "") for each in lessons])

@@ -13,6 +13,7 @@ from hf_icv.fit.methods.practice.rewriting import Rewriter
 from hf_icv.fit.methods.practice.teachers import Teacher
 from hf_icv.fit.prompts import REPLY_TOKENS, Kind
 from hf_icv.quality import warn_of_quality
+from hf_icv.text.repeats import before_looping
 from hf_icv.text.rewrites import shared_changes
 from hf_icv.text.sentences import opening, whole_sentences
 from hf_icv.tokens.prompts import Messages, as_turns, instructed, question_of
@@ -61,16 +62,24 @@ class Writer:
         def obey(lessons: list[Lesson]) -> list[Lesson]:
             chats = list(map(told, lessons))
             written = self.teacher.write(chats, [REPLY_TOKENS[each.kind] for each in lessons])
-            return [each.having(reply=text, ends=ended) for each, (text, ended) in zip(lessons, written, strict=True)]
+            # A reply that ends by itself repeats on purpose, as a song does.
+            return [
+                each.having(reply=text if ended else before_looping(text), ends=ended)
+                for each, (text, ended) in zip(lessons, written, strict=True)
+            ]
 
+        if not given.opposites:  # strength −1 learns from these not to loop
+            self._answer(self.student, {"long": REPLY_TOKENS["long"]}, "Answering without the instruction")
         self.notebook.fill(
             lambda each: each.kind not in _OWN and each.reply is None, obey, "Answering with the instruction"
         )
-        if not any(each.reply for each in self._styled()):
-            raise ValueError(
-                "The teacher wrote nothing for any practice prompt. Check that its context holds a prompt, the "
-                f"instruction and {REPLY_TOKENS['short']} new tokens, or give {self._better_teacher}."
-            )
+        for strength, side in {1: "instruction", -1: "opposite"}.items():
+            own = [each for each in self._styled() if each.strength == strength]
+            if (strength > 0 or given.opposites) and not any(each.reply for each in own):
+                raise ValueError(
+                    f"The teacher wrote nothing for any practice prompt under the {side}. Check that its context holds "
+                    f"that, a prompt and {REPLY_TOKENS['short']} new tokens, or give {self._better_teacher}."
+                )
         if given.opposites:
             self._check_contrast()
         else:
