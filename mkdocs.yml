@@ -61,6 +61,7 @@ nav:
       - training.md
       - probes.md
       - concepts.md
+      - monitoring.md
       - sharing.md
       - serving.md
       - export.md

@@ -24,12 +24,12 @@ NAMES = ("cheerful", "brevity", "exclamations", "pirate", "optimism", "outgoing"
 CONTINUATION_TOKENS = 64
 
 
-def texts(name: str, split: str) -> dict[str, list[Row]]:
+def texts(name: str, split: str, dtype: str) -> dict[str, list[Row]]:
     if name == "cheerful":
         model, tokenizer = load(SMALL)
         prompts, tokens = json.loads((DATA / "openers.json").read_text())[split], CONTINUATION_TOKENS
     else:
-        model, tokenizer = load(MEDIUM, "bfloat16")
+        model, tokenizer = load(MEDIUM, dtype)
         prompts, tokens = [as_turns(task.prompt) for task in tasks(split, "long")], NEW_TOKENS["long"]
     steered, found = SteeredModelForCausalLM.from_pretrained(model, CARDS / name), {}
     for strength in (-1, 0):
@@ -43,11 +43,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=NAMES, help=f"Among {', '.join(NAMES)}. All by default.")
     parser.add_argument("--split", choices=("development", "test"), default="test", help="Tune on development alone.")
+    parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="Of the chat model.")
     parser.add_argument("--out", type=Path, default=Path("outputs/ends"))
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     for name in arguments.names:
-        found = texts(name, arguments.split)
+        found = texts(name, arguments.split, arguments.dtype)
         (arguments.out / f"{name}.json").write_text(json.dumps(found, indent=1))
         print_table("no loop", {name: {way: fmean(row["varied"] for row in rows) for way, rows in found.items()}})
 

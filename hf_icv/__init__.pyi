@@ -17,6 +17,7 @@ from .model.kinds import SteeredModelForSeq2SeqLM as SteeredModelForSeq2SeqLM
 from .model.kinds import get_steered_model as get_steered_model
 from .probes.concept.fit import fit_concept_probe as fit_concept_probe
 from .probes.concept.probe import ConceptProbe as ConceptProbe
+from .probes.monitor import ProbeMonitor as ProbeMonitor
 from .probes.truth.config import ProbeConfig as ProbeConfig
 from .probes.truth.fit import fit_probe as fit_probe
 from .probes.truth.probe import Probe as Probe

@@ -1,12 +1,10 @@
 """Steering adapters to and from the stored form."""
 
-import io
 import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -61,14 +59,13 @@ def save_artifacts(artifacts: Mapping[str, Artifact], folder: str | os.PathLike[
 def to_artifact(config: SteeringConfig, intervention: Intervention, layers: list[int] | None = None) -> Artifact:
     """`layers` are the config's, resolved against the model."""
     header = config.to_stored().model_copy(update={"layers": layers or config.layers})
-    files = {}
+    files: dict[str, bytes] = {}
     for name in FINDINGS:
         finding: Finding | None = getattr(header, name)
         if finding is not None and finding.adapter != config.digest(intervention, header.signature.depth):
             header = header.model_copy(update={name: None})  # the adapter has changed since
-        elif finding is not None and find_spec("matplotlib"):
-            finding.plot(picture := io.BytesIO())
-            files[f"hf_icv_{name}.png"] = picture.getvalue()
+        elif finding is not None:
+            files |= finding.pictures()
     tensors = intervention.state_dict() | ({} if config.gate is None else {_GATE_NAME: config.gate.scorer})
     return Artifact(header, tensors, partial(_card, pictures=list(files)), files)
 

@@ -45,7 +45,8 @@ def _settings(config: SteeringConfig) -> dict[str, Any]:
     recipe = config.recipe
     return {name: getattr(config, name) for name in _SHOWN} | {
         "decay": config.decay and spell_decay(config.decay),
-        "gate": config.gate and f"{config.gate.stored.name}, from {config.gate.stored.threshold:g}",
+        "gate": (gate := config.gate and config.gate.stored)
+        and f"{gate.name}, from {gate.threshold:g}{', live' * gate.live}",
         "fitted by": recipe and f"{recipe.method}, on {recipe.examples} examples",
     }
 

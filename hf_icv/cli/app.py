@@ -16,7 +16,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from hf_icv import cli
-from hf_icv.cli import adapters, chat, explain, fit, inspect, probe, quirky, serve
+from hf_icv.cli import adapters, chat, explain, fit, inspect, probe, quirky, scoring, serve
 from hf_icv.cli.output import note
 
 _ABOUT = """Steer and read language models through their activations.
@@ -87,7 +87,7 @@ app = _group(
     adapters.push,
     adapters.export,
 )
-app.add_typer(_group(probe.__doc__, probe.fit, probe.score, probe.sweep), name="probe")
+app.add_typer(_group(probe.__doc__, probe.fit, scoring.score, probe.sweep), name="probe")
 app.add_typer(_group(quirky.__doc__, quirky.data, quirky.train, quirky.run, quirky.sweep), name="quirky")
 
 

@@ -5,7 +5,7 @@
 
 from jinja2 import TemplateError
 from safetensors import SafetensorError
-from torch import OutOfMemoryError
+from torch import OutOfMemoryError, tensor
 
 from hf_icv.adapter.storage import push_folder, read_adapter_or_probe
 from hf_icv.backbone.identity import is_hub_id
@@ -13,6 +13,7 @@ from hf_icv.backbone.layout import find_layout
 from hf_icv.backbone.workers import is_helper
 from hf_icv.data.exchanges import as_turns
 from hf_icv.data.files import FileOptions, Readable
+from hf_icv.data.logs import Entry, entries_in, is_log
 from hf_icv.data.pairs import pairs_in
 from hf_icv.data.statements import statements_in, texts_in
 from hf_icv.data.structured import IsTrait, load_dataset
@@ -29,12 +30,14 @@ from hf_icv.model.kinds import get_steered_model, kind_of, load_adapter
 from hf_icv.passes.generation import continue_prompts, decoding, own_text
 from hf_icv.passes.runner import Runner
 from hf_icv.probes.base import load_probe
+from hf_icv.probes.concept.detection import Detection
 from hf_icv.probes.concept.fit import check_name, fit_concept_probe
 from hf_icv.probes.concept.probe import ConceptProbe
 from hf_icv.probes.concept.turns import check_turns
 from hf_icv.probes.truth.config import ProbeConfig
 from hf_icv.probes.truth.fit import fit_probe
 from hf_icv.probes.truth.probe import CANNOT_TELL, Probe
+from hf_icv.progress import following_progress, progress
 from hf_icv.research.quirky.cache import Cache
 from hf_icv.research.quirky.data import load_splits, write_examples
 from hf_icv.research.quirky.generate import arithmetic, sentiment

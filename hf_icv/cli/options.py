@@ -3,6 +3,7 @@
 import json
 import re
 import reprlib
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -59,6 +60,7 @@ Dtype = Annotated[
     _model_option(help="auto is float32 on a CPU, and the stored dtype elsewhere."),
 ]
 Revision = Annotated[str | None, _model_option(help="The branch, tag or commit of the repo that ID names.")]
+Statements = Annotated[str, Argument(help="Statements: a file, or a Hub data set's id.")]
 BatchSize = Annotated[
     int | None, _model_option(min=1, help="The most texts in one forward pass. By default, a token budget decides.")
 ]
@@ -141,6 +143,13 @@ class Reader(NamedTuple):
     def statements(self, name: str, columns: StatementColumns) -> "cli.lib.Reading":
         return cli.lib.statements_in(self._find(name), *columns, self._options())
 
+    def entries(self, name: str, columns: StatementColumns, *, by_line: bool) -> "Iterator[cli.lib.Entry]":
+        """With `by_line`, a JSON Lines file is not held in memory, and a bad line gives an entry with an error."""
+        if by_line and cli.lib.is_log(Path(name), self.encoding):
+            return cli.lib.entries_in(Path(name), *columns, self._options())
+        reading = self.statements(name, columns)
+        return map(cli.lib.Entry, (row.place for row in reading.table.rows), reading.items, reading.labels)
+
     def texts(self, name: str, role: str, column: str | None = None) -> list[Any]:
         return cli.lib.texts_in(self._find(name), role, column, self._options())
 
@@ -156,6 +165,11 @@ class Reader(NamedTuple):
         return cli.lib.FileOptions(
             header=header, encoding=self.encoding, delimiter=self.delimiter, sheet=self.sheet, split=self.split
         )
+
+
+def as_prompts(statements: list[Any]) -> list[Any]:
+    """To a concept probe, a question with its answer is a chat."""
+    return [cli.lib.as_turns(each) if isinstance(each, tuple) else each for each in statements]
 
 
 def parse_layers(text: str | None) -> list[int] | None:

@@ -3,20 +3,17 @@
 Example: hf-icv probe fit statements.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --out truth
 """
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from typer import Argument, BadParameter, Option
+from typer import BadParameter, Option
 
 from hf_icv import cli
 from hf_icv.cli import options as o
-from hf_icv.cli.output import note, report_scores, report_sweeps, show, show_json
+from hf_icv.cli.output import note, report_sweeps, show, show_json
 from hf_icv.probes.truth.templates import STYLES, check_templates
-from hf_icv.quality import warn_of_quality
 from hf_icv.registry import TRUTH_METHODS
 
 MethodName: Any = Literal[("auto", *TRUTH_METHODS)]
-File = Annotated[str, Argument(help="Statements: a file, or a Hub data set's id.")]
 
 
 class Asking(NamedTuple):
@@ -59,7 +56,7 @@ class Weights(NamedTuple):
 
 
 def fit(
-    file: File,
+    file: o.Statements,
     *,
     model: o.Model,
     out: o.Out,
@@ -114,7 +111,7 @@ def fit(
     else:
         options |= {"layers": config.layers, "seed": config.seed, "chat_template_kwargs": config.chat_template_kwargs}
         options |= {} if false_alarms is None else {"false_alarms": false_alarms}
-        probe = cli.lib.fit_concept_probe(base, tokenizer, _as_prompts(texts), labels, name=concept, **options)
+        probe = cli.lib.fit_concept_probe(base, tokenizer, o.as_prompts(texts), labels, name=concept, **options)
     probe.save_pretrained(out, base_revision=commit)
 
     if as_json:
@@ -124,78 +121,11 @@ def fit(
     else:
         show(f"{probe.validation}\n\nChose block {probe.layer}, and saved the probe in {out}.")
         if isinstance(probe, cli.lib.ConceptProbe):
-            show(f"Its threshold is {probe.threshold:.3g}, which finds {probe.stored.found:.0%} in cross-validation.")
-
-
-def score(
-    probe: Annotated[str, Argument(metavar="ID", help="The probe: a folder or a Hub id.")],
-    file: File,
-    *,
-    layer: Annotated[int | None, Option(help="Score at this fitted block instead of the chosen one.")] = None,
-    out: Annotated[Path | None, Option(metavar="FILE", help="Write the scores to a new CSV file.")] = None,
-    tokens: Annotated[
-        bool, Option("--tokens", help="Colour each text by a concept probe's score for each token.")
-    ] = False,
-    turns: Annotated[
-        list[str] | None,
-        Option(metavar="ROLE", help="Which turns of a chat count: last, or a role. Repeat it for several roles."),
-    ] = None,
-    columns: o.StatementColumns,
-    reader: o.Reader,
-    base: o.StoredBase,
-    batch_size: o.BatchSize = None,
-    as_json: o.Json = False,
-) -> None:
-    """Print a probe's probability for each text.
-
-    A truth probe gives P(true), and marks the statements that are unlike those it was validated on. A concept probe
-    flags the texts that reach its threshold.
-
-    Example: hf-icv probe score truth claims.txt
-    """
-    if out is not None:
-        cli.lib.check_new_file(out)
-    reading, source = reader.statements(file, columns), cli.lib.Source(probe, revision=base.revision)
-    loaded, texts = cli.lib.load_probe(source), reading.items
-    loaded.allow_other_model = base.allow_other_model
-    counted = cli.lib.check_turns("last" if turns == ["last"] else turns or None)
-    if (tokens or turns) and not isinstance(loaded, cli.lib.ConceptProbe):
-        raise BadParameter(f"--tokens and --turns are for concept probes. This {loaded.noun} scores whole texts.")
-    if not isinstance(loaded, cli.lib.Probe | cli.lib.ConceptProbe) and not all(isinstance(t, str) for t in texts):
-        raise ValueError(f"{file} has chats or questions, and this command gives a {loaded.noun} only plain texts.")
-    if not loaded.validation.beats_chance:
-        warn_of_quality("This probe did not beat chance when it was fitted. Do not trust its scores.")
-    model, tokenizer = cli.lib.load_base(loaded.stored, source, base.model, base.device, base.dtype)
-
-    options: dict[str, Any] = {"layer": layer, "batch_size": batch_size}
-    marks: dict[str, list[Any]] = {}
-    if isinstance(loaded, cli.lib.ConceptProbe):
-        prompts = _as_prompts(texts)
-        scores = loaded.score(model, tokenizer, prompts, turns=counted, **options).tolist()
-        if layer is None:  # the threshold is the chosen block's
-            marks["flagged"] = [each >= loaded.threshold for each in scores]
-        if tokens:
-            marks["tokens"] = [loaded.score_tokens(model, tokenizer, p, turns=counted, layer=layer) for p in prompts]
-    elif isinstance(loaded, cli.lib.Probe) and loaded.stored.familiarity_limit is not None:
-        found = loaded.assess(model, tokenizer, texts, **options)
-        scores, marks["unfamiliar"] = found.probability.tolist(), found.unfamiliar.tolist()
-        if count := sum(marks["unfamiliar"]):
-            note(f"{count} of {len(texts)} statements are unfamiliar to the probe, so their scores are held near 0.5.")
-    else:
-        if isinstance(loaded, cli.lib.Probe):
-            note(cli.lib.CANNOT_TELL)
-        scores = loaded.score(model, tokenizer, texts, **options).tolist()
-
-    noun, figure = ("statement", "p_true") if isinstance(loaded, cli.lib.Probe) else ("text", "probability")
-    table: dict[str, Any] = {noun: texts}
-    if all(isinstance(each, tuple) for each in texts):
-        table = dict(zip(("question", "answer"), zip(*texts, strict=True), strict=True))
-    labels = {} if set(reading.labels) == {None} else {"label": reading.labels}
-    report_scores(table | {figure: scores} | labels | marks, out, as_json)
+            show(f"Its threshold is {probe.threshold:.3g}. In cross-validation:\n\n{probe.detection}")
 
 
 def sweep(
-    file: File,
+    file: o.Statements,
     *,
     model: o.Model,
     out: o.Out,
@@ -227,8 +157,3 @@ def sweep(
         for style, config in configs.items()
     }
     report_sweeps(sweeps, out, as_json)
-
-
-def _as_prompts(statements: list[Any]) -> list[Any]:
-    """To a concept probe, a question with its answer is a chat."""
-    return [cli.lib.as_turns(each) if isinstance(each, tuple) else each for each in statements]

@@ -37,6 +37,10 @@ def serve(
             "--fitting/--no-fitting", help="Let visitors make adapters. By default, only on loopback with no proxy."
         ),
     ] = None,
+    stop_on: Annotated[
+        list[str] | None,
+        Option(metavar="PROBE", help="End every reply in which this concept probe fires. May be repeated."),
+    ] = None,
     max_tokens: Annotated[
         int | None, Option(min=2, help="The most for a prompt and its reply. By default 4096, or the model's context.")
     ] = None,
@@ -63,7 +67,9 @@ def serve(
     log.setLevel(logging.INFO)
     with server.listen(host, port) as listener:
         access = guard.Access.of(listener.getsockname()[0], allow_host or [], allow_origin or [], api_key, fitting)
-        served = catalog.Catalog.load(ids or [], model, device, dtype, max_tokens, allow_other_model=allow_other_model)
+        served = catalog.Catalog.load(
+            ids or [], model, device, dtype, max_tokens, allow_other_model=allow_other_model, stop_on=stop_on or []
+        )
         server.serve(served, listener, access, max_requests=max_requests, batching=batching)
 
 

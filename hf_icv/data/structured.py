@@ -44,7 +44,7 @@ def parse_json(name: str, text: str, split: str, is_header: IsHeader) -> Grid:
     """One document or one a line, whatever the file's name says."""
     lines = [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
     if len(lines) > 1 and _is_json(lines[0][1]):
-        return grid_of_records(name, [(f"line {at}", _record(decode_json(name, line, at))) for at, line in lines])
+        return grid_of_records(name, [(f"line {at}", as_record(decode_json(name, line, at))) for at, line in lines])
     document = decode_json(name, text, 1) if lines else []
     if is_trait(document):
         raise IsTrait(
@@ -55,10 +55,10 @@ def parse_json(name: str, text: str, split: str, is_header: IsHeader) -> Grid:
         return _grid_of_object(name, document, split, lambda names: is_header(Row("", dict(enumerate(names)))))
     if not isinstance(document, list):
         raise ValueError(f"{name} holds a single JSON value. It should hold a list of records.")
-    return numbered(name, map(_record, document))
+    return numbered(name, map(as_record, document))
 
 
-def _record(item: Any) -> Any:
+def as_record(item: Any) -> Any:
     """A bare list of messages is one chat, and not a row of cells."""
     return {"messages": item} if isinstance(item, list) and any(map(role_of, item)) else item
 
@@ -88,7 +88,7 @@ def _grid_of_object(name: str, document: dict[str, Any], split: str, known: Call
     if len(tables) > 1 and split not in tables:
         raise ValueError(f"{name} holds the splits {tables[:30]}. Choose one with --split (split= in Python).")
     if tables:
-        records = map(_record, lists[split if split in tables else tables[0]])
+        records = map(as_record, lists[split if split in tables else tables[0]])
         return numbered(name, (shared | record if isinstance(record, dict) else record for record in records))
     if not lists or (known(document) and not known(lists)):
         return numbered(name, [document])
@@ -115,9 +115,9 @@ def without_repeats(where: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def decode_json(name: str, text: str, first_line: int) -> Any:
-    as_record = partial(without_repeats, f"{name}, from line {first_line}")
+    to_record = partial(without_repeats, f"{name}, from line {first_line}")
     try:
-        return json.loads(text, parse_int=Number, parse_float=Number, object_pairs_hook=as_record)
+        return json.loads(text, parse_int=Number, parse_float=Number, object_pairs_hook=to_record)
     except json.JSONDecodeError as error:
         raise ValueError(
             f"{name}, line {first_line + error.lineno - 1}: this is not valid JSON ({error.msg})."

@@ -57,6 +57,12 @@ def rarely_passed(scores: Tensor, rate: float) -> float:
     return float(scores.sort(descending=True).values[passing])
 
 
+def found_at(positives: Tensor, negatives: Tensor, rate: float) -> float:
+    """The share of positives above the lowest cutoff that at most `rate` of these negatives exceed."""
+    cutoff = negatives.sort(descending=True).values[math.floor(round(rate * len(negatives), 9))]
+    return float((positives > cutoff).double().mean())
+
+
 def calibration_error(probabilities: Tensor, labels: Tensor) -> float:
     """The gap between mean probability and share of positives in ten equal-width bins, weighted by count."""
     bins = (probabilities * _CALIBRATION_BINS).long().clamp_max(_CALIBRATION_BINS - 1)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -12,12 +13,15 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 from transformers.generation.continuous_batching.requests import FutureRequestState, RequestState
 
 from hf_icv.backbone.core import Core, input_device, unwrap
-from hf_icv.backbone.hooks import Editor, hooked
+from hf_icv.backbone.hooks import Editor, Reader, hooked
 from hf_icv.model.calls import Strength, edits_of_call
+from hf_icv.model.gating import prompts_of_request
 from hf_icv.model.generation import OVERFLOW, may_overflow, take_decay
+from hf_icv.model.latches import LiveLatch, for_each_sample, gate_of_generation
 from hf_icv.probes.concept.detector import Gate
+from hf_icv.probes.watch import Watch
 from hf_icv.runtime.frame import Frame
-from hf_icv.runtime.plan import Edit, Plan
+from hf_icv.runtime.plan import Edit, Latch, Plan
 
 if TYPE_CHECKING:
     from hf_icv.model.wrapper import SteeredBase
@@ -33,9 +37,11 @@ class _Request:
     prompt_length: int
     """The first one, since a pre-empted request comes back with its output in its prompt."""
     processors: Sequence[Callable[[Tensor, Tensor], Tensor]]
+    watch: Watch | None
 
     def __deepcopy__(self, memo: Any) -> Self:
-        return self
+        """A fork opens a live gate for itself."""
+        return replace(self, edits={name: for_each_sample(edit, 1) for name, edit in self.edits.items()})
 
 
 class SteeredBatchingManager(ContinuousBatchingManager):
@@ -57,23 +63,32 @@ class SteeredBatchingManager(ContinuousBatchingManager):
         self.model = _SteeredPasses(core, self)  # type: ignore[assignment]
 
     def add_request(
-        self, input_ids: list[int], *args: Any, steering_strength: Strength = 1.0, **options: Any
+        self,
+        input_ids: list[int],
+        *args: Any,
+        steering_strength: Strength = 1.0,
+        watch: Watch | None = None,
+        **options: Any,
     ) -> str | None:
-        """The adapters and their gates are read now. A `LambdaDecay` in `logits_processor` replaces their decays."""
+        """The adapters and their gates are read now. A `LambdaDecay` in `logits_processor` replaces their decays.
+
+        A `watch` sees the request's last token in each pass, before the processors are called.
+        """
         steered, decay = self.steered, take_decay(options)
 
-        def opens(gate: Gate) -> Tensor:
+        def opens(gate: Gate, _: bool) -> Tensor | Latch:
             if unwrap(steered).config._attn_implementation == "paged|eager":  # which has no causal mask of its own
                 raise ValueError(
                     "Continuous batching replaces eager attention by one that a gate cannot use. Use generate."
                 )
-            return steered._opens(gate, [tuple(input_ids)])
+            prompts = prompts_of_request(unwrap(steered), input_ids, input_device(steered))
+            return gate_of_generation(gate, prompts, steered._first_fired, in_first_pass=False)  # it may come in parts
 
         edits = edits_of_call(steered.steering, 1, input_device(steered), steering_strength, None, opens, decay)
         acting = {name: edit for name, edit in edits.items() if edit.multiplier.any()}
         for edit in acting.values():  # a fault in the settings is for this caller, and not for the whole batch
             edit.term(edit.layers[0], edit.multiplier, edit.multiplier.device)
-        options[_KEY] = _Request(acting, len(input_ids), options.pop("logits_processor", None) or ())
+        options[_KEY] = _Request(acting, len(input_ids), options.pop("logits_processor", None) or (), watch)
         return super().add_request(input_ids, *args, **options)
 
 
@@ -96,11 +111,12 @@ class _SteeredPasses:
         batch: list[FutureRequestState] = manager.batch_processor.inputs_and_outputs.requests_in_batch  # type: ignore[union-attr]
         requests: list[_Request] = [each.state.logit_processor_kwargs[_KEY] for each in batch]
         positions = inputs["position_ids"]
-        owners = torch.repeat_interleave(torch.tensor([each.query_length for each in batch])).to(positions.device)
+        lengths = [each.query_length for each in batch]
+        owners = torch.repeat_interleave(torch.tensor(lengths)).to(positions.device)
         ends = torch.tensor([request.prompt_length - 1 for request in requests], device=positions.device)
         plan, steered = _merge(requests), manager.steered
         in_float16 = may_overflow(self._core)
-        blocks = steered.steering.layout.blocks(self._core) if in_float16 else []
+        blocks = steered.steering.layout.blocks(self._core)
         overflowed = torch.zeros_like(owners, dtype=torch.bool)
 
         def contain(layer: int, args: Any, hidden: Tensor) -> Tensor:
@@ -109,9 +125,19 @@ class _SteeredPasses:
             overflowed.logical_or_(broken[0, :, 0].to(overflowed.device))
             return hidden.masked_fill(broken, 0)
 
+        watches = [
+            (request.watch, end) for request, end in zip(requests, accumulate(lengths), strict=True) if request.watch
+        ]
+        watched = {layer: blocks[layer] for watch, _ in watches for layer in watch.layers}
+
+        def see(layer: int, hidden: Tensor) -> None:
+            for watch, end in watches:
+                watch.see(layer, hidden[:, :end])
+
         with (
             steered.steering_hooks.following(plan, Frame(owners[None], positions - ends[owners])),
-            hooked(Editor(contain), dict(enumerate(blocks))),
+            hooked(Editor(contain), dict(enumerate(blocks)) if in_float16 else {}),
+            hooked(Reader(see), watched),
         ):
             output = self._core(**inputs)
         for owner in owners[overflowed].unique().tolist() if in_float16 else ():
@@ -145,11 +171,20 @@ def _merge(requests: Sequence[_Request]) -> Plan | None:
         for name, edit in request.edits.items():
             # A name may have passed to another adapter since.
             alike = merged.setdefault((name, next(iter(edit.intervention.tensors.values())).data_ptr()), [])
-            shared = next((other for other in alike if other.settings == edit.settings), None)
+            shared = next((other for other in alike if _can_merge(other, edit)), None)
             if shared is None:
-                alike.append(shared := replace(edit, multiplier=edit.multiplier.new_zeros(len(requests))))
+                shared = for_each_sample(edit, len(requests))
+                alike.append(shared := replace(shared, multiplier=edit.multiplier.new_zeros(len(requests))))
             shared.multiplier[place] = edit.multiplier[0]
+            if isinstance(edit.latch, LiveLatch) and isinstance(shared.latch, LiveLatch):
+                # The request keeps a view of its entry, and so learns what the pass finds.
+                edit.latch.starts = shared.latch.starts[place : place + 1].copy_(edit.latch.starts)
     return Plan([edit for key in sorted(merged) for edit in merged[key]]) if merged else None
+
+
+def _can_merge(first: Edit, second: Edit) -> bool:
+    gates = [edit.latch.gate if isinstance(edit.latch, LiveLatch) else None for edit in (first, second)]
+    return first.settings == second.settings and gates[0] is gates[1]
 
 
 def _steerable(config: ContinuousBatchingConfig) -> ContinuousBatchingConfig:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -12,11 +13,13 @@ from hf_icv.adapter.adapters import BASE, AdapterSet, pick_name
 from hf_icv.probes.concept.detector import Gate
 from hf_icv.runtime.decay import LambdaDecay
 from hf_icv.runtime.frame import Frame, all_prompt, positions_of
-from hf_icv.runtime.plan import Edit, Plan
+from hf_icv.runtime.plan import Edit, Latch, Plan
 from hf_icv.runtime.settings import SETTING_NAMES
 
 Multiplier: TypeAlias = float | Sequence[float] | Tensor
 Strength: TypeAlias = Multiplier | Mapping[str, Multiplier]
+Opens: TypeAlias = Callable[[Gate, bool], Tensor | Latch]
+"""For which prompts a gate opens. It is told whether the call steers only above the gate's block."""
 
 _OPTIONS = ("steering_strength", "adapter_names", "prompt_length")
 _NEAR = 0.85  # of two names' letters in common
@@ -31,12 +34,12 @@ def edits_of_call(
     device: torch.device,
     strength: Strength,
     adapter_names: Sequence[str] | None,
-    opens: Callable[[Gate], Tensor],
+    opens: Opens,
     decay: LambdaDecay | None = None,
 ) -> dict[str, Edit]:
     """What each adapter does in a call, in the order of their names, so that the order of activation changes no bit.
 
-    `opens` tells for which of the prompts a gate opens, and `decay` replaces each config's.
+    `decay` replaces each config's.
     """
     snapshot = steering.snapshot
     if isinstance(strength, Mapping):
@@ -52,14 +55,15 @@ def edits_of_call(
         multiplier = _per_prompt_strength(strength, prompts, device)
         rows = _rows_by_adapter(adapter_names, snapshot.adapters, prompts, device)
         multipliers = {name: mask * multiplier for name, mask in rows.items()}
-    edits = {}
-    for name in sorted(multipliers) if steering.enabled else ():
-        adapter, multiplier = snapshot[name], multipliers[name]
-        if (gate := adapter.config.gate) is not None and multiplier.any():
-            multiplier = multiplier * _eagerly(opens)(gate).to(device)
-        edit = adapter.edit(multiplier)
-        edits[name] = edit if decay is None else edit.with_settings(decay=decay)
-    return edits
+    edits = {name: snapshot[name].edit(multipliers[name]) for name in sorted(multipliers) if steering.enabled}
+    for name, edit in list(edits.items()):
+        if (gate := snapshot[name].config.gate) is not None and edit.multiplier.any():
+            found = _eagerly(opens)(gate, all(min(each.layers) > gate.stored.layer for each in edits.values()))
+            if isinstance(found, Latch):
+                edits[name] = replace(edit, latch=found)
+            else:
+                edits[name] = replace(edit, multiplier=edit.multiplier * found.to(device))
+    return edits if decay is None else {name: edit.with_settings(decay=decay) for name, edit in edits.items()}
 
 
 def plan_of(edits: Mapping[str, Edit]) -> Plan | None:
@@ -67,7 +71,7 @@ def plan_of(edits: Mapping[str, Edit]) -> Plan | None:
     return Plan(list(edits.values())) if edits else None
 
 
-def _eagerly(function: Callable[[Gate], Tensor]) -> Callable[[Gate], Tensor]:
+def _eagerly(function: Opens) -> Opens:
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 

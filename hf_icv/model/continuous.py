@@ -111,7 +111,7 @@ class ContinuousBatching(SteeredBase):
 
     def _for_each(self, prompts: int, strength: Strength, names: Sequence[str] | None) -> list[dict[str, float]]:
         """Each prompt's own strengths, before the gates."""
-        edits = edits_of_call(self.steering, prompts, torch.device("cpu"), strength, names, lambda _: torch.ones(1))
+        edits = edits_of_call(self.steering, prompts, torch.device("cpu"), strength, names, lambda *_: torch.ones(1))
         columns = {name: edit.multiplier.expand(prompts).tolist() for name, edit in edits.items()}
         return [{name: column[row] for name, column in columns.items()} for row in range(prompts)]
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -11,14 +11,25 @@ from hf_icv.backbone.core import Core
 from hf_icv.model.generation import generation_setting
 from hf_icv.runtime.frame import positions_of
 
-Prompts: TypeAlias = list[tuple[int, ...]]
-
 _CURE = "Or remove the gate with set_gate(None)."
 _NO_LABEL = -100
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
-def prompts_of_forward(core: Core, args: Sequence[Any], kwargs: Mapping[str, Any], lengths: Tensor | None) -> Prompts:
+class Prompts(NamedTuple):
+    """The text in each row of a batch, without padding and without the tokens that keep a place for an image."""
+
+    texts: list[tuple[int, ...]]
+    columns: list[list[int]]
+    """Where each of a text's tokens lies in its row."""
+    width: int
+    device: torch.device
+    only_text: bool
+
+
+def prompts_of_forward(
+    core: Core, args: Sequence[Any], kwargs: Mapping[str, Any], lengths: Tensor | None, *, with_replies: bool
+) -> Prompts:
     """Each row up to one of the `lengths`, or else up to its first label after a prompt, or the whole of it."""
     given = {**inspect.signature(core.forward).bind_partial(*args).arguments, **kwargs}
     ids = _ids(given)
@@ -32,6 +43,8 @@ def prompts_of_forward(core: Core, args: Sequence[Any], kwargs: Mapping[str, Any
     places, labels = given.get("position_ids"), given.get("labels")
     if _is_like(places, ids) and (shown[:, 1:] & shown[:, :-1] & (places.diff() < 0)).any():
         raise ValueError(f"A gate decides for a whole row, and these rows hold several texts. Pad, not pack. {_CURE}")
+    if with_replies:
+        return _texts(core, ids, shown)
     if lengths is not None:
         shown = shown & (columns < lengths)
     elif _is_like(labels, ids) and core.can_generate():
@@ -49,6 +62,11 @@ def prompts_of_generate(core: Core, kwargs: Mapping[str, Any]) -> Prompts:
         if pad is not None and (ends is None or pad not in torch.as_tensor(ends)):
             shown = ids != pad
     return _texts(core, ids, shown)
+
+
+def prompts_of_request(core: Core, ids: Sequence[int], device: torch.device) -> Prompts:
+    row = torch.tensor([ids], device="cpu")
+    return _texts(core, row, torch.ones_like(row))._replace(device=device)
 
 
 def _ids(given: Mapping[str, Any]) -> Tensor:
@@ -74,7 +92,10 @@ def _is_like(value: Any, ids: Tensor) -> TypeGuard[Tensor]:
 
 
 def _texts(core: Core, ids: Tensor, shown: Tensor) -> Prompts:
-    """Tokens that only keep a place for an image or a sound are left out."""
-    placeholders = {getattr(core.config, name, None) for name in _PLACEHOLDERS}
-    rows = zip(ids.cpu(), shown.cpu(), strict=True)
-    return [tuple(token for token in row[keep].tolist() if token not in placeholders) for row, keep in rows]
+    placeholders, rows = {getattr(core.config, name, None) for name in _PLACEHOLDERS}, ids.tolist()
+    columns = [
+        [at for at, token in enumerate(row) if keep[at] and token not in placeholders]
+        for row, keep in zip(rows, shown.tolist(), strict=True)
+    ]
+    texts = [tuple(row[at] for at in own) for row, own in zip(rows, columns, strict=True)]
+    return Prompts(texts, columns, ids.shape[1], ids.device, all(map(placeholders.isdisjoint, rows)))

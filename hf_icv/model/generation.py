@@ -17,6 +17,8 @@ OVERFLOW = (
     "model with dtype=torch.bfloat16 or torch.float32."
 )
 _BY_POSITION = ("inputs", "generation_config", "logits_processor", "stopping_criteria")
+_DRAFTING = ("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp")
+_OTHER_STARTS = ("past_key_values", "cache_params", "prefill_chunk_size", "token_healing", "custom_generate")
 
 
 def by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,6 +72,22 @@ def refuse_unsteerable(kwargs: Mapping[str, Any], model: Model, task: Task, posi
         )
     if positional:
         check_reports_positions(model, task, use_cache=setting("use_cache") is not False or "inputs_embeds" in kwargs)
+
+
+def starts_with_whole_prompts(kwargs: Mapping[str, Any], model: Model) -> bool:
+    """Whether the first pass will hold the prompts as they were given, and nothing else."""
+    if getattr(model, "peft_config", None):  # which may put tokens of its own first
+        return False
+    settings = (generation_setting(model, kwargs, name) for name in (*_DRAFTING, *_OTHER_STARTS))
+    return all(each is None or each is False for each in settings)
+
+
+def samples_of_each_prompt(kwargs: Mapping[str, Any], model: Model) -> int:
+    """For a live gate, which needs each row to keep its place and each token that was fed to stay."""
+    setting = partial(generation_setting, model, kwargs)
+    if (setting("num_beams") or 1) > 1 or any(setting(name) for name in _DRAFTING):
+        raise ValueError("A live gate cannot follow beam search or assisted decoding. Set the gate with live=False.")
+    return setting("num_return_sequences") or 1
 
 
 def may_overflow(model: Model) -> bool:

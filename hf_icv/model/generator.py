@@ -21,12 +21,21 @@ from hf_icv.model.calls import Strength, edits_of_call, plan_of, refuse_misspelt
 from hf_icv.model.explaining import explain
 from hf_icv.model.fitting import Fittable
 from hf_icv.model.gating import prompts_of_generate
-from hf_icv.model.generation import by_name, refuse_unsteerable, take_decay, watch_for_overflow
+from hf_icv.model.generation import (
+    by_name,
+    refuse_unsteerable,
+    samples_of_each_prompt,
+    starts_with_whole_prompts,
+    take_decay,
+    watch_for_overflow,
+)
+from hf_icv.model.latches import LiveLatch, for_each_sample, gate_of_generation
 from hf_icv.passes.runner import Runner
 from hf_icv.probes.concept.detector import Gate
 from hf_icv.runtime.decay import LambdaDecay
 from hf_icv.runtime.frame import Frame, frame_of_generation
 from hf_icv.runtime.hooks import Framer
+from hf_icv.runtime.plan import Latch
 from hf_icv.runtime.predictor import Predictor
 from hf_icv.runtime.settings import Tokens
 from hf_icv.store.explanation import Explanation
@@ -143,11 +152,16 @@ class SteeredGenerator(Fittable):
         decay = take_decay(kwargs)
         prompts, width = task.prompt_shape(kwargs)
 
-        def opens(gate: Gate) -> Tensor:
-            return self._opens(gate, prompts_of_generate(unwrap(model), kwargs))
+        def opens(gate: Gate, comes_first: bool) -> Tensor | Latch:
+            found = prompts_of_generate(unwrap(model), kwargs)
+            in_first_pass = comes_first and found.only_text and starts_with_whole_prompts(kwargs, model)
+            return gate_of_generation(gate, found, self._first_fired, in_first_pass=in_first_pass)
 
         device = input_device(model)
         edits = edits_of_call(self.steering, prompts, device, steering_strength, adapter_names, opens, decay)
+        if any(isinstance(edit.latch, LiveLatch) for edit in edits.values()):  # each sample opens it for itself
+            samples = samples_of_each_prompt(kwargs, model)
+            edits, prompts = {name: for_each_sample(edit, samples) for name, edit in edits.items()}, prompts * samples
         plan = plan_of({name: edit.folded() for name, edit in edits.items()})
         framer: Frame | Framer | None = None
         if plan is not None:

@@ -101,14 +101,21 @@ class AdapterVerbs(nn.Module):
         self.steering.delete(listed(adapter_name))
 
     def set_gate(
-        self, probe: ConceptProbe | None, threshold: float | None = None, *, adapter_name: str | None = None
+        self,
+        probe: ConceptProbe | None,
+        threshold: float | None = None,
+        *,
+        live: bool = False,
+        adapter_name: str | None = None,
     ) -> None:
         """Make the adapter act only on prompts in which the probe finds its concept. `None` removes the gate.
 
-        Each call decides once for each row, from an extra pass over the prompt. The gate is saved with the adapter.
+        The gate is saved with the adapter.
 
         Args:
             threshold: The score that a prompt must reach. By default, it is the probe's own threshold.
+            live: Read the reply too, and start to act at the token after the one at which the probe fires. Otherwise
+                each call decides once for each row, and steers all of it or none.
         """
         adapter = self.steering.snapshot.pick(adapter_name)
         if probe is None:
@@ -116,7 +123,7 @@ class AdapterVerbs(nn.Module):
             return
         if not isinstance(probe, ConceptProbe):
             raise TypeError(f"A gate needs a ConceptProbe, from fit_concept_probe, not a {type(probe).__name__}.")
-        gate = probe.as_gate(threshold)
+        gate = probe.as_gate(threshold, live=live)
         check_one_stack(adapter.layout)
         check_same_model(
             probe.stored, describe(self.base_model, adapter.layout), "probe", allow_other=probe.allow_other_model

@@ -22,12 +22,14 @@ from hf_icv.interventions.base import Intervention
 from hf_icv.interventions.vector import SteeringVector
 from hf_icv.model.calls import Strength, check_prompt_length, edits_of_call, frame_of_forward, plan_of, refuse_misspelt
 from hf_icv.model.foreign import attribute_of
-from hf_icv.model.gating import Prompts, prompts_of_forward
+from hf_icv.model.gating import prompts_of_forward
 from hf_icv.model.generation import check_output
+from hf_icv.model.latches import gate_of_forward
 from hf_icv.model.verbs import AdapterVerbs
 from hf_icv.passes.runner import Runner
 from hf_icv.probes.concept.detector import Gate
 from hf_icv.runtime.hooks import SteeringHooks
+from hf_icv.runtime.plan import Latch
 from hf_icv.runtime.settings import SETTING_NAMES
 from hf_icv.store.fetch import Source, take_hub_options
 from hf_icv.store.findings import Finding
@@ -183,8 +185,9 @@ class SteeredBase(AdapterVerbs):
             raise ValueError("forward needs input_ids of shape [rows, tokens], or inputs_embeds.")
         lengths = check_prompt_length(1 if prompt_length is None and task.has_encoder else prompt_length, inputs)
 
-        def opens(gate: Gate) -> Tensor:
-            return self._opens(gate, prompts_of_forward(unwrap(self.base_model), args, kwargs, lengths))
+        def opens(gate: Gate, _: bool) -> Tensor | Latch:
+            prompts = prompts_of_forward(unwrap(self.base_model), args, kwargs, lengths, with_replies=gate.stored.live)
+            return gate_of_forward(gate, prompts, self._first_fired)
 
         plan = plan_of(
             edits_of_call(self.steering, len(inputs), inputs.device, steering_strength, adapter_names, opens)
@@ -196,9 +199,9 @@ class SteeredBase(AdapterVerbs):
             check_output(output, self.base_model)  # in training, a gradient scaler expects overflows
         return output
 
-    def _opens(self, gate: Gate, prompts: Prompts) -> Tensor:
+    def _first_fired(self, gate: Gate, prompts: Sequence[tuple[int, ...]]) -> list[int | None]:
         with paused():
-            return gate.opens(Runner(self.base_model, blocks=self.steering.layout.path), prompts)
+            return gate.first_fired(Runner(self.base_model, blocks=self.steering.layout.path), prompts)
 
     def attach_evaluation(self, report: Finding, *, samples: bool = False, adapter_name: str | None = None) -> None:
         """Put a report from `evaluate`, `evaluate_choices` or `explain` on the adapter's model card.

@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Generic, Self, TypeVar, Unpack
 
 from huggingface_hub import CommitInfo
@@ -21,6 +22,7 @@ from hf_icv.records import Count, Record, optional
 from hf_icv.registry import PROBES
 from hf_icv.store.card import Card, render_card
 from hf_icv.store.fetch import HubOptions, Source
+from hf_icv.store.findings import Measurement
 from hf_icv.store.format import Artifact, Header
 from hf_icv.store.push import PushOptions, push
 from hf_icv.store.save import save
@@ -147,7 +149,10 @@ class BaseProbe(ABC, Generic[Stored]):
         for layer, readout in self._readouts.items():
             tensors |= {f"directions.{layer}": readout.direction.clone(), f"scorers.{layer}": readout.scorer.clone()}
             scalars[layer] = _Scalars(**{name: getattr(readout, name) for name in _Scalars.model_fields})
-        return Artifact(self.stored.model_copy(update={"readouts": scalars}), tensors, self._card)
+        measurements = [value for _, value in self.stored if isinstance(value, Measurement)]
+        files = {name: picture for each in measurements for name, picture in each.pictures().items()}
+        header = self.stored.model_copy(update={"readouts": scalars})
+        return Artifact(header, tensors, partial(self._card, pictures=list(files)), files)
 
     @property
     def _activations_per_score(self) -> int:
@@ -162,7 +167,7 @@ class BaseProbe(ABC, Generic[Stored]):
         """The reverse of `_own_tensors`. It returns whether they are the right ones."""
         return not tensors
 
-    def _card(self, header: Header, location: str) -> Card:
+    def _card(self, header: Header, location: str, pictures: list[str]) -> Card:
         figures, labelled = self.validation.layers[self.layer], self.validation.against == "labels"
         against = f"held-out {self.examples_noun}" if labelled else "the model's own answers"
         result = {
@@ -178,7 +183,7 @@ class BaseProbe(ABC, Generic[Stored]):
             "tags": ["hf_icv", "probe", "interpretability"],
             "model-index": [{"name": "hf_icv probe", "results": [result]}],
         }
-        return render_card(self.card_template, header, metadata, location=location, probe=type(self))
+        return render_card(self.card_template, header, metadata, location=location, probe=type(self), pictures=pictures)
 
     def _fitted(self, layer: int | None) -> int:
         layer = self.layer if layer is None else resolve_layers([layer], self.stored.signature.depth)[0]
@@ -186,7 +191,8 @@ class BaseProbe(ABC, Generic[Stored]):
             raise ValueError(f"The probe was not fitted at layer {layer}. Choose from {list(self._readouts)}.")
         return layer
 
-    def _runner(self, model: Model, batch_size: int | None) -> Runner:
+    def runner(self, model: Model, batch_size: int | None = None) -> Runner:
+        """It refuses a model that the probe was not fitted on."""
         runner = Runner(model, batch_size=batch_size, blocks=self.stored.blocks)
         check_same_model(self.stored, describe(model, runner.layout), "probe", allow_other=self.allow_other_model)
         return runner

@@ -25,15 +25,21 @@ class _Steering(Action):
 
     plan: Plan
     framer: Framer | None
+    frame: Frame | None = None
     lambdas: list[Tensor] = field(default_factory=list)  # of the current forward pass
     edited: dict[Site, bool] = field(default_factory=dict)
     recomputable: bool = False
 
     def before(self, args: Any, kwargs: Any) -> None:
         if self.framer is not None:
-            self.lambdas = self.plan.lambdas(self.framer(args, kwargs))
+            self.frame = self.framer(args, kwargs)
+            self.lambdas = self.plan.lambdas(self.frame)
 
     def after(self, site: Site, args: Any, hidden: Tensor) -> Tensor | None:
+        if site in self.plan.latches and self.frame is not None:
+            for latch in self.plan.latches[site]:
+                latch.see(hidden, self.frame)
+            self.lambdas = self.plan.lambdas(self.frame)
         if site not in self.plan.sites:
             return None
         self.edited[site] = True
@@ -60,8 +66,10 @@ class SteeringHooks(Hooks):
         One pass can be given its frame. Several, as `generate` makes, need a function that frames each.
         """
         call = None
-        if plan is not None:
-            call = _Steering(plan, None, plan.lambdas(frame)) if isinstance(frame, Frame) else _Steering(plan, frame)
+        if plan is not None and isinstance(frame, Frame):
+            call = _Steering(plan, None, frame, plan.lambdas(frame))
+        elif plan is not None and not isinstance(frame, Frame):
+            call = _Steering(plan, frame)
         with self.running(call):
             self.check_open()
             yield

@@ -3,6 +3,7 @@
 λ, called `weight` in code, multiplies an edit at one token. It is the call's multiplier × strength × scale × decay.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
@@ -19,6 +20,24 @@ from hf_icv.runtime.settings import Settings
 Site: TypeAlias = tuple[Part, int]
 
 
+class Latch(ABC):
+    """A gate's say in λ, where that is not known for each request before the call."""
+
+    positional = False
+
+    @property
+    def layer(self) -> int | None:
+        """The block whose output it has to `see` in each pass."""
+        return None
+
+    def see(self, hidden: Tensor, frame: Frame) -> None:
+        return None
+
+    @abstractmethod
+    def is_open(self, frame: Frame) -> Tensor:
+        """A bool that broadcasts to [rows, tokens]."""
+
+
 @dataclass(frozen=True)
 class Edit:
     """What one adapter does in one call."""
@@ -29,6 +48,7 @@ class Edit:
     """The blocks that it steers."""
     multiplier: Tensor
     """The call's own factor of λ, in float32: [1] for all requests, or [requests]."""
+    latch: Latch | None = None
 
     @classmethod
     def of(cls, settings: Settings, intervention: Intervention, layout: Layout, multiplier: Tensor) -> Self:
@@ -39,7 +59,8 @@ class Edit:
     @property
     def positional(self) -> bool:
         """Whether λ depends on a token's offset."""
-        return self.settings.decay is not None or self.settings.tokens != "all"
+        settings, latch = self.settings, self.latch
+        return settings.decay is not None or settings.tokens != "all" or (latch is not None and latch.positional)
 
     def with_settings(self, **changes: Any) -> Self:
         return replace(self, settings=replace(self.settings, **changes))
@@ -66,6 +87,8 @@ class Edit:
             weight = weight * torch.as_tensor(settings.decay.factor(frame.offsets.clamp_min(0))).to(weight)
         if settings.tokens == "generated":
             weight = weight * (frame.offsets >= 0)
+        if self.latch is not None:
+            weight = weight * self.latch.is_open(frame)
         return weight[..., None]
 
 
@@ -79,6 +102,10 @@ class Plan:
         self.edits = edits
         self.positional = any(edit.positional for edit in edits)
         self.constant = not self.positional and all(len(edit.multiplier) == 1 for edit in edits)
+        self.latches: dict[Site, list[Latch]] = {}
+        for edit in edits:
+            if edit.latch is not None and edit.latch.layer is not None:
+                self.latches.setdefault(("block", edit.latch.layer), []).append(edit.latch)
         self.sites: dict[Site, list[tuple[type[Intervention], list[int]]]] = {}
         for rule in RULES:
             members = [index for index, edit in enumerate(edits) if edit.settings.rule == rule]

@@ -20,6 +20,7 @@ from hf_icv.serve.engine import Engine, Piece
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.guard import refuse
 from hf_icv.serve.job import Job
+from hf_icv.serve.moderation import moderate
 
 log = logging.getLogger(__name__)
 
@@ -54,12 +55,17 @@ def make_api(catalog: Catalog, engine: Engine) -> FastAPI:
     async def complete(request: Request) -> Response:
         return await answer(schema.CompletionRequest, await request.body())
 
+    @api.post("/moderations")
+    async def moderations(request: Request) -> dict[str, Any]:
+        texts = await engine.prepare(partial(schema.ModerationRequest.read, catalog), await request.body())
+        return await engine.compute(partial(moderate, catalog, texts))
+
     async def answer(kind: type[schema.Request], body: bytes) -> Response:
         request, job = await engine.prepare(partial(kind.read, catalog), body)
         reply, pieces = _Reply(request, job), engine.stream(job)
-        await anext(pieces)  # so that a full queue is a status, and not an event
+        first = await anext(pieces)  # so that a full queue is a status, and not an event
         if request.stream:
-            return _Events(reply.events(pieces), pieces)
+            return _Events(reply.events(first, pieces), pieces)
         async with aclosing(pieces):
             return Response(json.dumps(reply.whole([piece async for piece in pieces])), media_type="application/json")
 
@@ -83,6 +89,8 @@ class _Reply:
 
     def __init__(self, request: schema.Request, job: Job) -> None:
         self._chat, self._prompt_tokens = isinstance(request, schema.ChatRequest), len(job.prompt)
+        # Scores of a probe that only the server asked for would help a client to word its way around it.
+        self._shown_probes = dict.fromkeys([*request.probes, *request.stop_on])
         self._with_usage = request.stream_options is not None and request.stream_options.include_usage
         chat_object = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head = {
@@ -95,16 +103,17 @@ class _Reply:
     def whole(self, pieces: list[Piece]) -> dict[str, Any]:
         text, last = "".join(piece.text for piece in pieces), pieces[-1]
         said = {"message": {"role": "assistant", "content": text, "refusal": None}} if self._chat else {"text": text}
-        return self._with_choice(said, last.finish_reason) | {"usage": self._usage(last)}
+        return self._with_choice(said, last) | {"usage": self._usage(last)}
 
-    async def events(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[bytes]:
+    async def events(self, first: Piece, pieces: AsyncIterator[Piece]) -> AsyncIterator[bytes]:
         try:
             if self._chat:
-                yield self._chunk({"delta": {"role": "assistant", "content": ""}})
+                yield self._chunk({"delta": {"role": "assistant", "content": ""}}, first)
             async for piece in pieces:
                 if piece.text:
-                    yield self._chunk({"delta": {"content": piece.text}} if self._chat else {"text": piece.text})
-            yield self._chunk({"delta": {}} if self._chat else {"text": ""}, piece.finish_reason)
+                    said = {"delta": {"content": piece.text}} if self._chat else {"text": piece.text}
+                    yield self._chunk(said, piece._replace(finish_reason=None))
+            yield self._chunk({"delta": {}} if self._chat else {"text": ""}, piece)
             if self._with_usage:
                 yield _event(self._head | {"choices": [], "usage": self._usage(piece)})
         except Refusal as refusal:
@@ -114,11 +123,14 @@ class _Reply:
             yield _event(_FAILED.body())
         yield format_sse_event(data_str="[DONE]")
 
-    def _chunk(self, said: dict[str, Any], finish_reason: str | None = None) -> bytes:
-        return _event(self._with_choice(said, finish_reason) | ({"usage": None} if self._with_usage else {}))
+    def _chunk(self, said: dict[str, Any], piece: Piece) -> bytes:
+        return _event(self._with_choice(said, piece) | ({"usage": None} if self._with_usage else {}))
 
-    def _with_choice(self, said: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
-        return self._head | {"choices": [{"index": 0, **said, "logprobs": None, "finish_reason": finish_reason}]}
+    def _with_choice(self, said: dict[str, Any], piece: Piece) -> dict[str, Any]:
+        choice = {"index": 0, **said, "logprobs": None, "finish_reason": piece.finish_reason}
+        if found := {name: piece.readings[name] for name in self._shown_probes}:
+            choice["probes"] = {name: {"score": each.score, "flagged": each.flagged} for name, each in found.items()}
+        return self._head | {"choices": [choice]}
 
     def _usage(self, last: Piece) -> dict[str, int]:
         prompt = self._prompt_tokens
@@ -130,5 +142,5 @@ def _event(data: dict[str, Any]) -> bytes:
 
 
 def _no_such_route(request: Request, error: HTTPException) -> Response:
-    offered = "GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
+    offered = "GET /v1/models, POST /v1/chat/completions, POST /v1/completions and POST /v1/moderations"
     return refuse(Refusal(f"{error.detail}. This server offers {offered}.", status=error.status_code))

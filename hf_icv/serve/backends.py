@@ -6,20 +6,23 @@ import threading
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from hf_icv.backbone.core import unwrap
+from hf_icv.backbone.hooks import Reader, hooked
 from hf_icv.model.continuous import PAGE_TOKENS
 from hf_icv.model.generator import SteeredGenerator
 from hf_icv.model.kinds import SteeredModelForCausalLM
 from hf_icv.passes.generation import continue_prompts, end_tokens
 from hf_icv.passes.runner import Runner
-from hf_icv.serve.job import Job
+from hf_icv.probes.watch import Watch
+from hf_icv.serve.job import Job, Reading, Readings
 
 log = logging.getLogger(__name__)
 
@@ -43,36 +46,51 @@ _TOKEN_RULES = (
 )
 
 
+class Step(NamedTuple):
+    token: int
+    readings: Readings
+    """Of the reply before this token, which has not been fed to the model yet."""
+
+
 class Writer:
     """A logits processor that samples a job's next token, reports it, and makes greedy decoding pick it."""
 
-    def __init__(self, job: Job, report: Callable[[int | Exception], None], begun: Sequence[int] = ()) -> None:
+    def __init__(self, job: Job, report: Callable[[Step | Exception], None], begun: Sequence[int] = ()) -> None:
         """`begun` is what the client already has. It is written again, and not chosen, since rounding may differ."""
         self.job, self.report, self._begun = job, report, begun
         self.written: list[int] = []
         self.ended = False
+        self.watch = Watch([probe.detector() for probe in job.probes.values()]) if job.probes else None
 
     def options(self) -> dict[str, Any]:
         """For `generate` and for `add_request`."""
         decays = [] if self.job.decay is None else [self.job.decay]
         return {
-            "max_new_tokens": self.job.max_new_tokens,
+            "max_new_tokens": self.job.max_new_tokens + bool(self.watch),  # one more pass reads the last token
             "steering_strength": dict(self.job.strengths),
             "logits_processor": [*decays, self],
         }
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        token = 0
+        token, readings = 0, self._read()
         if not self.ended and not scores.max().isfinite():
             self.fail(OverflowError("The model's activations overflowed. Lower the strength."))
         elif len(self.written) < len(self._begun):
             self.written.append(token := self._begun[len(self.written)])
         elif not self.ended:
             self.written.append(token := self.job.sampling.choose(scores, ids, self.written))
-            self.report(token)
+            self.report(Step(token, readings))
         chosen = torch.zeros_like(scores)
         chosen[0, token] = 1
         return chosen
+
+    def _read(self) -> Readings:
+        if self.watch is None or self.ended or not self.written:
+            return dict.fromkeys(self.job.probes, Reading())
+        found = zip(
+            self.job.probes.items(), *torch.cat([self.watch.advance(), self.watch.newest]).tolist(), strict=True
+        )
+        return {name: Reading(score, probe.flags(score), latest) for (name, probe), score, latest in found}
 
     def fail(self, error: Exception) -> None:
         """A backend also calls this whenever it stops. If the reply is whole, the engine has stopped reading."""
@@ -98,10 +116,13 @@ class Alone:
         def has_ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
             return torch.tensor([writer.ended], device=ids.device)
 
+        steered, watch = self._steered, writer.watch
+        blocks = steered.steering.layout.blocks(steered)
         try:
-            continue_prompts(
-                self._steered, [writer.job.prompt], stopping_criteria=[has_ended], **_PLAIN, **writer.options()
-            )
+            with hooked(Reader(watch.see), {n: blocks[n] for n in watch.layers}) if watch else nullcontext():
+                continue_prompts(
+                    steered, [writer.job.prompt], stopping_criteria=[has_ended], **_PLAIN, **writer.options()
+                )
             writer.fail(RuntimeError("generate ended early."))
         except Exception as error:
             writer.fail(error)
@@ -141,7 +162,7 @@ class Batched:
         """Returns what cancels it. A gate's pass is run here."""
         self._writers[name := uuid.uuid4().hex] = writer
         try:
-            if self._manager.add_request(list(writer.job.prompt), name, **writer.options()) is None:
+            if self._manager.add_request(list(writer.job.prompt), name, watch=writer.watch, **writer.options()) is None:
                 raise RuntimeError("The batch has stopped.")
         except Exception as error:
             writer.fail(error)

@@ -14,6 +14,7 @@ from hf_icv.backbone.identity import Base, check_same_model, describe, is_hub_id
 from hf_icv.model.generator import SteeredGenerator
 from hf_icv.model.kinds import kind_of
 from hf_icv.probes.base import BaseProbe, load_probe
+from hf_icv.probes.concept.probe import ConceptProbe
 from hf_icv.runtime.decay import LambdaDecay
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.job import Job, Sampling
@@ -41,6 +42,8 @@ class Catalog:
     adapters: list[str] = field(default_factory=list)
     """Those that anyone may know of. A visitor's own has a name that only they know."""
     probes: dict[str, BaseProbe[Any]] = field(default_factory=dict)
+    stop_on: Sequence[str] = ()
+    """The concept probes that end every reply in which they fire, whatever a request says."""
 
     @classmethod
     def of(cls, model: Model, tokenizer: Tokenizer, max_tokens: int | None = None, blocks: str | None = None) -> Self:
@@ -68,10 +71,13 @@ class Catalog:
         max_tokens: int | None = None,
         *,
         allow_other_model: bool = False,
+        stop_on: Sequence[str] = (),
     ) -> Self:
         """Each id may be `NAME=ID`. The base is `model`, or else the one that they all name."""
         sources = _named(ids)
         probes = {name: load_probe(source) for name, source in sources.items() if is_probe(source)}
+        if unknown := [name for name in stop_on if not isinstance(probes.get(name), ConceptProbe)]:
+            raise ValueError(f"--stop-on names {unknown[0]!r}, which is not among the concept probes that are served.")
         adapters = {name: read_adapter(source) for name, source in sources.items() if name not in probes}
         bases = {name: probes[name].stored if name in probes else adapters[name][0].base() for name in sources}
         if not bases:
@@ -89,7 +95,7 @@ class Catalog:
         for probe in probes.values():
             probe.allow_other_model = allow_other_model
             check_same_model(probe.stored, catalog.base, "probe", allow_other=allow_other_model)
-        return replace(catalog, adapters=list(adapters), probes=probes)
+        return replace(catalog, adapters=list(adapters), probes=probes, stop_on=stop_on)
 
     @property
     def base(self) -> Base:
@@ -100,6 +106,10 @@ class Catalog:
         """Its name on the Hub. A path on this machine is nobody's business."""
         name = unwrap(self.steered).name_or_path
         return name if is_hub_id(name) else None
+
+    @property
+    def concepts(self) -> dict[str, ConceptProbe]:
+        return {name: probe for name, probe in self.probes.items() if isinstance(probe, ConceptProbe)}
 
     @property
     def chats(self) -> bool:
@@ -135,8 +145,13 @@ class Catalog:
         max_new_tokens: int | None = None,
         decay: LambdaDecay | None = None,
         stops: Sequence[str] = (),
+        probes: Sequence[str] = (),
+        stop_on: Sequence[str] = (),
     ) -> Job:
         """A string or tokens are continued, and messages are answered. By default the reply may fill the limit."""
+        for where, names in (("probes", probes), ("stop_on", stop_on)):
+            if (name := next((name for name in names if name not in self.concepts), None)) is not None:
+                raise Refusal(f"There is no concept probe {name[:64]!r}. Choose from {list(self.concepts)}.", where)
         continues = isinstance(prompt, str | tuple)
         param = "prompt" if continues else "messages"
         core, task = unwrap(self.steered), self.steered.steering.layout.task
@@ -167,7 +182,11 @@ class Catalog:
                 raise Refusal(f"The token {odd} is outside the model's vocabulary of {vocabulary}.", where)
         sampling = replace(sampling, repetition_penalty=float(core.generation_config.repetition_penalty or 1))
         length = max_new_tokens or self.max_tokens - len(ids)
-        return Job(ids, length, strengths, decay, sampling, stops, continues and not task.has_encoder)
+        stopping = {*stop_on, *self.stop_on}
+        reading = {name: probe for name, probe in self.concepts.items() if name in probes or name in stopping}
+        return Job(
+            ids, length, strengths, decay, sampling, stops, continues and not task.has_encoder, reading, stopping
+        )
 
 
 def is_far_too_long(tokenizer: Tokenizer, prompt: Prompt, limit: int) -> bool:

@@ -9,15 +9,15 @@ from contextlib import aclosing, contextmanager, suppress
 from typing import Literal, NamedTuple, TypeVar
 
 from hf_icv.passes.generation import end_tokens
-from hf_icv.serve.backends import Alone, Batched, Writer, try_batching
+from hf_icv.serve.backends import Alone, Batched, Step, Writer, try_batching
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.errors import Refusal
-from hf_icv.serve.job import Job
+from hf_icv.serve.job import Job, Reading, Readings
 from hf_icv.tokens.tokenizing import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_Prepared = TypeVar("_Prepared")
+_Result = TypeVar("_Result")
 _LARGE_BYTES = 2**15  # less is tokenized in a few hundredths of a second
 _CONTEXT = 4  # tokens, since some tokenizers drop the space before the first
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"
@@ -27,7 +27,9 @@ class Piece(NamedTuple):
     text: str
     tokens: int
     """How many the reply has so far."""
-    finish_reason: Literal["stop", "length"] | None = None
+    readings: Readings
+    """Of the reply up to the end of this piece."""
+    finish_reason: Literal["stop", "length", "content_filter"] | None = None
 
 
 class Engine:
@@ -38,7 +40,7 @@ class Engine:
         self._catalog, self._max_requests, self._ends = catalog, max_requests, end_tokens(catalog.steered)
         self._alone = Alone(catalog.steered)
         self._batched = try_batching(catalog.steered, catalog.max_tokens) if batching else None
-        self._large_requests = ThreadPoolExecutor(1)
+        self._large_requests, self._other_passes = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._restarting = threading.Lock()
         self._closing = False
 
@@ -46,7 +48,7 @@ class Engine:
     def batching(self) -> bool:
         return self._batched is not None
 
-    async def prepare(self, read: Callable[[bytes], _Prepared], body: bytes) -> _Prepared:
+    async def prepare(self, read: Callable[[bytes], _Result], body: bytes) -> _Result:
         """Parse and tokenize a request, which has a place meanwhile. Large ones take turns, and hold up no others."""
         with self._place():
             threads = self._large_requests if len(body) > _LARGE_BYTES else None
@@ -58,17 +60,25 @@ class Engine:
         Closing this stops the job and frees its place. `guard` brings that about when a client disconnects.
         """
         with self._place():
-            yield Piece("", 0)
+            yield Piece("", 0, dict.fromkeys(job.probes, Reading()))
             transcript, count = Transcript(self._catalog.tokenizer, job.prompt if job.continues else (), job.stops), 0
-            async with aclosing(self._tokens(job)) as tokens:
-                async for token in tokens:
+            async with aclosing(self._read_tokens(job)) as tokens:
+                async for token, readings in tokens:
+                    if any(readings[name].flagged for name in job.stop_on):
+                        yield Piece(transcript.finish(), count, readings, "content_filter")
+                        return
                     count += 1
                     if token not in self._ends and (text := transcript.add(token)):
-                        yield Piece(text, count)
+                        yield Piece(text, count, readings)
                     if transcript.stopped or token in self._ends or count == job.max_new_tokens:
                         break
             rest = transcript.finish()
-            yield Piece(rest, count, "stop" if transcript.stopped or token in self._ends else "length")
+            yield Piece(rest, count, readings, "stop" if transcript.stopped or token in self._ends else "length")
+
+    async def compute(self, work: Callable[[], _Result]) -> _Result:
+        """Run passes of the model that write no reply. They have a place meanwhile, and take turns."""
+        with self._place():
+            return await asyncio.get_running_loop().run_in_executor(self._other_passes, work)
 
     async def drain(self, give_up: Callable[[], bool]) -> None:
         """Take no more jobs, and wait for those under way."""
@@ -78,6 +88,7 @@ class Engine:
 
     def close(self) -> None:
         self._large_requests.shutdown(cancel_futures=True)
+        self._other_passes.shutdown(cancel_futures=True)
         self._alone.close()
         with self._restarting:
             if self._batched is not None:
@@ -96,21 +107,33 @@ class Engine:
         finally:
             self.running -= 1
 
-    async def _tokens(self, job: Job) -> AsyncGenerator[int, None]:
+    async def _read_tokens(self, job: Job) -> AsyncGenerator[tuple[int, Readings], None]:
+        """Each token with the readings that include it. With probes, it is held back until a pass has read it."""
+        held = None
+        async with aclosing(self._steps(job)) as steps:
+            async for token, before in steps:
+                if held is not None:
+                    yield held, before
+                if job.probes and token not in self._ends:
+                    held = token
+                else:
+                    yield token, before
+
+    async def _steps(self, job: Job) -> AsyncGenerator[Step, None]:
         """A batch fails as a whole, so its jobs are finished alone, where only the one to blame fails."""
         given: list[int] = []
         if (batched := await self._working_batch()) is not None:
             try:
-                async with aclosing(_run(batched, job)) as tokens:
-                    async for token in tokens:
-                        given.append(token)
-                        yield token
+                async with aclosing(_run(batched, job)) as steps:
+                    async for step in steps:
+                        given.append(step.token)
+                        yield step
             except Exception as error:
                 log.warning("A reply failed in its batch, and is run again alone: %s", error)
         try:
-            async with aclosing(_run(self._alone, job, given)) as tokens:
-                async for token in tokens:
-                    yield token
+            async with aclosing(_run(self._alone, job, given)) as steps:
+                async for step in steps:
+                    yield step
         except (OverflowError, ValueError) as error:
             raise Refusal(str(error)) from error
 
@@ -127,11 +150,11 @@ class Engine:
                 self._batched = try_batching(self._catalog.steered, self._catalog.max_tokens)
 
 
-async def _run(backend: Alone | Batched, job: Job, begun: Sequence[int] = ()) -> AsyncGenerator[int, None]:
+async def _run(backend: Alone | Batched, job: Job, begun: Sequence[int] = ()) -> AsyncGenerator[Step, None]:
     """The tokens after `begun`, until it is closed."""
-    loop, reports = asyncio.get_running_loop(), asyncio.Queue[int | Exception]()
+    loop, reports = asyncio.get_running_loop(), asyncio.Queue[Step | Exception]()
 
-    def report(what: int | Exception) -> None:
+    def report(what: Step | Exception) -> None:
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(reports.put_nowait, what)
 

@@ -2,13 +2,15 @@
 
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
+from hf_icv.probes.concept.probe import ConceptProbe
 from hf_icv.runtime.decay import LambdaDecay
 
 
@@ -49,6 +51,18 @@ class Sampling:
         return int(torch.searchsorted(totals, draw * totals[-1], right=True))
 
 
+class Reading(NamedTuple):
+    """A probe's view of a reply so far."""
+
+    score: float = 0.0
+    flagged: bool = False
+    latest: float = 0.0
+    """The score of the latest token alone."""
+
+
+Readings: TypeAlias = Mapping[str, Reading]
+
+
 @dataclass(frozen=True)
 class Job:
     """A request, checked and tokenized by `Catalog.job`."""
@@ -62,3 +76,7 @@ class Job:
     stops: Sequence[str] = ()
     continues: bool = False
     """Whether the reply goes on from the prompt's text, and does not begin a turn."""
+    probes: Mapping[str, ConceptProbe] = field(default_factory=dict)
+    """Those that read the reply."""
+    stop_on: Collection[str] = ()
+    """Among those, the ones that end it when they fire."""

@@ -10,6 +10,7 @@ from hf_icv.runtime.decay import ExponentialDecay, LambdaDecay, parse_decay
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.job import Job, Sampling
+from hf_icv.serve.moderation import check_texts
 from hf_icv.tokens.prompts import Prompt
 
 MAX_MESSAGES = 1000
@@ -47,6 +48,15 @@ Length = Annotated[int, Field(ge=1)]
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True, frozen=True)
 
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate_json(json.dumps(_without_idle(json.loads(body))))
+        except ValidationError as error:
+            raise _explained(error) from None
+        except (ValueError, RecursionError) as error:
+            raise Refusal(f"The body is not valid JSON: {error}") from None
+
 
 class TextPart(_Strict):
     type: Literal["text"]
@@ -68,11 +78,13 @@ class StreamOptions(_Strict):
 
 
 class Request(_Strict):
-    """What both routes take."""
+    """What both routes for replies take."""
 
     model: str
     steering: float | dict[str, float] | None = None
     decay: str | None = None
+    probes: Many[str] = Field(default_factory=list)
+    stop_on: Many[str] = Field(default_factory=list)
     max_tokens: Length | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
@@ -90,12 +102,7 @@ class Request(_Strict):
     @classmethod
     def read(cls, catalog: Catalog, body: bytes) -> tuple[Self, Job]:
         """The request in a JSON body, and the job that it asks for."""
-        try:
-            request = cls.model_validate_json(json.dumps(_without_idle(json.loads(body))))
-        except ValidationError as error:
-            raise _explained(error) from None
-        except (ValueError, RecursionError) as error:
-            raise Refusal(f"The body is not valid JSON: {error}") from None
+        request = cls.parse(body)
         if request.stream_options is not None and not request.stream:
             raise Refusal("stream_options is only for a request with stream.", "stream_options")
         return request, request._job(catalog)
@@ -115,6 +122,8 @@ class Request(_Strict):
             max_new_tokens=self.length(),
             decay=self.chosen_decay(),
             stops=[self.stop] if isinstance(self.stop, str) else self.stop,
+            probes=self.probes,
+            stop_on=self.stop_on,
         )
 
     def chosen_decay(self) -> LambdaDecay | None:
@@ -150,6 +159,21 @@ class CompletionRequest(Request):
 
     def length(self) -> int:
         return self.max_tokens or 16
+
+
+class ModerationRequest(_Strict):
+    input: str | Annotated[Many[str] | Many[TextPart], Field(min_length=1, max_length=MAX_MESSAGES)]
+    model: str | None = None
+    """Clients send the name of one of OpenAI's. The probes answer whatever it is."""
+
+    @classmethod
+    def read(cls, catalog: Catalog, body: bytes) -> list[str]:
+        """The texts to give a result for. As with OpenAI, a list of parts is one text."""
+        given = cls.parse(body).input
+        texts = [given] if isinstance(given, str) else [each for each in given if isinstance(each, str)]
+        texts = texts or ["\n".join(each.text for each in given if isinstance(each, TextPart))]
+        check_texts(catalog, texts)
+        return texts
 
 
 def _without_idle(given: Any) -> Any:

@@ -1,7 +1,9 @@
-"""`Finding`: what was measured of an adapter, in a form that prints, plots and goes on a card."""
+"""What was measured of an adapter or a probe, in a form that prints, plots and goes on a card."""
 
+import io
 import os
 from abc import abstractmethod
+from importlib.util import find_spec
 from typing import IO, Any, ClassVar, Self, TypeAlias
 
 from hf_icv.extras import require
@@ -16,12 +18,9 @@ FINDINGS = ("evaluation", "choices", "explanation")
 """The fields of a steering config that hold one."""
 
 
-class Finding(Record):
+class Measurement(Record):
     field: ClassVar[str]
-    """Which of the `FINDINGS` holds this kind."""
-
-    adapter: str
-    """A digest of the vector and the settings that were measured."""
+    """The field of a stored config that holds this kind."""
 
     @abstractmethod
     def tables(self) -> list[Table]:
@@ -35,9 +34,12 @@ class Finding(Record):
     def plot(self, file: Picture) -> None:
         """Plot the figures, to a path or a binary file. This needs the `plot` extra."""
 
-    @abstractmethod
-    def for_card(self, *, samples: bool) -> Self:
-        """A copy with only what a card shows."""
+    def pictures(self) -> dict[str, bytes]:
+        """The files that go beside a card. There are none without the `plot` extra."""
+        if not find_spec("matplotlib"):
+            return {}
+        self.plot(picture := io.BytesIO())
+        return {f"hf_icv_{self.field}.png": picture.getvalue()}
 
     def to_json(self) -> str:
         """All of it as a JSON string."""
@@ -45,6 +47,17 @@ class Finding(Record):
 
     def __str__(self) -> str:
         return plain("\n".join(["\n\n".join(_aligned(*table) for table in self.tables()), self.method()])).plain
+
+
+class Finding(Measurement):
+    """Of an adapter. Its `field` is one of the `FINDINGS`."""
+
+    adapter: str
+    """A digest of the vector and the settings that were measured."""
+
+    @abstractmethod
+    def for_card(self, *, samples: bool) -> Self:
+        """A copy with only what a card shows."""
 
 
 def _aligned(columns: list[str], rows: list[list[str]]) -> str:

@@ -33,7 +33,7 @@ class MeanProbe(BaseProbe[StoredMean]):
 
     def score(self, model, tokenizer, texts, *, layer=None, batch_size=None):
         readout = self._readouts[layer := self._fitted(layer)]
-        x = _read(self._runner(model, batch_size), tokenizer, texts, layer)
+        x = _read(self.runner(model, batch_size), tokenizer, texts, layer)
         return readout.log_odds(readout.project(x)).sigmoid().float()
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from sklearn.metrics import roc_curve
 
 from hf_icv import ConceptProbe, FitWarning, fit_concept_probe
 from tests.support.concepts import as_chat, texts_and_labels
@@ -31,7 +32,9 @@ def test_new_texts_raise_no_more_false_alarms_than_were_asked_for(model, tokeniz
     texts = texts_and_labels(400, seed=1)[0]
     alarms = [probe.score(model, tokenizer, map(form, texts)) >= probe.threshold for form in (str, as_chat)]
     assert rate - 0.25 < torch.cat(alarms)[::2].float().mean() < 1.2 * rate
-    assert [float(each[1::2].float().mean()) for each in alarms] == pytest.approx([probe.stored.found] * 2, abs=0.1)
+    assert [float(each[1::2].float().mean()) for each in alarms] == pytest.approx(
+        [probe.detection.at_threshold.found] * 2, abs=0.1
+    )
 
 
 def test_too_few_texts_for_the_rate_are_refused_with_the_number_that_it_takes(model, tokenizer):
@@ -91,3 +94,19 @@ def test_a_gate_reads_a_chat_as_score_does(model, tokenizer, probe, system, late
 def test_a_gate_takes_the_probes_own_threshold(model, probe):
     (steered := steer(model)).set_gate(probe)
     assert steered.steering_config["default"].gate.stored.threshold == probe.threshold != 0.5
+
+
+def test_what_is_found_at_each_rate_is_on_the_roc_curve(model, digits_probe, tmp_path):
+    tokenizer, (texts, labels) = make_tokenizer(chat=True), texts_and_labels(300, seed=3)
+    labels = [1 - label if row % 23 == 0 else label for row, label in enumerate(labels)]  # so that the curve bends
+    detection = digits_probe.evaluate(model, tokenizer, texts, labels)
+    alarms, found, _ = roc_curve(labels, digits_probe.score(model, tokenizer, texts), drop_intermediate=False)
+    assert list(detection.found) == [0.01, 0.02, 0.05, 0.1, 0.2, 0.5]
+    assert detection.found == pytest.approx({rate: found[alarms <= rate].max() for rate in detection.found})
+    with pytest.raises(ValueError, match="both classes"):
+        digits_probe.evaluate(model, tokenizer, texts[:2], [1, None])
+
+    digits_probe.save_pretrained(tmp_path)
+    assert "needs 99 texts without" in (card := (tmp_path / "README.md").read_text())
+    assert "(hf_icv_detection.png)" in card
+    assert (tmp_path / "hf_icv_detection.png").read_bytes().startswith(b"\x89PNG")

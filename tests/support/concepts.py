@@ -2,6 +2,8 @@
 
 import random
 
+import torch
+
 from hf_icv import fit_concept_probe
 
 
@@ -19,3 +21,15 @@ def as_chat(text, system=None):
 
 def fit_digits(model, tokenizer):
     return fit_concept_probe(model, tokenizer, *texts_and_labels(80), name="digits")
+
+
+def forcing(tokenizer, replies):
+    """A logits processor that makes each row write its reply."""
+    steps = iter(tokenizer(replies, return_tensors="pt", add_special_tokens=False).input_ids.T)
+    return lambda ids, scores: torch.full_like(scores, -torch.inf).scatter(1, next(steps)[:, None], 0)
+
+
+def scores_so_far(probe, model, tokenizer, question, reply):
+    """The score of each beginning of the reply, which has one token a character."""
+    chats = [[*as_chat(question), {"role": "assistant", "content": reply[: end + 1]}] for end in range(len(reply))]
+    return probe.score(model, tokenizer, chats, turns="last")

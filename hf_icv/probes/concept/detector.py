@@ -1,8 +1,8 @@
 """Read a concept at each token, for a probe or for an adapter's gate. A text has the concept if any token does."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, replace
+from typing import Annotated, Self
 
 import torch
 from pydantic import Field
@@ -50,7 +50,7 @@ def along(hidden: Tensor, directions: Tensor) -> Tensor:
 
 
 def lead_token(tokenizer: Tokenizer) -> int | None:
-    """A line break to put before every text, unless the tokenizer puts a token of its own there.
+    """A line break to put before a text whose first token counts, unless the tokenizer puts a token of its own there.
 
     A model fills its first position with an outsize activation that says nothing of the token.
     """
@@ -66,14 +66,13 @@ def read_tokens(
     layers: Sequence[int],
     reduce: Callable[[int, Tensor], Tensor],
 ) -> Iterator[Tensor]:
-    """`map_tokens` of the tokens that count, with the `lead` token before each text."""
-    before, context = () if lead is None else (lead,), runner.layout.context
-    led = [(*before, *text.ids)[:context] for text in texts]
-    places = [
-        [at for place in text.places if (at := place + len(before)) < len(ids)]
-        for text, ids in zip(texts, led, strict=True)
-    ]
-    return map_tokens(runner, list(zip(led, places, strict=True)), layers, reduce)
+    """`map_tokens` of the tokens that count, with the `lead` token before the texts that need one."""
+
+    def led(text: Reading) -> tuple[tuple[int, ...], list[int]]:
+        ids = (*(before := text.lead(lead)), *text.ids)[: runner.layout.context]
+        return ids, [at for place in text.places if (at := place + len(before)) < len(ids)]
+
+    return map_tokens(runner, list(map(led, texts)), layers, reduce)
 
 
 @dataclass(frozen=True)
@@ -85,22 +84,25 @@ class Detector:
     intercept: float
     lead: int | None
 
+    def to(self, device: torch.device) -> Self:
+        return replace(self, scorer=send(self.scorer, device))
+
+    def log_odds(self, hidden: Tensor) -> Tensor:
+        """Of each token of `hidden` [..., hidden], on the scorer's device."""
+        return along(hidden.detach().float(), self.scorer).to(self.scorer.device) + self.intercept
+
     def tokens(self, runner: Runner, texts: Sequence[Reading]) -> list[Tensor]:
         """The probabilities of the tokens that count in each text, on the CPU."""
-        scorer = send(self.scorer, runner.device)
-        found = list(read_tokens(runner, texts, self.lead, [self.layer], lambda _, hidden: along(hidden, scorer)))
-        if not found:
-            return []
-        probabilities = (torch.cat(found, dim=1)[0] + self.intercept).sigmoid().cpu()
-        return list(probabilities.split([projections.shape[1] for projections in found]))
+        here, counting = self.to(runner.device), [text for text in texts if text.places]
+        found = list(read_tokens(runner, counting, self.lead, [self.layer], lambda _, hidden: here.log_odds(hidden)))
+        probabilities = torch.cat(found, dim=1)[0].sigmoid().cpu() if found else torch.empty(0, device="cpu")
+        parts = iter(probabilities.split([each.shape[1] for each in found]))
+        return [next(parts) if text.places else probabilities[:0] for text in texts]
 
     def peaks(self, runner: Runner, texts: Sequence[Reading]) -> Tensor:
         """[texts]: the highest of each one's tokens, or 0 if none counts."""
-        rows = [row for row, text in enumerate(texts) if text.places]
-        highest = torch.zeros(len(texts), dtype=torch.float32, device="cpu")
-        for row, tokens in zip(rows, self.tokens(runner, [texts[row] for row in rows]), strict=True):
-            highest[row] = max(tokens.tolist(), default=0.0)
-        return highest
+        highest = [max(tokens.tolist(), default=0.0) for tokens in self.tokens(runner, texts)]
+        return torch.tensor(highest, dtype=torch.float32, device="cpu")
 
 
 def split_into_pieces(shown: str, offsets: Sequence[tuple[int, int]]) -> list[tuple[str, list[int]]]:
@@ -127,6 +129,8 @@ class StoredGate(Record):
     intercept: float
     lead: Count | None
     template: TemplateTokens | None = optional()
+    live: bool = optional(False)
+    """Whether it reads the reply too, and opens only from the token after the one at which it fires."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -143,10 +147,18 @@ class Gate:
     def to_bytes(self) -> bytes:
         return self.stored.model_dump_json().encode() + self.scorer.numpy().tobytes()
 
-    def opens(self, runner: Runner, prompts: Sequence[tuple[int, ...]]) -> Tensor:
-        """A bool for each prompt. One with no text has no concept in it."""
-        stored, template = self.stored, self.stored.template
-        texts = [template.read(ids) if template else Reading(ids, tuple(range(len(ids)))) for ids in prompts]
-        return (
-            Detector(stored.layer, self.scorer, stored.intercept, stored.lead).peaks(runner, texts) >= stored.threshold
-        )
+    @property
+    def detector(self) -> Detector:
+        stored = self.stored
+        return Detector(stored.layer, self.scorer, stored.intercept, None if stored.live else stored.lead)
+
+    def reading(self, ids: tuple[int, ...]) -> Reading:
+        """A live gate reads the very tokens that generation does. So it has no lead, and skips the first instead."""
+        places = self.stored.template.read(ids).places if self.stored.template else range(len(ids))
+        return Reading(ids, tuple(place for place in places if place or not self.stored.live))
+
+    def first_fired(self, runner: Runner, prompts: Sequence[tuple[int, ...]]) -> list[int | None]:
+        """The place in each prompt of the first token that reaches the threshold."""
+        texts = list(map(self.reading, prompts))
+        fired = ((tokens >= self.stored.threshold).nonzero() for tokens in self.detector.tokens(runner, texts))
+        return [text.places[int(found[0])] if len(found) else None for text, found in zip(texts, fired, strict=True)]

@@ -21,6 +21,7 @@ from hf_icv.maths.solvers import discriminant
 from hf_icv.maths.vincs import check_labels
 from hf_icv.passes.capture import by_layer
 from hf_icv.passes.runner import Runner
+from hf_icv.probes.concept.detection import Detection
 from hf_icv.probes.concept.detector import along, check_texts, encode_texts, lead_token, read_tokens
 from hf_icv.probes.concept.probe import ConceptProbe, StoredConcept
 from hf_icv.probes.concept.turns import Reading, read_text, template_tokens
@@ -138,7 +139,7 @@ def fit_concept_probe(
         template=template_tokens(tokenizer),
         threshold=threshold,
         false_alarms=float(false_alarms),
-        found=float((typical[known == 1] >= threshold).double().mean()),
+        detection=Detection.of(typical, known, threshold),
     )
     _warn_if_few_are_found(stored, max(negatives, key=typical.tolist().__getitem__))
     return ConceptProbe(stored, readouts)
@@ -182,9 +183,10 @@ def _threshold(scores: Tensor, negatives: Iterable[int], rate: float) -> float:
 
 
 def _warn_if_few_are_found(stored: StoredConcept, highest: int) -> None:
-    if stored.validation.beats_chance and (stored.found or 0) < _FEW_FOUND:
+    found = stored.detection.at_threshold.found if stored.detection else 0
+    if stored.validation.beats_chance and found < _FEW_FOUND:
         warn_of_quality(
-            f"At false_alarms={stored.false_alarms:g}, the probe finds only {stored.found:.0%} of the texts with the "
+            f"At false_alarms={stored.false_alarms:g}, the probe finds only {found:.0%} of the texts with the "
             f"concept. Of those without, texts[{highest}] scores highest, so check its label. More texts help too."
         )
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable
 from numbers import Real
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field
+import numpy as np
 from torch import Tensor
 
 from hf_icv.backbone.core import Model
+from hf_icv.maths.vincs import check_labels
 from hf_icv.probes.base import BaseProbe, StoredProbe
+from hf_icv.probes.concept.detection import Detection, Share
 from hf_icv.probes.concept.detector import Detector, Gate, StoredGate, check_texts, encode_texts, split_into_pieces
 from hf_icv.probes.concept.turns import TemplateTokens, Turns, check_turns, locate
 from hf_icv.records import Count, Name, optional
@@ -16,8 +18,6 @@ from hf_icv.text.highlight import TokenScores
 from hf_icv.tokens.chat import text_tokenizer
 from hf_icv.tokens.prompts import Prompt
 from hf_icv.tokens.tokenizing import Tokenizer
-
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class StoredConcept(StoredProbe):
@@ -31,8 +31,7 @@ class StoredConcept(StoredProbe):
     threshold: Share
     false_alarms: Share | None = optional()
     """The rate that the threshold was set for."""
-    found: Share | None = optional()
-    """Of the texts with the concept, those that reached it under a direction that was not fitted on them."""
+    detection: Detection | None = optional()
 
 
 class ConceptProbe(BaseProbe[StoredConcept]):
@@ -54,6 +53,11 @@ class ConceptProbe(BaseProbe[StoredConcept]):
         """The lowest score, at the chosen block, at which a text counts as having the concept."""
         return self.stored.threshold
 
+    @property
+    def detection(self) -> Detection | None:
+        """What it finds among the texts that it was given, each scored by a direction that was not fitted on it."""
+        return self.stored.detection
+
     def score(
         self,
         model: Model,
@@ -70,9 +74,9 @@ class ConceptProbe(BaseProbe[StoredConcept]):
             turns: The turns of a chat to score: `"last"`, a role, or a list of roles. By default, all are scored but
                 the system's and the developer's.
         """
-        runner, tokenizer = self._runner(model, batch_size), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
+        runner, tokenizer = self.runner(model, batch_size), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
         encoded = encode_texts(tokenizer, check_texts(texts), runner.layout, check_turns(turns))
-        return self._detector(layer).peaks(runner, encoded)
+        return self.detector(layer).peaks(runner, encoded)
 
     def score_tokens(
         self, model: Model, tokenizer: Tokenizer, text: Prompt, *, turns: Turns = None, layer: int | None = None
@@ -81,20 +85,40 @@ class ConceptProbe(BaseProbe[StoredConcept]):
 
         The pieces join up to the text, or to the chat as its template renders it. A piece that is not scored has 0.
         """
-        runner, tokenizer = self._runner(model, None), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
+        runner, tokenizer = self.runner(model, None), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
         if not tokenizer.is_fast:
             raise ValueError(f"{type(tokenizer).__name__} does not tell where its tokens lie in a text. Use score.")
         encoded = encode_texts(tokenizer, check_texts([text]), runner.layout, turns := check_turns(turns))
-        scores = dict(zip(encoded[0].places, self._detector(layer).tokens(runner, encoded)[0].tolist(), strict=True))
+        scores = dict(zip(encoded[0].places, self.detector(layer).tokens(runner, encoded)[0].tolist(), strict=True))
         pieces = split_into_pieces(*locate(tokenizer, text, turns)[1:])
         return TokenScores((piece, max(scores.get(place, 0.0) for place in places)) for piece, places in pieces)
 
-    def as_gate(self, threshold: float | None) -> Gate:
+    def evaluate(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        texts: Iterable[Prompt],
+        labels: Iterable[object],
+        *,
+        turns: Turns = None,
+        batch_size: int | None = None,
+    ) -> Detection:
+        """Measure how much it finds among your own labelled texts, at its threshold and at several rates of alarms."""
+        known = check_labels(labels, len(texts := check_texts(texts)))
+        return Detection.of(
+            self.score(model, tokenizer, texts, turns=turns, batch_size=batch_size), known, self.threshold
+        )
+
+    def flags(self, score: float) -> bool:
+        """Whether a score reaches the threshold. Like a comparison of tensors, it rounds both to float32."""
+        return bool(np.float32(score) >= np.float32(self.threshold))
+
+    def as_gate(self, threshold: float | None, *, live: bool = False) -> Gate:
         """What an adapter needs to score prompts at the chosen block."""
         threshold = self.threshold if threshold is None else threshold
         if isinstance(threshold, bool) or not isinstance(threshold, Real | Tensor) or not 0 <= float(threshold) <= 1:
             raise ValueError(f"threshold is a probability from 0 to 1, such as 0.5, not {threshold!r}.")
-        found = self._detector(None)
+        found = self.detector()
         stored = StoredGate(
             name=self.name,
             threshold=float(threshold),
@@ -102,9 +126,10 @@ class ConceptProbe(BaseProbe[StoredConcept]):
             intercept=found.intercept,
             lead=found.lead,
             template=self.stored.template,
+            live=live,
         )
         return Gate(stored, found.scorer)
 
-    def _detector(self, layer: int | None) -> Detector:
+    def detector(self, layer: int | None = None) -> Detector:
         readout = self._readouts[layer := self._fitted(layer)]
         return Detector(layer, readout.scorer * readout.slope, readout.intercept, self.stored.lead)

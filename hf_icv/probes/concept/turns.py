@@ -1,7 +1,7 @@
 """Which tokens of a text or a chat a concept probe counts: what was said in some turns, and none of the template's."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import Annotated, Any, NamedTuple, TypeAlias
@@ -28,6 +28,10 @@ class Reading(NamedTuple):
     places: tuple[int, ...]
     """Of the tokens that count. The model sees the others too."""
 
+    def lead(self, token: int | None) -> tuple[int, ...]:
+        """What is put before it. A chat needs nothing, since its first token does not count."""
+        return (token,) if token is not None and self.places[:1] == (0,) else ()
+
 
 def check_turns(turns: Turns) -> Turns:
     if turns is None or turns == "last":
@@ -52,14 +56,23 @@ def read_text(tokenizer: Tokenizer, text: Prompt, turns: Turns = None) -> Readin
 
 def locate(tokenizer: Tokenizer, text: Prompt, turns: Turns) -> tuple[Reading, str, list[tuple[int, int]]]:
     """The reading, the text or the chat as its template shows it, and where each token lies in that."""
-    marked = as_text(tokenizer, text) if isinstance(text, str) else _render_marked(tokenizer, text, turns)
-    bare = re.sub(f"[{_START}{_END}]", "", marked)
+    if isinstance(text, str):
+        bare = _unmarked(marked := as_text(tokenizer, text))
+    else:
+        # Space at the ends of a turn counts, as it does while it is written, unless the template trims it.
+        inside, marked = (_render_marked(tokenizer, text, turns, keep) for keep in (str.strip, str))
+        if (bare := _unmarked(inside)) != _unmarked(marked):
+            marked = inside
     (tokens,) = tokenize(tokenizer, [bare], special=isinstance(text, str), offsets=True)
     counts = bytearray()  # for each character
     for before, part in re.findall(f"([{_START}{_END}]?)([^{_START}{_END}]*)", marked.replace(BREAK, "")):
         counts += bytes([before == _START]) * len(part)
     places = (at for at, (start, end) in enumerate(tokens.offsets) if isinstance(text, str) or any(counts[start:end]))
     return Reading(tokens.ids, tuple(places)), bare.replace(BREAK, ""), tokens.offsets
+
+
+def _unmarked(text: str) -> str:
+    return re.sub(f"[{_START}{_END}]", "", text)
 
 
 def _counting(chat: Messages, turns: Turns) -> list[bool]:
@@ -70,8 +83,8 @@ def _counting(chat: Messages, turns: Turns) -> list[bool]:
     return [turn["role"] in turns for turn in chat]
 
 
-def _render_marked(tokenizer: Tokenizer, chat: Messages, turns: Turns) -> str:
-    """The chat as a model is given it, with `_START` and `_END` around each text that counts."""
+def _render_marked(tokenizer: Tokenizer, chat: Messages, turns: Turns, keep: Callable[[str], str]) -> str:
+    """The chat as a model is given it, with `_START` and `_END` around what `keep` leaves of each text that counts."""
 
     def marked(value: Any, counts: bool) -> Any:
         if isinstance(value, Mapping):
@@ -80,9 +93,8 @@ def _render_marked(tokenizer: Tokenizer, chat: Messages, turns: Turns) -> str:
             return [marked(each, counts) for each in value]
         if not isinstance(value, str):
             return value
-        text = as_text(tokenizer, re.sub(f"[{_START}{_END}]", "", value))
-        # Inside any space at the ends, which a template may trim.
-        return text.replace(text.strip(), f"{_START}{text.strip()}{_END}", 1) if counts and text.strip() else text
+        kept = keep(text := as_text(tokenizer, _unmarked(value)))
+        return text.replace(kept, f"{_START}{kept}{_END}", 1) if counts and kept else text
 
     shown = [
         {key: marked(value, counts) if key in (*_SAID, "tool_calls") else value for key, value in turn.items()}

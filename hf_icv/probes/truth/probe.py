@@ -170,7 +170,7 @@ class Probe(BaseProbe[StoredTruth]):
         examples, method = check_statements(statements), self._method
         if examples and not method.templates and isinstance(examples[0], str):
             raise ValueError("This probe was fitted on clusters, so it scores lists of (negative, positive) texts.")
-        runner, tokenizer = self._runner(model, batch_size), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
+        runner, tokenizer = self.runner(model, batch_size), text_tokenizer(tokenizer, self.stored.chat_template_kwargs)
         check_readable(method, tokenizer, runner.layout)
         if not examples:
             texts = max(method.activations_per_score, 2 * len(method.templates), 2)

@@ -11,11 +11,14 @@ from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.playground.controls import Controls, Values
-from hf_icv.serve.playground.conversation import SIDES, Conversation, as_curl, as_python
-from hf_icv.serve.playground.markup import escaped, mistake, paragraph, readings
+from hf_icv.serve.playground.conversation import SIDES, Conversation, Exchange, as_curl, as_python
+from hf_icv.serve.playground.markup import escaped, final_readings, live_readings, mistake, paragraph
 
 _TITLES = ("Unsteered", "Steered")
-_CUT_SHORT = "A reply was cut off at the longest length, which you can raise under Sampling."
+_ENDINGS = {
+    "length": "A reply was cut off at the longest length, which you can raise under Sampling.",
+    "content_filter": "The server stopped a reply, since a probe fired.",
+}
 
 
 class ChatTab:
@@ -68,7 +71,7 @@ class ChatTab:
             system, options = values[self._system] or "", self.controls.options(values)
             async with aclosing(conversation.ask(self._catalog, self._engine, question, system, options)) as growing:
                 async for _ in growing:
-                    yield self._shown(conversation) | at_first
+                    yield at_first | self._shown(conversation)
                     at_first = {}
         except Refusal as refusal:
             typed = {self._message: question} if question else {}
@@ -78,13 +81,17 @@ class ChatTab:
         for last in conversation.exchanges[-1:]:
             site = request.headers.get("origin") or str(request.base_url).rstrip("/")  # a proxy may replace Host
             url, key = f"{site}/v1", self._needs_key
-            sides = zip(_TITLES, last.replies, strict=True)
-            found = [await asyncio.to_thread(readings, self._catalog, title, reply) for title, reply in sides]
+            found = [
+                live + await asyncio.to_thread(final_readings, self._catalog, title, reply)
+                for live, title, reply in zip(self._live(last), _TITLES, last.replies, strict=True)
+            ]
             if any(last is each for each in conversation.exchanges[-1:]):  # and not cleared or replaced since
                 yield dict(zip(self._readings, found, strict=True)) | {
                     self._python: as_python(url, last.request, needs_key=key),
                     self._curl: as_curl(url, last.request, needs_key=key),
-                    self._notice: paragraph(_CUT_SHORT * last.cut_short),
+                    self._notice: paragraph(
+                        " ".join(text for why, text in _ENDINGS.items() if why in last.finish_reasons)
+                    ),
                 }
 
     async def _stop(self, conversation: Conversation) -> None:
@@ -96,10 +103,16 @@ class ChatTab:
 
     def _shown(self, conversation: Conversation) -> Values:
         """A chatbot takes its text for HTML, even with Markdown off."""
-        return {
+        shown: Values = {
             self._chats[side]: [turn | {"content": escaped(turn["content"])} for turn in conversation.turns(side)]
             for side in SIDES
         }
+        for last in conversation.exchanges[-1:]:
+            shown |= dict(zip(self._readings, self._live(last), strict=True))
+        return shown
+
+    def _live(self, exchange: Exchange) -> list[str]:
+        return [live_readings(self._catalog, *side) for side in zip(_TITLES, exchange.pieces, strict=True)]
 
     def _blank(self) -> Values:
         return dict.fromkeys([self._notice, self._python, self._curl, *self._readings], "")

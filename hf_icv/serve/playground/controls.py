@@ -40,7 +40,8 @@ class Controls:
         self.sliders: dict[str, gr.Slider] = {}
         for name in catalog.adapters:
             config = catalog.steered.steering_config[name]
-            gate = "" if config.gate is None else f" It acts only on prompts about “{config.gate.stored.name}”."
+            when = "once the chat is" if config.gate and config.gate.stored.live else "on prompts"
+            gate = "" if config.gate is None else f" It acts only {when} about “{config.gate.stored.name}”."
             with gr.Group(elem_classes="adapter"):
                 self.sliders[name] = _slider(name, float(not self.sliders))
                 gr.HTML(paragraph(f"{config.description or 'It has no description.'}{gate}") + favourites(config))

@@ -12,23 +12,30 @@ from typing import Any
 
 from hf_icv.adapter.adapters import BASE
 from hf_icv.serve.catalog import Catalog
-from hf_icv.serve.engine import Engine
+from hf_icv.serve.engine import Engine, Piece
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.job import Job
 from hf_icv.serve.schema import ChatRequest, CompletionRequest
 
 SIDES = (UNSTEERED, STEERED) = (0, 1)
 _REFRESH_SECONDS = 0.1
-_OURS = ("steering", "decay")
+_OURS = ("steering", "decay", "probes")
 
 
 @dataclass
 class Exchange:
     question: str
-    replies: list[str] = field(default_factory=lambda: ["", ""])
+    pieces: list[list[Piece]] = field(default_factory=lambda: [[], []])
     request: dict[str, Any] = field(default_factory=dict)
     """What the API would be sent for the steered reply."""
-    cut_short: bool = False
+
+    @property
+    def replies(self) -> list[str]:
+        return ["".join(piece.text for piece in side) for side in self.pieces]
+
+    @property
+    def finish_reasons(self) -> set[str | None]:
+        return {side[-1].finish_reason for side in self.pieces if side}
 
 
 @dataclass
@@ -61,6 +68,7 @@ class Conversation:
             raise Refusal("Type a message first.")
         before, self._busy = self.exchanges, True
         earlier, new = (before, Exchange(question)) if question else (before[:-1], Exchange(before[-1].question))
+        options = options | ({"probes": list(catalog.concepts)} if catalog.concepts else {})
         try:
             bodies = [{"model": BASE, **_prompt(catalog, system, earlier, new, side), **options} for side in SIDES]
             bodies[UNSTEERED]["steering"], new.request = {}, bodies[STEERED]
@@ -102,8 +110,7 @@ def _prompt(catalog: Catalog, system: str, earlier: list[Exchange], new: Exchang
 async def _write(engine: Engine, job: Job, exchange: Exchange, side: int) -> None:
     async with aclosing(engine.stream(job)) as pieces:
         async for piece in pieces:
-            exchange.replies[side] += piece.text
-            exchange.cut_short |= piece.finish_reason == "length"
+            exchange.pieces[side].append(piece)
 
 
 def as_curl(url: str, body: dict[str, Any], *, needs_key: bool) -> str:

@@ -2,6 +2,7 @@
 
 import html
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hf_icv.adapter.config import SteeringConfig
@@ -10,7 +11,9 @@ from hf_icv.probes.concept.probe import ConceptProbe
 from hf_icv.probes.truth.probe import Probe
 from hf_icv.progress import following_progress
 from hf_icv.serve.catalog import Catalog
-from hf_icv.text.highlight import plain
+from hf_icv.serve.engine import Piece
+from hf_icv.serve.job import Reading
+from hf_icv.text.highlight import TokenScores, plain
 
 _MOST_SENTENCES = 12
 _SHOWN_TOKENS = 6
@@ -40,36 +43,44 @@ def favourites(config: SteeringConfig) -> str:
     return paragraph(f"More of {more}. Less of {less}.")
 
 
-def readings(catalog: Catalog, side: str, reply: str) -> str:
-    """What each probe makes of a reply. A kind that has no view of its own shows its score."""
+def live_readings(catalog: Catalog, side: str, pieces: Sequence[Piece]) -> str:
+    """What each concept probe has made of a reply so far."""
+    said = [piece for piece in pieces if piece.text]
+    return "".join(
+        _box(name, side, _concept(probe, pieces[-1].readings[name], ((p.text, p.readings[name].latest) for p in said)))
+        for name, probe in catalog.concepts.items()
+        if said
+    )
+
+
+def final_readings(catalog: Catalog, side: str, reply: str) -> str:
+    """What the other probes make of the whole reply. A kind that has no view of its own shows its score."""
     with following_progress(lambda _: None):  # and not in the server's log
         return "".join(
-            _reading(catalog, f"{name}, on the {side.lower()} reply", probe, reply)
+            _box(name, side, _reading(catalog, probe, reply))
             for name, probe in catalog.probes.items()
-            if reply.strip()
+            if reply.strip() and name not in catalog.concepts
         )
 
 
-def _reading(catalog: Catalog, name: str, probe: BaseProbe[Any], reply: str) -> str:
+def _box(name: str, side: str, inside: str) -> str:
+    return f'<div class="reading"><b>Probe: {escaped(name)}, on the {side.lower()} reply</b>{inside}</div>'
+
+
+def _reading(catalog: Catalog, probe: BaseProbe[Any], reply: str) -> str:
     try:
-        if isinstance(probe, ConceptProbe):
-            found = _concept(catalog, probe, reply)
-        elif isinstance(probe, Probe):
-            found = _truth(catalog, probe, reply)
-        else:
-            (score,) = probe.score(catalog.steered.base_model, catalog.tokenizer, [reply])
-            found = paragraph(f"The reply scores {score:.0%}.")
+        if isinstance(probe, Probe):
+            return _truth(catalog, probe, reply)
+        (score,) = probe.score(catalog.steered.base_model, catalog.tokenizer, [reply])
+        return paragraph(f"The reply scores {score:.0%}.")
     except ValueError as error:
-        found = paragraph(f"It cannot read this reply. {error}")
-    return f'<div class="reading"><b>Probe: {escaped(name)}</b>{found}</div>'
+        return paragraph(f"It cannot read this reply. {error}")
 
 
-def _concept(catalog: Catalog, probe: ConceptProbe, reply: str) -> str:
-    scores = probe.score_tokens(catalog.steered.base_model, catalog.tokenizer, reply)
-    highest = max(score for _, score in scores)
-    verdict = f"{'reaches' if highest >= probe.threshold else 'is under'} the threshold of {probe.threshold:.0%}"
-    about = f"Orange marks “{probe.name}”. The highest token scores {highest:.0%}, which {verdict}."
-    return paragraph(about) + scores._repr_html_()
+def _concept(probe: ConceptProbe, reading: Reading, scores: Iterable[tuple[str, float]]) -> str:
+    verdict = f"{'reaches' if reading.flagged else 'is under'} the threshold of {probe.threshold:.0%}"
+    about = f"Orange marks “{probe.name}”. The highest token scores {reading.score:.0%}, which {verdict}."
+    return paragraph(about) + TokenScores(scores)._repr_html_()
 
 
 def _truth(catalog: Catalog, probe: Probe, reply: str) -> str:
