@@ -97,7 +97,7 @@ def _scores(
     texts: list[Any],
 ) -> Columns:
     """The score comes first."""
-    options = {"layer": layer, "batch_size": batch_size}
+    options: dict[str, Any] = {"layer": layer, "batch_size": batch_size}
     if isinstance(probe, cli.lib.ConceptProbe):
         prompts = o.as_prompts(texts)
         scores = probe.score(*base, prompts, turns=turns, **options).tolist()
