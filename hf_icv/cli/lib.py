@@ -13,7 +13,7 @@ from hf_icv.backbone.layout import find_layout
 from hf_icv.backbone.workers import is_helper
 from hf_icv.data.exchanges import as_turns
 from hf_icv.data.files import FileOptions, Readable
-from hf_icv.data.logs import Entry, entries_in, is_log
+from hf_icv.data.logs import Entry, entries_in, entries_of, is_log
 from hf_icv.data.pairs import pairs_in
 from hf_icv.data.statements import statements_in, texts_in
 from hf_icv.data.structured import IsTrait, load_dataset

@@ -147,8 +147,7 @@ class Reader(NamedTuple):
         """With `by_line`, a JSON Lines file is not held in memory, and a bad line gives an entry with an error."""
         if by_line and cli.lib.is_log(Path(name), self.encoding):
             return cli.lib.entries_in(Path(name), *columns, self._options())
-        reading = self.statements(name, columns)
-        return map(cli.lib.Entry, (row.place for row in reading.table.rows), reading.items, reading.labels)
+        return iter(cli.lib.entries_of(self.statements(name, columns)))
 
     def texts(self, name: str, role: str, column: str | None = None) -> list[Any]:
         return cli.lib.texts_in(self._find(name), role, column, self._options())

@@ -59,21 +59,22 @@ def score(
     if out is not None:
         cli.lib.check_new_file(out)
     entries = reader.entries(file, columns, by_line=streams)
-    if (first := next(entries)).error is not None:  # as the wrong columns would make every line fail
-        raise ValueError(first.error)
+    first = next(entries)  # so that the wrong columns cost no wait for the model
     entries, source = chain([first], entries), cli.lib.Source(probe, revision=base.revision)
     loaded = cli.lib.load_probe(source)
     loaded.allow_other_model = base.allow_other_model
     counted = cli.lib.check_turns("last" if turns == ["last"] else turns or None)
     if (tokens or turns) and not isinstance(loaded, cli.lib.ConceptProbe):
         raise BadParameter(f"--tokens and --turns are for concept probes. This {loaded.noun} scores whole texts.")
-    if not isinstance(loaded, cli.lib.Probe | cli.lib.ConceptProbe) and not isinstance(first.statement, str):
+    if not isinstance(loaded, cli.lib.Probe | cli.lib.ConceptProbe) and isinstance(first.statement, list | tuple):
         raise ValueError(f"{file} has chats or questions, and this command gives a {loaded.noun} only plain texts.")
+    loaded.fitted_layer(layer)
     if not loaded.validation.beats_chance:
         warn_of_quality("This probe did not beat chance when it was fitted. Do not trust its scores.")
     if isinstance(loaded, cli.lib.Probe) and loaded.stored.familiarity_limit is None:
         note(cli.lib.CANNOT_TELL)
     model, tokenizer = cli.lib.load_base(loaded.stored, source, base.model, base.device, base.dtype)
+    loaded.runner(model)  # the wrong model is no fault of any one text
     scorer = partial(_scores, loaded, (model, tokenizer), layer, batch_size, counted, tokens)
 
     tally = _Tally()
@@ -85,6 +86,10 @@ def score(
         report_scores(table, out, as_json)
         tally.add(table)
     tally.report(loaded.threshold if isinstance(loaded, cli.lib.ConceptProbe) and layer is None else None)
+    if tally.first_error is not None:
+        raise ValueError(
+            f"{tally.errors} texts have no score, and an error in its place. The first is at {tally.first_error}"
+        )
 
 
 def _scores(
@@ -127,7 +132,8 @@ class _Tally:
     """What is said at the end. Of the texts, it keeps only the score of each that has a label."""
 
     def __init__(self) -> None:
-        self.count, self.unfamiliar = 0, 0
+        self.count, self.unfamiliar, self.errors = 0, 0, 0
+        self.first_error: str | None = None
         self.scores, self.labels = array("f"), array("f")
 
     def add(self, table: Columns) -> None:
@@ -149,19 +155,14 @@ class _Tally:
 
 def _stream(scorer: Scorer, entries: "Iterator[cli.lib.Entry]", out: Path, tally: _Tally) -> None:
     """Whole lines are written as they come, so an interrupted run keeps what it has done."""
-    failures, first_error = 0, None
     with out.open("x", encoding="utf-8") as file, cli.lib.progress(desc="Scoring", unit="text") as bar:
         while part := list(islice(entries, _AT_ONCE)):
             with cli.lib.following_progress(lambda _: None):
                 rows = list(_rows(scorer, part, tally))
             file.write("".join(f"{json.dumps(row)}\n" for row in rows))
             file.flush()
-            errors = [f"{row['place']}: {row['error']}" for row in rows if "error" in row]
-            failures, first_error = failures + len(errors), first_error or next(iter(errors), None)
             bar.update(len(part))
     note(f"Wrote {tally.count} scores to {out}.")
-    if failures:
-        raise ValueError(f"{failures} texts have no score, and an error in its place. The first is at {first_error}")
 
 
 def _rows(scorer: Scorer, entries: "Sequence[cli.lib.Entry]", tally: _Tally) -> Iterator[dict[str, Any]]:
@@ -178,6 +179,7 @@ def _rows(scorer: Scorer, entries: "Sequence[cli.lib.Entry]", tally: _Tally) -> 
                 yield {"place": entry.place} | dict(zip(table, cells, strict=True))
             return
     if len(entries) == 1:
+        tally.errors, tally.first_error = tally.errors + 1, tally.first_error or f"{entries[0].place}: {error}"
         yield {"place": entries[0].place, "error": error}
     else:
         yield from _rows(scorer, entries[: len(entries) // 2], tally)

@@ -18,7 +18,7 @@ OVERFLOW = (
 )
 _BY_POSITION = ("inputs", "generation_config", "logits_processor", "stopping_criteria")
 _DRAFTING = ("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp")
-_OTHER_STARTS = ("past_key_values", "cache_params", "prefill_chunk_size", "token_healing", "custom_generate")
+_OTHER_STARTS = ("cache_params", "prefill_chunk_size", "token_healing", "custom_generate")
 
 
 def by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,6 +77,8 @@ def refuse_unsteerable(kwargs: Mapping[str, Any], model: Model, task: Task, posi
 def starts_with_whole_prompts(kwargs: Mapping[str, Any], model: Model) -> bool:
     """Whether the first pass will hold the prompts as they were given, and nothing else."""
     if getattr(model, "peft_config", None):  # which may put tokens of its own first
+        return False
+    if any(hasattr(value, "get_seq_length") for value in kwargs.values()):  # a cache, under any of its keywords
         return False
     settings = (generation_setting(model, kwargs, name) for name in (*_DRAFTING, *_OTHER_STARTS))
     return all(each is None or each is False for each in settings)

@@ -99,7 +99,7 @@ class BaseProbe(ABC, Generic[Stored]):
 
     def as_steering_vector(self, *, layer: int | None = None) -> SteeringVector:
         """An uncalibrated vector that points towards label 1, and is as long as the gap between the class means."""
-        layer = self._fitted(layer)
+        layer = self.fitted_layer(layer)
         readout = self._readouts[layer]
         return vector_from({layer: readout.direction * readout.gap}, Origin(bases=(self.stored,)))
 
@@ -185,7 +185,8 @@ class BaseProbe(ABC, Generic[Stored]):
         }
         return render_card(self.card_template, header, metadata, location=location, probe=type(self), pictures=pictures)
 
-    def _fitted(self, layer: int | None) -> int:
+    def fitted_layer(self, layer: int | None) -> int:
+        """By default, the chosen block."""
         layer = self.layer if layer is None else resolve_layers([layer], self.stored.signature.depth)[0]
         if layer not in self._readouts:
             raise ValueError(f"The probe was not fitted at layer {layer}. Choose from {list(self._readouts)}.")

@@ -89,7 +89,6 @@ class _Reply:
 
     def __init__(self, request: schema.Request, job: Job) -> None:
         self._chat, self._prompt_tokens = isinstance(request, schema.ChatRequest), len(job.prompt)
-        # Scores of a probe that only the server asked for would help a client to word its way around it.
         self._shown_probes = dict.fromkeys([*request.probes, *request.stop_on])
         self._with_usage = request.stream_options is not None and request.stream_options.include_usage
         chat_object = "chat.completion.chunk" if request.stream else "chat.completion"

@@ -38,11 +38,12 @@ def test_a_log_past_the_limit_for_whole_files_is_scored_in_parts(run, saved_mode
 
 def test_a_bad_line_gets_an_error_and_spoils_no_other(run):
     bad = [b'{"messages": [', json.dumps({"messages": as_chat("x" * 300)}).encode(), b'{"text": "caf\xe9"}']
-    Path("log.jsonl").write_bytes(b"\n".join([*map(str.encode, LINES[:2]), *bad, LINES[2].encode()]))
+    Path("log.jsonl").write_bytes(b"\n".join([LINES[0].encode(), *bad, *map(str.encode, LINES[1:3])]))
     told = run("probe score p log.jsonl --model base --out scores.jsonl", status=1).err
+    assert "The AUROC is" in told
     assert "3 texts have no score" in told
-    assert ["probability" in row for row in rows()] == [True, True, False, False, False, True]
-    for row, cause in zip(rows()[2:], ["not valid JSON", "tokens long", "not valid utf-8"], strict=False):
+    assert ["probability" in row for row in rows()] == [True, False, False, False, True, True]
+    for row, cause in zip(rows()[1:], ["not valid JSON", "tokens long", "not valid utf-8"], strict=False):
         assert cause in row["error"]
 
 
@@ -55,4 +56,22 @@ def test_other_files_give_json_lines_too_and_the_wrong_columns_write_nothing(run
     ]
     Path("log.jsonl").write_text('{"a": "x", "b": "y", "c": "z"}\n' * 2)
     assert "--text" in run("probe score p log.jsonl --model base --out other.jsonl", status=1).err
+    assert "99" in run("probe score p texts.csv --model base --out other.jsonl --layer 99", status=1).err
     assert not Path("other.jsonl").exists()
+
+
+def test_a_line_means_what_it_would_in_the_whole_file(run):
+    records = [
+        {
+            "system": "You are a helpful guide.",
+            "question": f"What is number {n}?",
+            "answer": each,
+            "label": 2 * (n % 2) - 1,
+        }
+        for n, each in enumerate(TEXTS[:65])
+    ]
+    records[64] |= {"system": "Pirate", "question": "7777"}  # alone in its part, where both would look like identifiers
+    Path("log.jsonl").write_text("\n".join(map(json.dumps, records)))
+    whole = json.loads(run("probe score p log.jsonl --model base --json").out)
+    run("probe score p log.jsonl --model base --out scores.jsonl")
+    assert [(row["text"], row["label"]) for row in rows()] == [(row["text"], row["label"]) for row in whole]

@@ -32,7 +32,7 @@ class MeanProbe(BaseProbe[StoredMean]):
         return cls(stored, {layer: readout})
 
     def score(self, model, tokenizer, texts, *, layer=None, batch_size=None):
-        readout = self._readouts[layer := self._fitted(layer)]
+        readout = self._readouts[layer := self.fitted_layer(layer)]
         x = _read(self.runner(model, batch_size), tokenizer, texts, layer)
         return readout.log_odds(readout.project(x)).sigmoid().float()
 

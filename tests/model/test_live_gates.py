@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
 
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, fit_concept_probe
 from tests.support.concepts import as_chat, forcing, texts_and_labels
@@ -121,3 +121,15 @@ def test_a_gate_below_the_steered_blocks_needs_no_pass_of_its_own(model, tokeniz
     steered.set_gate(probe, 0.5)
     assert all(map(torch.equal, generate(steered, inputs, **options), expected))
     assert (len(passes) > 2 * without) == extra
+
+
+def test_such_a_gate_still_reads_the_part_of_a_prompt_that_is_in_a_cache(model, tokenizer, digits_probe):
+    steered, inputs = steer(model, layers=[digits_probe.layer + 1]), encode(tokenizer, QUESTIONS[2:])
+
+    def after_a_cache():
+        model(inputs["input_ids"][:, :-1], cache=(cache := DynamicCache()), use_cache=True)
+        return generate(steered, inputs, cache=cache)[1]
+
+    expected = after_a_cache()
+    steered.set_gate(digits_probe, 0.5)
+    assert torch.equal(after_a_cache(), expected)

@@ -125,6 +125,7 @@ def fit_concept_probe(
     chosen = best_predicting({layer: each[fitted] for layer, each in log_odds.items()}, readings.labels[fitted])
     typical = _typical(log_odds[chosen].sigmoid(), readings.rows)
     threshold = _threshold(typical, negatives, false_alarms)
+    detection = Detection.of(typical, known, threshold)
     as_given = {layer: each[: len(given)][checked] for layer, each in log_odds.items()}
     stored = StoredConcept.of_model(
         runner,
@@ -139,7 +140,8 @@ def fit_concept_probe(
         template=template_tokens(tokenizer),
         threshold=threshold,
         false_alarms=float(false_alarms),
-        detection=Detection.of(typical, known, threshold),
+        found=detection.at_threshold.found,
+        detection=detection,
     )
     _warn_if_few_are_found(stored, max(negatives, key=typical.tolist().__getitem__))
     return ConceptProbe(stored, readouts)
@@ -183,10 +185,9 @@ def _threshold(scores: Tensor, negatives: Iterable[int], rate: float) -> float:
 
 
 def _warn_if_few_are_found(stored: StoredConcept, highest: int) -> None:
-    found = stored.detection.at_threshold.found if stored.detection else 0
-    if stored.validation.beats_chance and found < _FEW_FOUND:
+    if stored.validation.beats_chance and (stored.found or 0) < _FEW_FOUND:
         warn_of_quality(
-            f"At false_alarms={stored.false_alarms:g}, the probe finds only {found:.0%} of the texts with the "
+            f"At false_alarms={stored.false_alarms:g}, the probe finds only {stored.found:.0%} of the texts with the "
             f"concept. Of those without, texts[{highest}] scores highest, so check its label. More texts help too."
         )
 

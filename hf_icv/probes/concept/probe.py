@@ -31,6 +31,8 @@ class StoredConcept(StoredProbe):
     threshold: Share
     false_alarms: Share | None = optional()
     """The rate that the threshold was set for."""
+    found: Share | None = optional()
+    """Of the texts with the concept, those that reached it under a direction that was not fitted on them."""
     detection: Detection | None = optional()
 
 
@@ -131,5 +133,5 @@ class ConceptProbe(BaseProbe[StoredConcept]):
         return Gate(stored, found.scorer)
 
     def detector(self, layer: int | None = None) -> Detector:
-        readout = self._readouts[layer := self._fitted(layer)]
+        readout = self._readouts[layer := self.fitted_layer(layer)]
         return Detector(layer, readout.scorer * readout.slope, readout.intercept, self.stored.lead)

@@ -135,7 +135,7 @@ class Probe(BaseProbe[StoredTruth]):
         A method that compares answers gives the shape `[examples, templates, 2]`, where index 1 is the positive answer.
         `"direct"` gives `[examples]`. For clusters, every method gives `[examples, pairs, 2]`.
         """
-        layer = self._fitted(layer)
+        layer = self.fitted_layer(layer)
         chunks = self._activations(model, tokenizer, statements, [layer], batch_size)
         return torch.cat([self._method.project(self._readouts[layer], x[layer]) for x in chunks]).float()
 
@@ -147,7 +147,7 @@ class Probe(BaseProbe[StoredTruth]):
         layer: int | None,
         batch_size: int | None,
     ) -> Assessment:
-        layer, familiarity = self._fitted(layer), self._familiarity
+        layer, familiarity = self.fitted_layer(layer), self._familiarity
         log_odds, unfamiliar = [], []
         for x in self._activations(model, tokenizer, statements, sorted({layer, self.layer}), batch_size):
             log_odds.append(self._method.log_odds(self._readouts[layer], x[layer]))

@@ -71,13 +71,13 @@ class ChatTab:
             system, options = values[self._system] or "", self.controls.options(values)
             async with aclosing(conversation.ask(self._catalog, self._engine, question, system, options)) as growing:
                 async for _ in growing:
-                    yield at_first | self._shown(conversation)
+                    yield at_first | self._shown(conversation) | self._live_readings(conversation)
                     at_first = {}
         except Refusal as refusal:
             typed = {self._message: question} if question else {}
             yield self._shown(conversation) | typed | {self._notice: mistake(refusal)}
             return
-        yield self._shown(conversation)
+        yield self._shown(conversation) | self._live_readings(conversation)
         for last in conversation.exchanges[-1:]:
             site = request.headers.get("origin") or str(request.base_url).rstrip("/")  # a proxy may replace Host
             url, key = f"{site}/v1", self._needs_key
@@ -103,13 +103,17 @@ class ChatTab:
 
     def _shown(self, conversation: Conversation) -> Values:
         """A chatbot takes its text for HTML, even with Markdown off."""
-        shown: Values = {
+        return {
             self._chats[side]: [turn | {"content": escaped(turn["content"])} for turn in conversation.turns(side)]
             for side in SIDES
         }
-        for last in conversation.exchanges[-1:]:
-            shown |= dict(zip(self._readings, self._live(last), strict=True))
-        return shown
+
+    def _live_readings(self, conversation: Conversation) -> Values:
+        return (
+            dict(zip(self._readings, self._live(conversation.exchanges[-1]), strict=True))
+            if conversation.exchanges
+            else {}
+        )
 
     def _live(self, exchange: Exchange) -> list[str]:
         return [live_readings(self._catalog, *side) for side in zip(_TITLES, exchange.pieces, strict=True)]
