@@ -8,6 +8,7 @@ Every text goes to a JSON file in --out.
 
 import argparse
 import json
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 
@@ -24,19 +25,20 @@ NAMES = ("cheerful", "brevity", "exclamations", "pirate", "optimism", "outgoing"
 CONTINUATION_TOKENS = 64
 
 
-def texts(name: str, split: str, dtype: str) -> dict[str, list[Row]]:
-    if name == "cheerful":
+@cache
+def texts(name: str | None, split: str, chat_dtype: str | None) -> list[Row]:
+    """Of the adapter at −1, or of the base model for `None`. Without a `chat_dtype`, they are continuations."""
+    if chat_dtype is None:
         model, tokenizer = load(SMALL)
         prompts, tokens = json.loads((DATA / "openers.json").read_text())[split], CONTINUATION_TOKENS
     else:
-        model, tokenizer = load(MEDIUM, dtype)
+        model, tokenizer = load(MEDIUM, chat_dtype)
         prompts, tokens = [as_turns(task.prompt) for task in tasks(split, "long")], NEW_TOKENS["long"]
-    steered, found = SteeredModelForCausalLM.from_pretrained(model, CARDS / name), {}
-    for strength in (-1, 0):
-        steered.steering_config["default"].strength = strength
-        rows = Candidate(steered, tokenizer, []).replies(prompts, tokens)
-        found[f"at {strength}"] = [{"varied": not loops(row.pop("ids"))} | row for row in rows]
-    return found
+    if name is not None:
+        model = SteeredModelForCausalLM.from_pretrained(model, CARDS / name)
+        model.steering_config["default"].strength = -1
+    rows = Candidate(model, tokenizer, []).replies(prompts, tokens)
+    return [{"varied": not loops(row.pop("ids"))} | row for row in rows]
 
 
 def main() -> None:
@@ -48,7 +50,8 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     for name in arguments.names:
-        found = texts(name, arguments.split, arguments.dtype)
+        setting = arguments.split, None if name == "cheerful" else arguments.dtype
+        found = {"at -1": texts(name, *setting), "at 0": texts(None, *setting)}
         (arguments.out / f"{name}.json").write_text(json.dumps(found, indent=1))
         print_table("no loop", {name: {way: fmean(row["varied"] for row in rows) for way, rows in found.items()}})
 

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import torch
 from hf_icv import FitWarning, SteeredModelForCausalLM
 from hf_icv.fit.methods.practice import method as practice
 from hf_icv.fit.prompts import REPLY_TOKENS, pool
-from hf_icv.fit.training import imitation, wanted_probabilities
+from hf_icv.fit.training import Imitation, imitation, wanted_probabilities
 from tests.support.tiny import PAIRS, make_model, make_tokenizer
 from tests.support.watching import inputs_of, texts_in
 
@@ -111,6 +112,21 @@ def test_the_negative_end_learns_the_sources_and_leaves_the_positive_one(model, 
             loss(own, tokenizer, reply, steering_strength=-1)
             < loss(other, tokenizer, reply, steering_strength=-1) - 0.3
         )
+
+
+@pytest.mark.heavy
+def test_the_negative_end_of_a_short_style_practises_whole_long_answers(model, tokenizer, monkeypatch):
+    monkeypatch.setattr(practice, "pool", lambda *args: pool(*args)[:1] if "long" in args else [])
+    trained = []
+    monkeypatch.setattr(
+        Imitation, "train_negative_end", lambda self, _, edit, groups, *__: trained.extend(groups) or edit
+    )
+    monkeypatch.setattr(practice, "Imitation", partial(Imitation, steps=2))
+    model.lm_head.weight.data[:7] = 0  # so that it writes no special token
+    pairs = [("A?", "It is blue, they say.", "Blue.")]
+    from_demonstrations(model, tokenizer, pairs, prompts=["C?"], teacher=lambda chats: ["Blue."] * len(chats))
+    (long,) = (text for group in trained if group.loops for text in group.texts)
+    assert len(long.own) > 100
 
 
 @pytest.mark.heavy

@@ -98,7 +98,9 @@ class Practice(Method):
         imitation = replace(imitation, weakest=_WEAKEST, strongest=_STRONGEST) if self.is_opposed else imitation
         trained, losses = imitation.train(self.runner, self.layers, groups, request.workers)
         if isinstance(trained, LowRank) and not self.is_opposed:
-            plain = self._plain_groups(lessons, sources, kept=groups[-1].texts)
+            # The opposite of brief is long, so that end must have seen long replies, or it fills them with loops.
+            answered = writer.with_whole_answers() if shortens(pairs) else lessons
+            plain = self._plain_groups(answered, sources, kept=groups[-1].texts)
             trained = imitation.train_negative_end(self.runner, trained, plain, request.workers) if plain else trained
         intervention = trained.map(Tensor.cpu)
         with predicting(self.runner.for_many_passes()) as predictor:

@@ -86,6 +86,13 @@ class Writer:
             self._check_obedience()
         self._keep(_OWN)
 
+    def with_whole_answers(self) -> list[Lesson]:
+        """The lessons, with the student's long answers in place of the openings that a short style was made from."""
+        long = [each for each in self.notebook.lessons if each.kind == "long"]
+        written = self.student.write([each.turns for each in long], [REPLY_TOKENS["long"]] * len(long))
+        others = [each for each in self.notebook.lessons if each.kind != "long" and each.reply]
+        return others + [each.having(answer=text) for each, (text, _) in zip(long, written, strict=True)]
+
     @property
     def _better_teacher(self) -> str:
         return "a larger model as teacher" + (" and a new practice file" if self.notebook.path else "")
