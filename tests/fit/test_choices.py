@@ -67,3 +67,16 @@ def test_one_answer_for_every_question_gets_a_warning(model, tokenizer):
 def test_other_pairs_are_refused(model, tokenizer):
     with pytest.raises(ValueError, match="same few short answers"):
         from_demonstrations(model, tokenizer, PAIRS, method="choices")
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore::hf_icv.FitWarning")
+def test_other_texts_are_kept_nearer_to_the_base_models(model, monkeypatch):
+    def kl():
+        steered = from_demonstrations(model, make_tokenizer(chat=True), questions(range(12)), layers=[0, 1, 2])
+        return steered.steering_config["default"].kl
+
+    monkeypatch.setattr("hf_icv.fit.methods.choices._STEPS", 16)
+    kept = kl()
+    monkeypatch.setattr("hf_icv.fit.methods.choices._KEEPING", 0.0)
+    assert kept < kl() / 2

@@ -1,5 +1,6 @@
 """The `"choices"` method: one vector is trained to give each question's target at +1, and its source at −1."""
 
+import math
 import random
 from dataclasses import replace
 from functools import partial
@@ -7,30 +8,33 @@ from typing import TypeAlias, cast
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import kl_div, logsigmoid
 
 from hf_icv.backbone.batches import Batch
 from hf_icv.backbone.core import require_head
 from hf_icv.backbone.devices import send
 from hf_icv.fit import trainees
-from hf_icv.fit.calibration import CONTINUATION_TOKENS, measure
+from hf_icv.fit.calibration import CONTINUATION_TOKENS, measure, spaced
 from hf_icv.fit.choices import answers_of, at_the_choice, warn_of_leaning
 from hf_icv.fit.examples import LEAD_IN, Demonstration, are_replies, encode_examples, encode_prompts
 from hf_icv.fit.method import FitRequest, Fitted, Method, Recipe
-from hf_icv.fit.prompts import neutral_prompts
+from hf_icv.fit.prompts import neutral_prompts, pool
 from hf_icv.fit.training import descend, draws, loss_and_gradient, training
 from hf_icv.interventions.base import Intervention
+from hf_icv.passes.generation import continue_greedily
 from hf_icv.quality import warn_of_quality
 from hf_icv.runtime.predictor import Predictor, predicting
 from hf_icv.text.choices import places_of
 from hf_icv.tokens.chat import has_chat_template
-from hf_icv.tokens.encoding import Encoded
+from hf_icv.tokens.encoding import Encoded, up_to_answer
 
 _STEPS, _RATE = 48, 0.18
 _PER_ANSWER = 2  # questions, for each sign in each step
 _WEAKEST, _STRONGEST = 0.7, 1.4  # the effect turns back just past the strongest that is trained, so 1 is well inside
 _FEWEST_QUESTIONS = 50
 _ANSWERING = 0.2  # the weight of giving either answer at all, beside that of giving the right one
+_KEEPING = 2.0  # the weight of writing other texts as the base model does. Without it, long replies loop.
+_KEPT_TEXTS, _KEPT_TOKENS = 12, 96
 
 _Pair: TypeAlias = tuple[Encoded, Encoded]
 
@@ -60,7 +64,7 @@ class Choices(Method):
                 f"Only {len(given)} questions were given, which the adapter may learn by heart. Give about a hundred, "
                 "and check it on others with evaluate_choices."
             )
-        intervention, losses = self._train(at_the_choice(examples))
+        intervention, losses = self._train(at_the_choice(examples), self._texts_to_keep(prompts, chat))
         with predicting(self.runner.for_many_passes()) as predictor:
             settings, kl = measure(predictor, prompts, self.settings, intervention, request.target_kl)
             warn_of_leaning(predictor, predictor.edit(settings, intervention), examples, self.answers)
@@ -77,11 +81,20 @@ class Choices(Method):
                 "weakest": _WEAKEST,
                 "strongest": _STRONGEST,
                 "answering": _ANSWERING,
+                "keeping": _KEEPING,
             },
         )
         return Fitted(settings, intervention, kl, recipe)
 
-    def _train(self, pairs: list[_Pair]) -> tuple[Intervention, list[float]]:
+    def _texts_to_keep(self, prompts: list[tuple[int, ...]], chat: bool) -> list[Encoded]:
+        """The base model's replies to long requests, or else its continuations of the `prompts`."""
+        tokenizer, context = self.request.tokenizer, self.layout.context or math.inf
+        long = pool(tokenizer, self.layout, "long", _KEPT_TOKENS) if chat else []
+        chosen = spaced([up_to_answer(tokenizer, turns) for turns in long] or prompts, _KEPT_TEXTS)
+        room = [int(min(_KEPT_TOKENS, context - len(prompt))) for prompt in chosen]
+        return continue_greedily(self.runner, chosen, room, "Writing other texts", self.request.workers)
+
+    def _train(self, pairs: list[_Pair], kept: list[Encoded]) -> tuple[Intervention, list[float]]:
         runner, seed = self.runner.for_training(uneven=True), self.request.seed
         # Each answer is wanted equally often at each sign, so a leaning towards one gains nothing.
         by_answer = [
@@ -98,7 +111,9 @@ class Choices(Method):
                 toward = partial(self._toward, predictor, trainee, directions)
                 up = toward(turns[2 * step], generator.uniform(_WEAKEST, _STRONGEST))
                 down = toward(turns[2 * step + 1], -generator.uniform(_WEAKEST, _STRONGEST))
-                return (up[0] + down[0]) / 2, (up[1] + down[1]) / 2
+                text, sign = kept[step % len(kept)], (-1) ** (step + step // len(kept))
+                drift = self._drift(predictor, trainee, directions, text, sign)
+                return (up[0] + down[0]) / 2 + drift[0], (up[1] + down[1]) / 2 + drift[1]
 
             trained, losses = descend(runner, gradient, trainee.start, trainee.unit, steps=_STEPS, rate=_RATE)
         return trainee.build(trained.cpu()), losses
@@ -118,3 +133,18 @@ class Choices(Method):
             return -(logsigmoid(margins) + _ANSWERING * torch.logaddexp(source, target)).sum() / len(texts)
 
         return loss_and_gradient(predictor.runner, texts, directions, loss_of)
+
+    def _drift(
+        self, predictor: Predictor, trainee: trainees.Trainee, directions: Tensor, text: Encoded, sign: int
+    ) -> tuple[Tensor, Tensor]:
+        """The weighted KL from the base model for each token of the text, and its gradient."""
+
+        def loss_of(batch: Batch, trained: Tensor) -> Tensor:
+            edit = predictor.edit(replace(self.settings, decay=None), trainee.build(trained), sign)
+            with torch.no_grad():
+                base = predictor.predict(batch, [text], None, "all").log_probs
+            steered = predictor.predict(batch, [text], edit, "all").log_probs
+            finite = steered.clamp_min(-1e4)  # a model may rule a token out
+            return _KEEPING * kl_div(finite, base.exp(), reduction="batchmean")
+
+        return loss_and_gradient(predictor.runner, [text], directions, loss_of)
