@@ -9,7 +9,7 @@ demo: .venv/.runtime
 	$(BIN)/python examples/quickstart.py
 
 playground: .venv/.serve
-	$(BIN)/hf-icv serve $(addprefix model_cards/,pirate exclamations brevity truth medical) $(ARGS)
+	$(BIN)/hf-icv serve $(addprefix model_cards/,pirate exclamations brevity truth medical answers) $(ARGS)
 
 test: .venv/.dev
 	$(TEST_ENV) $(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)

@@ -62,6 +62,7 @@ nav:
       - probes.md
       - concepts.md
       - monitoring.md
+      - answers.md
       - sharing.md
       - serving.md
       - export.md

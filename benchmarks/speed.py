@@ -21,7 +21,16 @@ from huggingface_hub.utils import disable_progress_bars
 from benchmarks import peers
 from benchmarks.manners import pairs_of
 from benchmarks.tasks import MEDIUM, SMALL, TASKS, YELP_HELP, load
-from hf_icv import ExponentialDecay, SteeredModelForCausalLM, SteeringConfig, VincsFitter, fit_icv
+from hf_icv import (
+    ExponentialDecay,
+    ProbeMonitor,
+    SteeredModelForCausalLM,
+    SteeringConfig,
+    VincsFitter,
+    fit_concept_probe,
+    fit_icv,
+    read_statements,
+)
 from hf_icv.fit import trainees
 from hf_icv.passes.capture import capture
 from hf_icv.passes.runner import Runner
@@ -129,9 +138,28 @@ def decoding(yelp: Path, rounds: int = 40, tokens: int = 8) -> None:
                 started = time.perf_counter()
                 model.generate(**inputs, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False)
                 times[name].append(time.perf_counter() - started)
+    print_extra_times("Decoding", times, tokens)
+
+
+def monitoring(yelp: Path, rounds: int = 24, tokens: int = 24) -> None:
+    """As `decoding`, with four probes at blocks of their own."""
+    (model, tokenizer), medical = load(MEDIUM), read_statements(Path(__file__).parents[1] / "examples/data/medical.csv")
+    probes = {str(n): fit_concept_probe(model, tokenizer, *medical, name="medical", layers=[n]) for n in (4, 8, 12, 16)}
+    inputs, times = tokenizer("Well", return_tensors="pt"), defaultdict(list)
+    for _ in range(rounds):
+        for name in ("bare", "four probes", "bare again"):
+            started = time.perf_counter()
+            with ProbeMonitor(model, probes) if name == "four probes" else nullcontext() as monitor:
+                options = {"stopping_criteria": [] if monitor is None else [monitor], "do_sample": False}
+                model.generate(**inputs, max_new_tokens=tokens, min_new_tokens=tokens, **options)
+            times[name].append(time.perf_counter() - started)
+    print_extra_times("Monitoring", times, tokens)
+
+
+def print_extra_times(title: str, times: dict[str, list[float]], tokens: int) -> None:
     reference = torch.tensor(times.pop("bare"))
     extra = (f"{name} {(torch.tensor(values) / reference).median() - 1:+.1%}" for name, values in times.items())
-    print(f"Decoding: bare {reference.median() / tokens * 1000:.1f} ms a token; {'; '.join(extra)}", flush=True)
+    print(f"{title}: bare {reference.median() / tokens * 1000:.1f} ms a token; {'; '.join(extra)}", flush=True)
 
 
 def dense_vincs(x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -178,6 +206,7 @@ PARTS = {
     "practice": practice,
     "probe": probing,
     "decode": decoding,
+    "monitor": monitoring,
     "vincs": vincs,
 }
 

@@ -1,4 +1,5 @@
 from .data.pairs import read_pairs as read_pairs
+from .data.questions import read_questions as read_questions
 from .data.statements import read_statements as read_statements
 from .data.traits import read_trait as read_trait
 from .evaluation.choices import evaluate_choices as evaluate_choices
@@ -15,6 +16,9 @@ from .model.kinds import SteeredModelForCausalLM as SteeredModelForCausalLM
 from .model.kinds import SteeredModelForImageTextToText as SteeredModelForImageTextToText
 from .model.kinds import SteeredModelForSeq2SeqLM as SteeredModelForSeq2SeqLM
 from .model.kinds import get_steered_model as get_steered_model
+from .probes.answer.fit import fit_answer_probe as fit_answer_probe
+from .probes.answer.probe import AnswerProbe as AnswerProbe
+from .probes.concept.examples import write_concept_examples as write_concept_examples
 from .probes.concept.fit import fit_concept_probe as fit_concept_probe
 from .probes.concept.probe import ConceptProbe as ConceptProbe
 from .probes.monitor import ProbeMonitor as ProbeMonitor

@@ -52,6 +52,7 @@ METHODS: "Table[Method]" = Table(
 PROBES: "Table[BaseProbe[Any]]" = Table(
     probe="hf_icv.probes.truth.probe:Probe",
     concept="hf_icv.probes.concept.probe:ConceptProbe",
+    answer="hf_icv.probes.answer.probe:AnswerProbe",
 )
 
 TRUTH_METHODS: "Table[TruthMethod]" = Table(

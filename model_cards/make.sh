@@ -49,6 +49,12 @@ cheerful() {
 truth() { hf-icv probe fit examples/data/statements.csv --model $medium --out "$out"; }
 medical() { hf-icv probe fit examples/data/medical.csv --concept medical --model $medium --out "$out"; }
 
+# Only when it is named. TRIVIAQA is the file that benchmarks/answers.py describes.
+answers() {
+  head -n 600 "$TRIVIAQA" > "$work/quiz.jsonl"
+  hf-icv probe fit "$work/quiz.jsonl" --own-answers --model $medium --dtype bfloat16 --batch-size 24 --out "$out"
+}
+
 for name in ${*:-brevity exclamations pirate optimism outgoing cheerful truth medical}; do
   out=$work/$name
   "$name"

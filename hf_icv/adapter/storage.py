@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from huggingface_hub import CommitInfo
+from torch import Tensor
 
 from hf_icv.adapter.adapters import Names, Snapshot, listed
 from hf_icv.adapter.config import SteeringConfig, StoredSteering
@@ -28,8 +29,6 @@ from hf_icv.store.findings import FINDINGS, Finding
 from hf_icv.store.format import CARD_NAME, Artifact, Header
 from hf_icv.store.push import PushOptions, push
 from hf_icv.store.save import check_destination, save
-
-_GATE_NAME = "gate.scorer"
 
 
 def to_artifacts(snapshot: Snapshot, names: Names | None, model: Model) -> dict[str, Artifact]:
@@ -66,7 +65,8 @@ def to_artifact(config: SteeringConfig, intervention: Intervention, layers: list
             header = header.model_copy(update={name: None})  # the adapter has changed since
         elif finding is not None:
             files |= finding.pictures()
-    tensors = intervention.state_dict() | ({} if config.gate is None else {_GATE_NAME: config.gate.scorer})
+    gate = {} if config.gate is None else config.gate.tensors
+    tensors = intervention.state_dict() | {f"gate.{name}": tensor for name, tensor in gate.items()}
     return Artifact(header, tensors, partial(_card, pictures=list(files)), files)
 
 
@@ -100,14 +100,11 @@ def _read_adapter(source: Source) -> tuple[SteeringConfig, Intervention]:
     config = SteeringConfig.from_stored(stored)
     tensors = source.tensors(stored)
     if stored.gate is not None:
-        scorer = tensors.pop(_GATE_NAME, None)
-        if (
-            scorer is None
-            or scorer.shape != (stored.signature.hidden_size,)
-            or stored.gate.layer >= stored.signature.depth
-        ):
+        gate = {name: tensors.pop(f"gate.{name}", Tensor()) for name in stored.gate.tensor_names}
+        shapes = {tensor.shape for tensor in gate.values()}
+        if shapes != {(stored.signature.hidden_size,)} or stored.gate.layer >= stored.signature.depth:
             raise ValueError(f"The gate of {source} is missing, or does not fit its base. Save the adapter again.")
-        config.gate = Gate(stored.gate, scorer)
+        config.gate = Gate(stored.gate, gate)
     try:
         intervention = config.settings.rule_class.from_state_dict(tensors, stored.signature.hidden_size)
     except ValueError as error:

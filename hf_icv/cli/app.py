@@ -87,7 +87,7 @@ app = _group(
     adapters.push,
     adapters.export,
 )
-app.add_typer(_group(probe.__doc__, probe.fit, scoring.score, probe.sweep), name="probe")
+app.add_typer(_group(probe.__doc__, probe.fit, probe.examples, scoring.score, probe.sweep), name="probe")
 app.add_typer(_group(quirky.__doc__, quirky.data, quirky.train, quirky.run, quirky.sweep), name="quirky")
 
 

@@ -15,6 +15,7 @@ from hf_icv.data.exchanges import as_turns
 from hf_icv.data.files import FileOptions, Readable
 from hf_icv.data.logs import Entry, entries_in, entries_of, is_log
 from hf_icv.data.pairs import pairs_in
+from hf_icv.data.questions import questions_in
 from hf_icv.data.statements import statements_in, texts_in
 from hf_icv.data.structured import IsTrait, load_dataset
 from hf_icv.data.table import Reading
@@ -29,8 +30,11 @@ from hf_icv.model.generator import SteeredGenerator
 from hf_icv.model.kinds import get_steered_model, kind_of, load_adapter
 from hf_icv.passes.generation import continue_prompts, decoding, own_text
 from hf_icv.passes.runner import Runner
-from hf_icv.probes.base import load_probe
+from hf_icv.probes.answer.fit import fit_answer_probe
+from hf_icv.probes.answer.probe import AnswerProbe
+from hf_icv.probes.base import BaseProbe, load_probe
 from hf_icv.probes.concept.detection import Detection
+from hf_icv.probes.concept.examples import write_concept_examples
 from hf_icv.probes.concept.fit import check_name, fit_concept_probe
 from hf_icv.probes.concept.probe import ConceptProbe
 from hf_icv.probes.concept.turns import check_turns

@@ -149,6 +149,9 @@ class Reader(NamedTuple):
             return cli.lib.entries_in(Path(name), *columns, self._options())
         return iter(cli.lib.entries_of(self.statements(name, columns)))
 
+    def questions(self, name: str, columns: StatementColumns) -> tuple[list[Any], list[list[str]]]:
+        return cli.lib.questions_in(self._find(name), columns.question, columns.text, self._options())
+
     def texts(self, name: str, role: str, column: str | None = None) -> list[Any]:
         return cli.lib.texts_in(self._find(name), role, column, self._options())
 

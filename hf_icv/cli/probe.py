@@ -1,11 +1,14 @@
-"""Fit probes for truth or for a concept, and score texts with them.
+"""Fit probes for truth, for a concept or for the model's own answers, and score texts with them.
 
 Example: hf-icv probe fit statements.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --out truth
 """
 
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from typer import BadParameter, Option
+from typer import Argument, BadParameter, Option
 
 from hf_icv import cli
 from hf_icv.cli import options as o
@@ -67,6 +70,12 @@ def fit(
         float | None,
         Option(metavar="SHARE", help="For --concept: the share of other texts that it may flag. 0.05 by default."),
     ] = None,
+    own_answers: Annotated[
+        bool,
+        Option(
+            "--own-answers", help="Learn when the model answers rightly, from questions and their accepted answers."
+        ),
+    ] = False,
     method: Annotated[
         MethodName, Option(help="auto means direct, or vincs with no labels or with weights, templates or --chat.")
     ] = "auto",
@@ -82,36 +91,37 @@ def fit(
     """Fit a probe on statements, with or without labels, and save it.
 
     The methods direct, mean_diff and logistic need labels. vincs finds a direction by four weighted terms.
-    With --concept, every text needs a label, and there is no method, weight or template to choose.
+    With --concept, every text needs a label. That and --own-answers have no method, weight or template to choose.
 
     Example: hf-icv probe fit statements.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --out truth
     """
     for_truth = method != "auto" or asking.template or asking.answers or asking.chat or set(weights) != {None}
-    if concept is not None and for_truth:
-        raise BadParameter("--concept takes no method, weights, templates or --chat, which are for truth probes.")
+    if concept is not None and own_answers:
+        raise BadParameter("--concept and --own-answers make different probes. Choose one.")
+    if (concept is not None or own_answers) and for_truth:
+        flag = "--own-answers" if own_answers else "--concept"
+        raise BadParameter(f"{flag} takes no method, weights, templates or --chat, which are for truth probes.")
     if concept is None and false_alarms is not None:
         raise BadParameter("--false-alarms sets a concept probe's threshold, so it needs --concept.")
     config = asking.config(method, **weights._asdict())
     if concept is not None:
         cli.lib.check_name(concept)
-    reading = reader.statements(file, columns)
-    texts, labels = reading.items, reading.labels
-    what, yes, no = ("statements", "true", "false") if concept is None else ("texts", "with the concept", "without")
-    note(f"Read {len(texts)} {what}: {labels.count(1)} {yes}, {labels.count(0)} {no}, {labels.count(None)} unlabelled.")
-    if concept is not None and None in labels:
-        raise ValueError("A concept probe needs a label for every text: 1 if it has the concept, and 0 if not.")
-    cli.lib.check_destination(out, "probe" if concept is None else "concept")
-    cli.lib.check_writable(out)
-
-    base, tokenizer, commit = cli.lib.load_model(model, *loading)
     options: dict[str, Any] = {"batch_size": batch_size, "blocks": blocks}
-    probe: cli.lib.Probe | cli.lib.ConceptProbe
-    if concept is None:
-        probe = cli.lib.fit_probe(base, tokenizer, texts, labels, config=config, **options)
+    fitting: Callable[..., cli.lib.BaseProbe[Any]]
+    if concept is None and not own_answers:
+        kind, fitting = "probe", partial(cli.lib.fit_probe, config=config, **options)
     else:
         options |= {"layers": config.layers, "seed": config.seed, "chat_template_kwargs": config.chat_template_kwargs}
         options |= {} if false_alarms is None else {"false_alarms": false_alarms}
-        probe = cli.lib.fit_concept_probe(base, tokenizer, o.as_prompts(texts), labels, name=concept, **options)
+        kind, fitting = "answer", partial(cli.lib.fit_answer_probe, **options)
+        if concept is not None:
+            kind, fitting = "concept", partial(cli.lib.fit_concept_probe, name=concept, **options)
+    given = reader.questions(file, columns) if own_answers else _labelled(reader.statements(file, columns), concept)
+    cli.lib.check_destination(out, kind)
+    cli.lib.check_writable(out)
+
+    base, tokenizer, commit = cli.lib.load_model(model, *loading)
+    probe = fitting(base, tokenizer, *given)
     probe.save_pretrained(out, base_revision=commit)
 
     if as_json:
@@ -122,6 +132,31 @@ def fit(
         show(f"{probe.validation}\n\nChose block {probe.layer}, and saved the probe in {out}.")
         if isinstance(probe, cli.lib.ConceptProbe):
             show(f"Its threshold is {probe.threshold:.3g}. In cross-validation:\n\n{probe.detection}")
+
+
+def _labelled(reading: "cli.lib.Reading", concept: str | None) -> tuple[list[Any], list[Any]]:
+    texts, labels = reading.items, reading.labels
+    what, yes, no = ("statements", "true", "false") if concept is None else ("texts", "with the concept", "without")
+    note(f"Read {len(texts)} {what}: {labels.count(1)} {yes}, {labels.count(0)} {no}, {labels.count(None)} unlabelled.")
+    if concept is not None and None in labels:
+        raise ValueError("A concept probe needs a label for every text: 1 if it has the concept, and 0 if not.")
+    return texts if concept is None else o.as_prompts(texts), labels
+
+
+def examples(
+    description: Annotated[str, Argument(help="What the texts with the concept are about.")],
+    *,
+    model: Annotated[str, Option(metavar="ID", help="The chat model that writes them: a Hub id or a folder.")],
+    out: Annotated[Path, Option(metavar="FILE", help="A new .jsonl file.")],
+    loading: o.Loading,
+) -> None:
+    """Have a model write labelled texts for a concept probe, which you can edit and then give to probe fit.
+
+    Example: hf-icv probe examples "health and illness" --model HuggingFaceTB/SmolLM2-1.7B-Instruct --out health.jsonl
+    """
+    cli.lib.check_new_file(out)
+    _, labels = cli.lib.write_concept_examples(description, cli.lib.load_model(model, *loading)[:2], file=out)
+    note(f"Wrote {labels.count(1)} texts with the concept and {labels.count(0)} without to {out}. Check their labels.")
 
 
 def sweep(

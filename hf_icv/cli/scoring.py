@@ -48,8 +48,9 @@ def score(
     """Print a probe's probability for each text.
 
     A truth probe gives P(true), and marks the statements that are unlike those it was validated on. A concept probe
-    flags the texts that reach its threshold, and says how much it finds if they have labels. With --out scores.jsonl,
-    a JSON Lines file of any length is scored a part at a time.
+    flags the texts that reach its threshold, and says how much it finds if they have labels. An answer probe gives
+    the probability that each reply is right. With --out scores.jsonl, a JSON Lines file of any length is scored a part
+    at a time.
 
     Example: hf-icv probe score truth claims.txt
     """
@@ -66,7 +67,10 @@ def score(
     counted = cli.lib.check_turns("last" if turns == ["last"] else turns or None)
     if (tokens or turns) and not isinstance(loaded, cli.lib.ConceptProbe):
         raise BadParameter(f"--tokens and --turns are for concept probes. This {loaded.noun} scores whole texts.")
-    if not isinstance(loaded, cli.lib.Probe | cli.lib.ConceptProbe) and isinstance(first.statement, list | tuple):
+    is_plain = isinstance(first.statement, str)
+    if isinstance(loaded, cli.lib.AnswerProbe) and is_plain:
+        raise ValueError(f"An answer probe scores replies, so {file} needs chats, or a question and an answer column.")
+    if not isinstance(loaded, cli.lib.Probe | cli.lib.ConceptProbe | cli.lib.AnswerProbe) and not is_plain:
         raise ValueError(f"{file} has chats or questions, and this command gives a {loaded.noun} only plain texts.")
     loaded.fitted_layer(layer)
     if not loaded.validation.beats_chance:

@@ -45,6 +45,8 @@ UNREADABLE = (*MEDIA, "channel", "recipient", "is error", "function calls", "too
 
 STATEMENTS = ("statement", "text", "claim")
 ANSWERS, COMPLETIONS = ("answer", "response", "reply"), ("completion", "output")
+ACCEPTED = ("answers", "answer", "aliases")
+"""The right answers to a question."""
 REPLIES = (*ANSWERS, *COMPLETIONS, "text", "content")
 """In a record within a cell."""
 

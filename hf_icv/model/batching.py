@@ -17,7 +17,7 @@ from hf_icv.backbone.hooks import Editor, Reader, hooked
 from hf_icv.model.calls import Strength, edits_of_call
 from hf_icv.model.gating import prompts_of_request
 from hf_icv.model.generation import OVERFLOW, may_overflow, take_decay
-from hf_icv.model.latches import LiveLatch, for_each_sample, gate_of_generation
+from hf_icv.model.latches import LiveLatch, LiveState, for_each_sample, gate_of_generation
 from hf_icv.probes.concept.detector import Gate
 from hf_icv.probes.watch import Watch
 from hf_icv.runtime.frame import Frame
@@ -82,7 +82,7 @@ class SteeredBatchingManager(ContinuousBatchingManager):
                     "Continuous batching replaces eager attention by one that a gate cannot use. Use generate."
                 )
             prompts = prompts_of_request(unwrap(steered), input_ids, input_device(steered))
-            return gate_of_generation(gate, prompts, steered._first_fired, in_first_pass=False)  # it may come in parts
+            return gate_of_generation(gate, prompts, steered._read_spans, in_first_pass=False)  # it may come in parts
 
         edits = edits_of_call(steered.steering, 1, input_device(steered), steering_strength, None, opens, decay)
         acting = {name: edit for name, edit in edits.items() if edit.multiplier.any()}
@@ -178,7 +178,8 @@ def _merge(requests: Sequence[_Request]) -> Plan | None:
             shared.multiplier[place] = edit.multiplier[0]
             if isinstance(edit.latch, LiveLatch) and isinstance(shared.latch, LiveLatch):
                 # The request keeps a view of its entry, and so learns what the pass finds.
-                edit.latch.starts = shared.latch.starts[place : place + 1].copy_(edit.latch.starts)
+                both = zip(shared.latch.state, edit.latch.state, strict=True)
+                edit.latch.state = LiveState(*(every[place : place + 1].copy_(own) for every, own in both))
     return Plan([edit for key in sorted(merged) for edit in merged[key]]) if merged else None
 
 

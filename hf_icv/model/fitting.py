@@ -11,10 +11,10 @@ from hf_icv.fit.calibration import AnyDivergence, Calibration, calibrate, sparin
 from hf_icv.fit.examples import Demonstrations, Examples, Instructions, Pairs, check_demonstrations
 from hf_icv.fit.method import FitRequest, fit_adapter
 from hf_icv.fit.methods.practice.lessons import PracticeFile
-from hf_icv.fit.methods.practice.teachers import TeacherLike
 from hf_icv.model.wrapper import SteeredBase
 from hf_icv.passes.capture import Read
 from hf_icv.passes.runner import Runner
+from hf_icv.passes.teachers import TeacherLike
 from hf_icv.runtime.decay import LambdaDecay
 from hf_icv.runtime.settings import Tokens
 from hf_icv.tokens.chat import text_tokenizer

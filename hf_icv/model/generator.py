@@ -14,7 +14,6 @@ from hf_icv.fit.calibration import CONTINUATION_TOKENS, Calibration, check_targe
 from hf_icv.fit.examples import LEAD_IN, Pairs, check_instructions, check_pairs, encode_examples, encode_prompts
 from hf_icv.fit.method import Recipe
 from hf_icv.fit.methods.practice.lessons import PracticeFile
-from hf_icv.fit.methods.practice.teachers import TeacherLike
 from hf_icv.fit.prompts import neutral_prompts
 from hf_icv.interventions.vector import SteeringVector, origin_of
 from hf_icv.model.calls import Strength, edits_of_call, plan_of, refuse_misspelt
@@ -31,6 +30,7 @@ from hf_icv.model.generation import (
 )
 from hf_icv.model.latches import LiveLatch, for_each_sample, gate_of_generation
 from hf_icv.passes.runner import Runner
+from hf_icv.passes.teachers import TeacherLike
 from hf_icv.probes.concept.detector import Gate
 from hf_icv.runtime.decay import LambdaDecay
 from hf_icv.runtime.frame import Frame, frame_of_generation
@@ -155,7 +155,7 @@ class SteeredGenerator(Fittable):
         def opens(gate: Gate, comes_first: bool) -> Tensor | Latch:
             found = prompts_of_generate(unwrap(model), kwargs)
             in_first_pass = comes_first and found.only_text and starts_with_whole_prompts(kwargs, model)
-            return gate_of_generation(gate, found, self._first_fired, in_first_pass=in_first_pass)
+            return gate_of_generation(gate, found, self._read_spans, in_first_pass=in_first_pass)
 
         device = input_device(model)
         edits = edits_of_call(self.steering, prompts, device, steering_strength, adapter_names, opens, decay)

@@ -3,18 +3,22 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from hf_icv.backbone.devices import send
+from hf_icv.maths.pooling import ABSENT, pooled, pooled_so_far, with_absent
 from hf_icv.model.gating import Prompts
-from hf_icv.probes.concept.detector import Detector, Gate
+from hf_icv.probes.concept.detector import Detector, Gate, span_table
+from hf_icv.probes.concept.turns import Reading
 from hf_icv.runtime.frame import Frame
 from hf_icv.runtime.plan import Edit, Latch
 
-Read = Callable[[Gate, Sequence[tuple[int, ...]]], list[int | None]]
-"""Runs the model over prompts, and gives the place in each of the first token at which the gate fires."""
+Read = Callable[[Gate, Sequence[Reading]], list[Tensor]]
+"""Runs the unsteered model over prompts, and gives the detector's `spans` of each."""
 
 
 @dataclass(eq=False)
@@ -32,8 +36,8 @@ class PromptLatch(Latch):
 
     detector: Detector
     threshold: float
-    counted: Tensor
-    """[prompts, tokens]"""
+    columns: Tensor
+    """[prompts, spans, span], filled up with −1."""
     opened: Tensor | None = None
 
     @property
@@ -42,12 +46,27 @@ class PromptLatch(Latch):
 
     def see(self, hidden: Tensor, frame: Frame) -> None:
         if self.opened is None:
-            counted = self.counted.repeat_interleave(len(hidden) // len(self.counted), dim=0)  # for beams and samples
-            peaks = self.detector.log_odds(hidden).sigmoid().where(counted, 0).amax(dim=1)
+            columns = self.columns.repeat_interleave(len(hidden) // len(self.columns), dim=0)  # for beams and samples
+            rows = torch.arange(len(hidden), device=columns.device)[:, None, None]
+            spans = with_absent(self.detector.read(hidden))[rows, columns]
+            peaks = self.detector.probability(pooled(spans).amax(dim=1))
             self.opened = (peaks >= self.threshold)[:, None]
 
     def is_open(self, frame: Frame) -> Tensor:
-        return self.counted.new_zeros(1, 1) if self.opened is None else self.opened
+        return self.columns.new_zeros(1, 1, dtype=torch.bool) if self.opened is None else self.opened
+
+
+class LiveState(NamedTuple):
+    """Each tensor has an entry for each request, and is changed in place."""
+
+    starts: Tensor
+    """The offset from which it is open, or infinity."""
+    span: Tensor
+    """[requests, span, 2]: what it has read of the latest span."""
+    place: Tensor
+    """Where the next token goes in that."""
+    offset: Tensor
+    """Of the next token."""
 
 
 @dataclass(eq=False)
@@ -56,8 +75,7 @@ class LiveLatch(Latch):
 
     gate: Gate
     detector: Detector
-    starts: Tensor
-    """[requests]: the offset from which it is open, or infinity."""
+    state: LiveState
 
     positional = True
 
@@ -66,47 +84,72 @@ class LiveLatch(Latch):
         return self.detector.layer
 
     def see(self, hidden: Tensor, frame: Frame) -> None:
-        scores = self.detector.log_odds(hidden).sigmoid()
-        fires = (scores >= self.gate.stored.threshold) & (frame.offsets > 0)  # the prompts were read before
-        starts = torch.where(fires, frame.offsets + 1, math.inf).to(self.starts)
-        self.starts.scatter_reduce_(0, frame.requests.expand_as(starts).flatten(), starts.flatten(), "amin")
+        """A pass has at most one new token of each request, though it may hold earlier ones again."""
+        starts, span, place, offset = self.state
+        requests = frame.requests.expand(hidden.shape[:2])
+        is_new = frame.offsets == offset[requests]
+        has_new = torch.zeros_like(offset).index_add(0, requests.flatten(), is_new.flatten().long())
+        read = self.detector.read(hidden).where(is_new[..., None], 0)
+        new = torch.zeros_like(span[:, 0]).index_add(0, requests.flatten(), read.flatten(0, 1))
+        ahead = (torch.arange(self.detector.span, device=place.device) - place[:, None])[..., None]
+        span.copy_(torch.where(ahead == 0, new[:, None], span.where(ahead < 0, ABSENT)))
+        fires = (self.detector.probability(pooled(span)) >= self.gate.stored.threshold) & (has_new > 0)
+        starts.clamp_(max=torch.where(fires, offset + 1, math.inf))
+        place.add_(has_new).remainder_(self.detector.span)
+        offset.add_(has_new)
 
     def is_open(self, frame: Frame) -> Tensor:
-        return frame.offsets >= self.starts[frame.requests]
+        return frame.offsets >= self.state.starts[frame.requests]
 
 
 def for_each_sample(edit: Edit, samples: int) -> Edit:
     """With each request repeated in place, and with a live gate's state copied for each."""
     multiplier, latch = edit.multiplier, edit.latch
     if isinstance(latch, LiveLatch):
-        latch = replace(latch, starts=latch.starts.repeat_interleave(samples))
+        latch = replace(latch, state=LiveState(*(each.repeat_interleave(samples, dim=0) for each in latch.state)))
     return replace(edit, multiplier=multiplier.repeat_interleave(samples if len(multiplier) > 1 else 1), latch=latch)
 
 
 def gate_of_forward(gate: Gate, prompts: Prompts, read: Read) -> Tensor | Latch:
     """A bool for each row, or for a live gate a latch."""
-    starts = _starts(gate, prompts, read)
+    texts = list(map(gate.reading, prompts.texts))
     if not gate.stored.live:
-        return starts.isfinite()
+        return _opens(gate, read(gate, texts))
+    starts = _starts(gate, prompts, texts, read(gate, texts))
     return FixedLatch(send(torch.arange(prompts.width) >= starts[:, None], prompts.device))
 
 
 def gate_of_generation(gate: Gate, prompts: Prompts, read: Read, *, in_first_pass: bool) -> Tensor | Latch:
     """The same. `in_first_pass` says that the first pass holds the whole prompts, and is unsteered up to the gate."""
-    detector = gate.detector.to(prompts.device)
+    detector, texts = gate.detector.to(prompts.device), list(map(gate.reading, prompts.texts))
     if gate.stored.live:
-        return LiveLatch(gate, detector, send(_starts(gate, prompts, read) - (prompts.width - 1), prompts.device))
-    readings = list(map(gate.reading, prompts.texts))
-    if in_first_pass and not any(text.lead(detector.lead) for text in readings):
-        counted = torch.zeros(len(readings), prompts.width, dtype=torch.bool)
-        for row, columns, text in zip(counted, prompts.columns, readings, strict=True):
-            row[[columns[place] for place in text.places]] = True
-        return PromptLatch(detector, gate.stored.threshold, send(counted, prompts.device))
-    return _starts(gate, prompts, read).isfinite()
+        found = read(gate, texts)
+        starts = _starts(gate, prompts, texts, found) - (prompts.width - 1)
+        # A reply goes on in the span of a plain text's last tokens, and begins a span of its own in a chat.
+        used = [len(text.spans(detector.span)[-1]) if len(text.ids) - 1 in text.places else 0 for text in texts]
+        place, last = torch.tensor(used) % detector.span, torch.stack([spans[-1] for spans in found])
+        state = (send(each, prompts.device) for each in (starts, last, place, torch.ones_like(place)))
+        return LiveLatch(gate, detector, LiveState(*state))
+    if in_first_pass and not any(text.lead(detector.lead) for text in texts):
+        tables = [
+            span_table([[columns[text.places[at]] for at in span] for span in text.spans(detector.span)], detector.span)
+            for columns, text in zip(prompts.columns, texts, strict=True)
+        ]
+        columns = pad_sequence(tables, batch_first=True, padding_value=-1)
+        return PromptLatch(detector, gate.stored.threshold, send(columns, prompts.device))
+    return _opens(gate, read(gate, texts))
 
 
-def _starts(gate: Gate, prompts: Prompts, read: Read) -> Tensor:
-    """For each row, the column after that of the first token at which the gate fires, or infinity."""
-    fired = zip(read(gate, prompts.texts), prompts.columns, strict=True)
-    starts = [math.inf if place is None else columns[place] + 1 for place, columns in fired]
+def _opens(gate: Gate, found: Sequence[Tensor]) -> Tensor:
+    peaks = torch.stack([pooled(spans).max() for spans in found])
+    return gate.detector.probability(peaks) >= gate.stored.threshold
+
+
+def _starts(gate: Gate, prompts: Prompts, texts: Sequence[Reading], found: Sequence[Tensor]) -> Tensor:
+    """For each row, the column after that of the first token at which a live gate fires, or infinity."""
+    starts = []
+    for columns, text, spans in zip(prompts.columns, texts, found, strict=True):
+        so_far = gate.detector.probability(pooled_so_far(spans))[spans[..., 0] > ABSENT]
+        fired = (so_far >= gate.stored.threshold).nonzero()
+        starts.append(columns[text.places[int(fired[0])]] + 1 if len(fired) else math.inf)
     return torch.tensor(starts, dtype=torch.float32, device="cpu")

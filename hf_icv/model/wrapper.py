@@ -28,6 +28,7 @@ from hf_icv.model.latches import gate_of_forward
 from hf_icv.model.verbs import AdapterVerbs
 from hf_icv.passes.runner import Runner
 from hf_icv.probes.concept.detector import Gate
+from hf_icv.probes.concept.turns import Reading
 from hf_icv.runtime.hooks import SteeringHooks
 from hf_icv.runtime.plan import Latch
 from hf_icv.runtime.settings import SETTING_NAMES
@@ -187,7 +188,7 @@ class SteeredBase(AdapterVerbs):
 
         def opens(gate: Gate, _: bool) -> Tensor | Latch:
             prompts = prompts_of_forward(unwrap(self.base_model), args, kwargs, lengths, with_replies=gate.stored.live)
-            return gate_of_forward(gate, prompts, self._first_fired)
+            return gate_of_forward(gate, prompts, self._read_spans)
 
         plan = plan_of(
             edits_of_call(self.steering, len(inputs), inputs.device, steering_strength, adapter_names, opens)
@@ -199,9 +200,9 @@ class SteeredBase(AdapterVerbs):
             check_output(output, self.base_model)  # in training, a gradient scaler expects overflows
         return output
 
-    def _first_fired(self, gate: Gate, prompts: Sequence[tuple[int, ...]]) -> list[int | None]:
+    def _read_spans(self, gate: Gate, texts: Sequence[Reading]) -> list[Tensor]:
         with paused():
-            return gate.first_fired(Runner(self.base_model, blocks=self.steering.layout.path), prompts)
+            return gate.detector.spans(Runner(self.base_model, blocks=self.steering.layout.path), texts)
 
     def attach_evaluation(self, report: Finding, *, samples: bool = False, adapter_name: str | None = None) -> None:
         """Put a report from `evaluate`, `evaluate_choices` or `explain` on the adapter's model card.

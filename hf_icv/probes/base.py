@@ -139,7 +139,7 @@ class BaseProbe(ABC, Generic[Stored]):
         }
         probe, width = cls(stored, readouts), stored.signature.hidden_size
         shapes = {(readout.direction.shape, readout.scorer.shape) for readout in readouts.values()}
-        if shapes != {((width,), (width * probe._activations_per_score,))} or not probe._take_tensors(tensors):
+        if shapes != {((width,), (probe._scorer_size(width),))} or not probe._take_tensors(tensors):
             raise ValueError(f"The tensors of {source} do not have the layers and width of its config. Save it again.")
         return probe
 
@@ -154,10 +154,9 @@ class BaseProbe(ABC, Generic[Stored]):
         header = self.stored.model_copy(update={"readouts": scalars})
         return Artifact(header, tensors, partial(self._card, pictures=list(files)), files)
 
-    @property
-    def _activations_per_score(self) -> int:
-        """How many activations a readout's scorer takes in at once."""
-        return 1
+    def _scorer_size(self, width: int) -> int:
+        """How many numbers a readout's scorer takes in, where an activation has `width`."""
+        return width
 
     def _own_tensors(self) -> dict[str, Tensor]:
         """What this kind saves beside its readouts."""

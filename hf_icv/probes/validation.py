@@ -12,7 +12,7 @@ from torch import Tensor
 from hf_icv.maths.metrics import best_of_p_value
 from hf_icv.probes.readout import Figures, measure
 from hf_icv.quality import warn_of_quality
-from hf_icv.records import Count, Record
+from hf_icv.records import Count, Record, optional
 
 SIGNIFICANCE = 0.05
 _WANTED_PER_CLASS = 5  # with fewer held out, not even a perfect layer can be told from chance
@@ -32,6 +32,8 @@ class Validation(Record):
     """The best block's p-value against chance, corrected for the number of blocks that were tried."""
     zero_shot: Figures | None
     """The figures of the model's own answers on the same examples, when asked in the way that did best."""
+    log_probability: Figures | None = optional()
+    """For an answer probe, those of the replies' mean or least log-probability, whichever did better."""
     layers: Annotated[dict[int, Figures], Field(min_length=1, max_length=4096)]
     """Each block's figures, by its index."""
 
@@ -43,6 +45,7 @@ class Validation(Record):
     def __str__(self) -> str:
         rows = {f"block {layer}": figures for layer, figures in self.layers.items()}
         rows |= {"zero-shot": self.zero_shot} if self.zero_shot else {}
+        rows |= {"log-prob": self.log_probability} if self.log_probability else {}
         against = "labels" if self.against == "labels" else "the model's own answers"
         lines = [f"Against {against}, on {self.examples} held-out examples (p = {self.p_value:.3f})"]
         lines.append(f"{'':10} AUROC  95% interval  accuracy  calibration error")
@@ -61,6 +64,7 @@ def validate(
     *,
     labelled: bool = True,
     zero_shot: Figures | None = None,
+    log_probability: Figures | None = None,
 ) -> Validation:
     """From each layer's `log_odds` for the held-out `labels`. It warns if none beats chance."""
     validation = Validation(
@@ -69,6 +73,7 @@ def validate(
         examples=len(labels),
         p_value=best_of_p_value(torch.stack(list(log_odds.values())), labels),
         zero_shot=zero_shot,
+        log_probability=log_probability,
         layers={layer: measure(scores, labels) for layer, scores in log_odds.items()},
     )
     if not validation.beats_chance:

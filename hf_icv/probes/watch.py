@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from hf_icv.maths.pooling import pooled
 from hf_icv.probes.concept.detector import Detector
 
 
@@ -16,9 +17,12 @@ class Watch:
 
     detectors: list[Detector]
     newest: Tensor = field(init=False)
-    """[rows, detectors]: the probabilities of the latest token alone."""
+    """[rows, detectors]: the probabilities of the latest span alone."""
     _hidden: dict[int, Tensor] = field(default_factory=dict)
-    _so_far: Tensor | None = None
+    _spans: dict[int, list[Tensor]] = field(default_factory=dict)
+    """What each detector has read of its latest span."""
+    _earlier: dict[int, Tensor] = field(default_factory=dict)
+    """And the highest probability of its spans that are complete."""
 
     @classmethod
     def of(cls, detectors: Iterable[Detector], device: torch.device) -> Self:
@@ -34,7 +38,13 @@ class Watch:
 
     def advance(self) -> Tensor:
         """[rows, detectors]: the probabilities for the replies so far."""
-        self.newest = torch.stack([each.log_odds(self._hidden[each.layer]) for each in self.detectors], dim=1).sigmoid()
-        self._so_far = self.newest if self._so_far is None else torch.maximum(self._so_far, self.newest)
+        newest, so_far = [], []
+        for at, detector in enumerate(self.detectors):
+            (span := self._spans.setdefault(at, [])).append(detector.read(self._hidden[detector.layer]))
+            newest.append(detector.probability(pooled(torch.stack(span, dim=1))))
+            so_far.append(torch.maximum(self._earlier.get(at, newest[-1]), newest[-1]))
+            if len(span) == detector.span:
+                self._earlier[at], self._spans[at] = so_far[-1], []
         self._hidden.clear()
-        return self._so_far
+        self.newest = torch.stack(newest, dim=1)
+        return torch.stack(so_far, dim=1)

@@ -57,7 +57,7 @@ class Reading(NamedTuple):
     score: float = 0.0
     flagged: bool = False
     latest: float = 0.0
-    """The score of the latest token alone."""
+    """The score of the latest span alone."""
 
 
 Readings: TypeAlias = Mapping[str, Reading]

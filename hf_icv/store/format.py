@@ -106,7 +106,7 @@ def _described(kind: str) -> tuple[str, str]:
     if kind == "steering":
         return "a steering adapter", "SteeredModelForCausalLM"
     probe = PROBES.find(kind, "kind")
-    return f"a {probe.noun}", probe.__name__
+    return f"{'an' if probe.noun[0] in 'aeiou' else 'a'} {probe.noun}", probe.__name__
 
 
 def check_replaceable(existing: Mapping[str, Any], kind: str, where: str) -> None:

@@ -17,9 +17,11 @@ from transformers import AutoModelForSequenceClassification
 from hf_icv import read_pairs
 from hf_icv.cli.app import main
 from hf_icv.evaluation.tasks import NEW_TOKENS
-from hf_icv.fit.methods import preference
+from hf_icv.fit.methods import choices, preference
 from hf_icv.fit.methods.practice import method as practice
 from hf_icv.fit.prompts import REPLY_TOKENS
+from hf_icv.maths import pooling
+from hf_icv.probes.answer import fit as answers
 from tests.support.hub import ROOT, Hub
 from tests.support.tiny import make_model, make_tokenizer
 
@@ -31,7 +33,8 @@ OTHER_KINDS = {"google/flan-t5-base": "make_t5", "HuggingFaceTB/SmolVLM-256M-Ins
 def follow(*pages):
     # The pages must run. How well they fit is tested elsewhere, and would take most of the time.
     practice.Imitation = partial(practice.Imitation, steps=2)
-    preference._STEPS = 2
+    preference._STEPS = choices._STEPS = pooling._STEPS = 2
+    answers.is_right = lambda question, *_: len(question) % 2 == 0  # a random model knows nothing
     for limits in (NEW_TOKENS, REPLY_TOKENS):
         limits.update(dict.fromkeys(limits, 8))
     home = Path.cwd()

@@ -70,13 +70,13 @@ def check_reading(accelerator, name, fit):
     waits = []
     with accelerator.attached() as device:
         model = make_model().to(device)
-        for long in (True, False, True):  # the first also makes the trials that are made once for a model
+        for long in (False, True, False, True):  # the first two also make the trials that are made once for a model
             accelerator.waits.clear()
             found = fit(model, long)
             waits.append(our_waits(accelerator))
-    print(name, sum(waits[2].values()), waits[2])
+    print(name, sum(waits[3].values()), waits[3])
     assert_close(found, fit(make_model(), True), 1e-3)
-    assert waits[1] == waits[2] != {}, (name, waits)
+    assert waits[2] == waits[3] != {}, (name, waits)
 
 
 def check_training(accelerator, fit, runs):

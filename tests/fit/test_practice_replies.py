@@ -10,8 +10,8 @@ from hf_icv.evaluation.tasks import shipped_tasks
 from hf_icv.fit.examples import Instructions, check_pairs
 from hf_icv.fit.methods.practice.lessons import Exercise, Notebook
 from hf_icv.fit.methods.practice.replies import Writer
-from hf_icv.fit.methods.practice.teachers import FunctionTeacher
 from hf_icv.fit.prompts import REPLY_TOKENS, pool
+from hf_icv.passes.teachers import FunctionTeacher
 from hf_icv.tokens.prompts import as_turns, question_of
 from tests.support.tiny import CHAT_TEMPLATE, make_model, make_tokenizer
 

@@ -5,17 +5,20 @@ import torch
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
 
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, fit_concept_probe
-from tests.support.concepts import as_chat, forcing, texts_and_labels
-from tests.support.tiny import VOCABULARY, assert_close, generate, make_tokenizer, make_vector, steer
+from tests.support.concepts import as_chat, forcing, scores_so_far, texts_and_labels
+from tests.support.tiny import CHAT_TEMPLATE, VOCABULARY, assert_close, generate, make_tokenizer, make_vector, steer
 from tests.support.watching import inputs_of
 
 QUESTIONS = ["abc", "had a bad bed", "abc 7777 def"]
-REPLIES = ["ab cd7777 ef", "abcd efg hab", "abc abc abcd"]
+REPLIES = [f"abc def gha bcd efg ha{end}" for end in ("ab cd7777 ef", "abcd efg hab", "abc abc abcd")]  # two spans
+NEW = len(REPLIES[0])
 
 
 @pytest.fixture
 def tokenizer():
-    return make_tokenizer(chat=True)
+    tokenizer = make_tokenizer(chat=True)
+    tokenizer.chat_template = CHAT_TEMPLATE.replace(" | trim", "")
+    return tokenizer
 
 
 @pytest.fixture
@@ -31,12 +34,14 @@ def encode(tokenizer, questions):
 
 
 def hooked_logits(model, tokenizer, probe, question, reply):
-    """For the reply's tokens, with the vector added after the first token that `score_tokens` flags. And that place."""
+    """For the reply's tokens, with the vector added after the first token up to which `score` flags. And that place."""
     chat = [*as_chat(question), {"role": "assistant", "content": reply}]
-    scores = [score for _, score in probe.score_tokens(model, tokenizer, chat)]
     ids = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"][:, :-2]
-    fired = next((at for at, score in enumerate(scores) if score >= 0.5), None)
-    acts = torch.arange(ids.shape[1])[:, None] > (len(scores) if fired is None else fired)
+    asked = probe.score(model, tokenizer, [as_chat(question[: end + 1]) for end in range(len(question))])
+    scores = dict(enumerate(asked, start=2))  # after <s><user>
+    scores |= dict(enumerate(scores_so_far(probe, model, tokenizer, question, reply), start=ids.shape[1] - len(reply)))
+    fired = next((at for at, score in scores.items() if score >= 0.5), None)
+    acts = torch.arange(ids.shape[1])[:, None] > (ids.shape[1] if fired is None else fired)
     handles = [
         model.model.layers[layer].register_forward_hook(lambda module, args, out, v=vector: out + acts * v)
         for layer, vector in make_vector().directions.items()
@@ -51,19 +56,27 @@ def hooked_logits(model, tokenizer, probe, question, reply):
 def test_a_live_gate_acts_from_the_token_after_the_one_that_fires(live, model, tokenizer, digits_probe, options):
     pairs = zip(QUESTIONS, REPLIES, strict=True)
     expected, fired = zip(*(hooked_logits(model, tokenizer, digits_probe, *pair) for pair in pairs), strict=True)
-    assert (0 < fired[0] < 10, fired[1], fired[2] < 0) == (True, None, True)
+    assert (24 < fired[0] < NEW - 2, fired[1], fired[2] < 0) == (True, None, True)
 
     inputs = encode(tokenizer, QUESTIONS)
-    ids, logits = generate(live, inputs, 12, logits_processor=[forcing(tokenizer, REPLIES)], **options)
+    ids, logits = generate(live, inputs, NEW, logits_processor=[forcing(tokenizer, REPLIES)], **options)
     assert_close(logits, torch.stack(expected), 1e-3)
-    assert_close(live(ids, ids != 0).logits[:, -13:-1], torch.stack(expected), 1e-3)
+    assert_close(live(ids, ids != 0).logits[:, -NEW - 1 : -1], torch.stack(expected), 1e-3)
+
+
+@pytest.mark.parametrize("length", [5, 20, 25, 30])
+def test_a_plain_texts_last_span_goes_on_in_the_reply(live, model, tokenizer, length):
+    inputs = tokenizer([("abc def gha " * 3)[:length]], return_tensors="pt")
+    ids, logits = generate(live, inputs, 12, logits_processor=[forcing(tokenizer, ["ab cd7777 ef"])])
+    assert_close(logits, live(ids).logits[:, -13:-1], 1e-3)
+    assert not torch.allclose(logits, model(ids).logits[:, -13:-1], atol=0.1)
 
 
 def test_each_sample_opens_it_for_itself_and_it_is_saved(live, model, tokenizer, digits_probe, tmp_path):
     live.save_pretrained(tmp_path)
     assert "after a token of the prompt or the reply" in (tmp_path / "README.md").read_text()
     options = {"do_sample": True, "num_return_sequences": 2, "logits_processor": [forcing(tokenizer, REPLIES[:2])]}
-    _, logits = generate(SteeredModelForCausalLM.from_pretrained(tmp_path), encode(tokenizer, ["abc"]), 12, **options)
+    _, logits = generate(SteeredModelForCausalLM.from_pretrained(tmp_path), encode(tokenizer, ["abc"]), NEW, **options)
     for row, reply in zip(logits, REPLIES, strict=False):
         assert_close(row, hooked_logits(model, tokenizer, digits_probe, "abc", reply)[0], 1e-3)
     with pytest.raises(ValueError, match="live gate cannot follow beam search"):
@@ -90,7 +103,7 @@ def test_each_request_of_a_continuous_batch_opens_it_for_itself(live, model, tok
     with live.continuous_batching_context_manager(*settings) as manager:
         for question, reply in zip(QUESTIONS, REPLIES, strict=True):
             ids = encode(tokenizer, [question])["input_ids"][0].tolist()
-            manager.add_request(ids, max_new_tokens=12, logits_processor=[processor(question, reply)])
+            manager.add_request(ids, max_new_tokens=NEW, logits_processor=[processor(question, reply)])
         assert all(manager.get_result(timeout=60).error is None for _ in QUESTIONS)
     for question, reply in zip(QUESTIONS, REPLIES, strict=True):
         assert_close(

@@ -11,7 +11,7 @@ from transformers import AutoModel, PreTrainedTokenizerFast
 from hf_icv import ConceptProbe, Probe, SteeredModelForCausalLM, SteeringConfig, fit_concept_probe
 from tests.support.concepts import as_chat, fit_digits, texts_and_labels
 from tests.support.oracles import block_outputs, cosine
-from tests.support.tiny import VOCABULARY, assert_close, make_model, make_tokenizer, steer
+from tests.support.tiny import VOCABULARY, make_model, make_tokenizer, steer
 
 TEXTS, LABELS = texts_and_labels(40, seed=1)
 
@@ -41,18 +41,37 @@ def test_it_fits_on_chats_and_on_a_headless_model(base_folder, tokenizer):
     assert roc_auc_score(LABELS, probe.score(headless, tokenizer, chats[60:])) > 0.95
 
 
-def test_a_token_scores_by_its_unit_activation_and_a_text_as_its_highest_token(model, tokenizer, probe, tmp_path):
+def test_a_text_scores_as_its_highest_span_and_a_span_by_attention(model, tokenizer, probe, tmp_path):
     probe.save_pretrained(tmp_path)
-    scalars, text = json.loads((tmp_path / "config.json").read_text())["readouts"]["1"], "ab 777 cd"
-    scorer = scalars["slope"] * load_file(tmp_path / "probe.safetensors")["scorers.1"].double()
+    scalars, tensors = (
+        json.loads((tmp_path / "config.json").read_text())["readouts"]["1"],
+        load_file(tmp_path / "probe.safetensors"),
+    )
+    text = "abc def gha bcd efg habc" + "ab 777 cd"
     hidden = torch.as_tensor(block_outputs(model, [VOCABULARY[char] for char in f"\n{text}"])[1, 1:]).double()
-    expected = (hidden / hidden.norm(dim=1, keepdim=True) @ scorer + scalars["intercept"]).sigmoid()
+    expected = []
+    for span in (hidden / hidden.norm(dim=1, keepdim=True)).split(24):
+        mean = (span @ tensors["queries.1"].double()).softmax(dim=0) @ span
+        expected.append(
+            float((scalars["slope"] * mean @ tensors["scorers.1"].double() + scalars["intercept"]).sigmoid())
+        )
 
     pieces, scores = zip(*probe.score_tokens(model, tokenizer, text, layer=1), strict=True)
     assert pieces == tuple(text)
-    assert_close(torch.tensor(scores), expected)
-    assert_close(probe.score(model, tokenizer, [text, "x" * 30], layer=1)[0], expected.max())
+    assert [max(scores[:24]), max(scores[24:])] == pytest.approx(expected, abs=1e-4)
+    assert float(probe.score(model, tokenizer, [text, "x" * 50], layer=1)[0]) == pytest.approx(max(expected), abs=1e-4)
     assert max(probe.score_tokens(model, tokenizer, text), key=lambda entry: entry[1])[0] == "7"
+
+
+@pytest.mark.heavy
+def test_it_fits_on_long_texts_in_which_one_span_has_the_concept(model, tokenizer):
+    filler = texts_and_labels(400, seed=2)[0][::2]
+    texts = [
+        " ".join([*filler[n : n + n % 5], text, *filler[n + 5 : n + 7]])
+        for n, text in enumerate(texts_and_labels(100)[0])
+    ]
+    probe = fit_concept_probe(model, tokenizer, texts[:60], [0, 1] * 30, name="digits", layers=[0, 1])
+    assert roc_auc_score([0, 1] * 20, probe.score(model, tokenizer, texts[60:])) > 0.95
 
 
 @pytest.mark.filterwarnings("ignore:No layer beats chance")

@@ -12,7 +12,7 @@ from tests.support.tiny import CHAT_TEMPLATE, LABELS, STATEMENTS, assert_close, 
 from tests.support.watching import inputs_of
 
 QUESTIONS = ["abc", "had a bad bed", "7777"]
-REPLIES = ["ab cd7777 ef", "abcd efg hab", "a\n7777 abc d"]
+REPLIES = ["abc def gha bcd efg hab7777 ef", "abc def gha bcd efg habc efg h", "a\n7777 abc def gha bcd efg hab"]
 NEW = len(REPLIES[0])
 
 
@@ -76,7 +76,7 @@ def test_a_row_stops_one_token_after_the_probe_fires_and_the_others_go_on(model,
 def test_readings_end_with_the_row_and_no_sooner(tokenizer, probe, options, read):
     model = make_model(eos_token_id=2)
     with ProbeMonitor(model, [probe]) as monitor:
-        write(model, tokenizer, monitor, ["abc</s>abcdefgh", REPLIES[1]], **options)
+        write(model, tokenizer, monitor, [f"abc</s>{REPLIES[1][4:]}", REPLIES[1]], **options)
     assert monitor.readings["digits"].isfinite().sum(dim=1).tolist() == [read, NEW - 1]
 
 

@@ -1,6 +1,6 @@
-"""Read a concept at each token, for a probe or for an adapter's gate. A text has the concept if any token does."""
+"""Read a concept in short spans of tokens, for a probe or for a gate. A text has the concept if any span does."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 
 from hf_icv.backbone.devices import send
 from hf_icv.backbone.layout import Layout
+from hf_icv.maths.pooling import ABSENT, contributions, pooled, with_absent
 from hf_icv.passes.capture import map_tokens
 from hf_icv.passes.runner import Runner
 from hf_icv.probes.base import check_one_stack
@@ -20,14 +21,16 @@ from hf_icv.tokens.encoding import check_fits
 from hf_icv.tokens.prompts import Prompt, is_messages
 from hf_icv.tokens.tokenizing import Tokenizer
 
+Span = Annotated[int, Field(ge=1, le=256)]
 
-def check_texts(texts: Iterable[Prompt]) -> list[Prompt]:
+
+def check_texts(texts: Iterable[Prompt], what: str = "texts") -> list[Prompt]:
     if isinstance(texts, str) or is_messages(texts):
-        raise TypeError("texts must be a list, not one text or one chat. Put it in a list.")
+        raise TypeError(f"{what} must be a list, not one text or one chat. Put it in a list.")
     checked = list(texts)
     for index, text in enumerate(checked):
         if not (text.strip() if isinstance(text, str) else is_messages(text)):
-            raise ValueError(f"texts[{index}] is neither a text that is not empty, nor a list of chat messages.")
+            raise ValueError(f"{what}[{index}] is neither a text that is not empty, nor a list of chat messages.")
     return checked
 
 
@@ -75,34 +78,59 @@ def read_tokens(
     return map_tokens(runner, list(map(led, texts)), layers, reduce)
 
 
+def span_table(spans: Sequence[Sequence[int]], length: int) -> Tensor:
+    """[spans, length] on the CPU, filled up with −1. With no spans, it has an empty one."""
+    return torch.tensor([[*span, *[-1] * (length - len(span))] for span in spans or [()]], device="cpu")
+
+
 @dataclass(frozen=True)
 class Detector:
     """A concept probe at one block."""
 
     layer: int
     scorer: Tensor
+    query: Tensor
+    """Gives each token its attention within its span."""
     intercept: float
     lead: int | None
+    span: int
+    """The most tokens that are pooled."""
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, scorer=send(self.scorer, device))
+        return replace(self, scorer=send(self.scorer, device), query=send(self.query, device))
 
-    def log_odds(self, hidden: Tensor) -> Tensor:
-        """Of each token of `hidden` [..., hidden], on the scorer's device."""
-        return along(hidden.detach().float(), self.scorer).to(self.scorer.device) + self.intercept
+    def read(self, hidden: Tensor) -> Tensor:
+        """[..., 2]: the score and the attention of each token of `hidden` [..., hidden], on the scorer's device."""
+        return along(hidden.detach().float(), torch.stack([self.scorer, self.query], dim=1)).to(self.scorer.device)
 
-    def tokens(self, runner: Runner, texts: Sequence[Reading]) -> list[Tensor]:
-        """The probabilities of the tokens that count in each text, on the CPU."""
+    def probability(self, scores: Tensor) -> Tensor:
+        return (scores + self.intercept).sigmoid()
+
+    def spans(self, runner: Runner, texts: Sequence[Reading]) -> list[Tensor]:
+        """What it reads in each text, as [spans, span, 2] on the CPU."""
         here, counting = self.to(runner.device), [text for text in texts if text.places]
-        found = list(read_tokens(runner, counting, self.lead, [self.layer], lambda _, hidden: here.log_odds(hidden)))
-        probabilities = torch.cat(found, dim=1)[0].sigmoid().cpu() if found else torch.empty(0, device="cpu")
-        parts = iter(probabilities.split([each.shape[1] for each in found]))
-        return [next(parts) if text.places else probabilities[:0] for text in texts]
+        found = list(read_tokens(runner, counting, self.lead, [self.layer], lambda _, hidden: here.read(hidden)))
+        tokens = torch.cat(found, dim=1)[0].cpu() if found else torch.empty(0, 2, device="cpu")
+        parts = iter(tokens.split([each.shape[1] for each in found]))
+        return [in_spans(next(parts) if text.places else tokens[:0], text, self.span) for text in texts]
 
     def peaks(self, runner: Runner, texts: Sequence[Reading]) -> Tensor:
-        """[texts]: the highest of each one's tokens, or 0 if none counts."""
-        highest = [max(tokens.tolist(), default=0.0) for tokens in self.tokens(runner, texts)]
-        return torch.tensor(highest, dtype=torch.float32, device="cpu")
+        """[texts]: the probability of each one's highest span, or 0 if no token counts."""
+        highest = [float(pooled(spans).max()) for spans in self.spans(runner, texts)]
+        return self.probability(torch.tensor(highest, dtype=torch.float32, device="cpu"))
+
+    def tokens(self, runner: Runner, text: Reading) -> list[float]:
+        """For each token that counts, its span's probability, lowered by as much as it adds less than the top token."""
+        (spans,) = self.spans(runner, [text])
+        present = spans[..., 0] > ABSENT
+        parts = contributions(spans).where(present, ABSENT)
+        return self.probability(pooled(spans)[:, None] + (parts - parts.amax(dim=1, keepdim=True)))[present].tolist()
+
+
+def in_spans(tokens: Tensor, text: Reading, length: int) -> Tensor:
+    """[..., spans, length, 2] from `read_tokens` of the text, which may lack the last to make room for a lead."""
+    table = span_table(text.spans(length), length).clamp_max(tokens.shape[-2])
+    return with_absent(tokens)[..., send(table, tokens.device), :]
 
 
 def split_into_pieces(shown: str, offsets: Sequence[tuple[int, int]]) -> list[tuple[str, list[int]]]:
@@ -129,14 +157,20 @@ class StoredGate(Record):
     intercept: float
     lead: Count | None
     template: TemplateTokens | None = optional()
+    span: Span = optional(1)
     live: bool = optional(False)
     """Whether it reads the reply too, and opens only from the token after the one at which it fires."""
+
+    @property
+    def tensor_names(self) -> tuple[str, ...]:
+        """A span of one token needs no attention."""
+        return ("scorer", "query") if self.span > 1 else ("scorer",)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Gate:
     stored: StoredGate
-    scorer: Tensor
+    tensors: Mapping[str, Tensor]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Gate) and self.to_bytes() == other.to_bytes()
@@ -145,20 +179,17 @@ class Gate:
         return f"Gate({self.stored.name!r}, threshold={self.stored.threshold:g})"
 
     def to_bytes(self) -> bytes:
-        return self.stored.model_dump_json().encode() + self.scorer.numpy().tobytes()
+        return self.stored.model_dump_json().encode() + b"".join(t.numpy().tobytes() for t in self.tensors.values())
 
     @property
     def detector(self) -> Detector:
-        stored = self.stored
-        return Detector(stored.layer, self.scorer, stored.intercept, None if stored.live else stored.lead)
+        stored, scorer = self.stored, self.tensors["scorer"]
+        query = self.tensors.get("query", torch.zeros_like(scorer))
+        return Detector(
+            stored.layer, scorer, query, stored.intercept, None if stored.live else stored.lead, stored.span
+        )
 
     def reading(self, ids: tuple[int, ...]) -> Reading:
         """A live gate reads the very tokens that generation does. So it has no lead, and skips the first instead."""
         places = self.stored.template.read(ids).places if self.stored.template else range(len(ids))
         return Reading(ids, tuple(place for place in places if place or not self.stored.live))
-
-    def first_fired(self, runner: Runner, prompts: Sequence[tuple[int, ...]]) -> list[int | None]:
-        """The place in each prompt of the first token that reaches the threshold."""
-        texts = list(map(self.reading, prompts))
-        fired = ((tokens >= self.stored.threshold).nonzero() for tokens in self.detector.tokens(runner, texts))
-        return [text.places[int(found[0])] if len(found) else None for text, found in zip(texts, fired, strict=True)]

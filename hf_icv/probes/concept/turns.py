@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from pydantic import Field
@@ -31,6 +31,16 @@ class Reading(NamedTuple):
     def lead(self, token: int | None) -> tuple[int, ...]:
         """What is put before it. A chat needs nothing, since its first token does not count."""
         return (token,) if token is not None and self.places[:1] == (0,) else ()
+
+    def spans(self, length: int) -> list[range]:
+        """Indices of the `places`, up to `length` in a row. A span ends where the next token does not count."""
+        starts = [at for at, place in enumerate(self.places) if not at or self.places[at - 1] != place - 1]
+        turns = (range(start, end) for start, end in pairwise([*starts, len(self.places)]))
+        return [turn[first : first + length] for turn in turns for first in range(0, len(turn), length)]
+
+    def only(self, span: range) -> "Reading":
+        """Up to the end of one of its spans, which alone counts."""
+        return Reading(self.ids[: self.places[span[-1]] + 1], self.places[span.start : span.stop])
 
 
 def check_turns(turns: Turns) -> Turns:

@@ -178,9 +178,8 @@ class Probe(BaseProbe[StoredTruth]):
         for chunk in capture(runner, method.encode(tokenizer, examples, runner.layout), layers, "last"):
             yield dict(zip(layers, chunk.cpu().unbind(dim=2), strict=True))
 
-    @property
-    def _activations_per_score(self) -> int:
-        return self._method.activations_per_score
+    def _scorer_size(self, width: int) -> int:
+        return width * self._method.activations_per_score
 
     def _own_tensors(self) -> dict[str, Tensor]:
         if self._familiarity is None:

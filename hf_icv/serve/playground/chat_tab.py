@@ -81,9 +81,10 @@ class ChatTab:
         for last in conversation.exchanges[-1:]:
             site = request.headers.get("origin") or str(request.base_url).rstrip("/")  # a proxy may replace Host
             url, key = f"{site}/v1", self._needs_key
+            chats = list(map(conversation.turns, SIDES))
             found = [
-                live + await asyncio.to_thread(final_readings, self._catalog, title, reply)
-                for live, title, reply in zip(self._live(last), _TITLES, last.replies, strict=True)
+                live + await asyncio.to_thread(final_readings, self._catalog, title, chat)
+                for live, title, chat in zip(self._live(last), _TITLES, chats, strict=True)
             ]
             if any(last is each for each in conversation.exchanges[-1:]):  # and not cleared or replaced since
                 yield dict(zip(self._readings, found, strict=True)) | {

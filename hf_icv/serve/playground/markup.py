@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hf_icv.adapter.config import SteeringConfig
+from hf_icv.probes.answer.probe import AnswerProbe
 from hf_icv.probes.base import BaseProbe
 from hf_icv.probes.concept.probe import ConceptProbe
 from hf_icv.probes.truth.probe import Probe
@@ -14,6 +15,7 @@ from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Piece
 from hf_icv.serve.job import Reading
 from hf_icv.text.highlight import TokenScores, plain
+from hf_icv.tokens.prompts import Messages, question_of
 
 _MOST_SENTENCES = 12
 _SHOWN_TOKENS = 6
@@ -53,13 +55,13 @@ def live_readings(catalog: Catalog, side: str, pieces: Sequence[Piece]) -> str:
     )
 
 
-def final_readings(catalog: Catalog, side: str, reply: str) -> str:
-    """What the other probes make of the whole reply. A kind that has no view of its own shows its score."""
+def final_readings(catalog: Catalog, side: str, chat: Messages) -> str:
+    """What the other probes make of the chat's last reply. A kind that has no view of its own shows its score."""
     with following_progress(lambda _: None):  # and not in the server's log
         return "".join(
-            _box(name, side, _reading(catalog, probe, reply))
+            _box(name, side, _reading(catalog, probe, chat))
             for name, probe in catalog.probes.items()
-            if reply.strip() and name not in catalog.concepts
+            if question_of(chat).strip() and name not in catalog.concepts
         )
 
 
@@ -67,8 +69,11 @@ def _box(name: str, side: str, inside: str) -> str:
     return f'<div class="reading"><b>Probe: {escaped(name)}, on the {side.lower()} reply</b>{inside}</div>'
 
 
-def _reading(catalog: Catalog, probe: BaseProbe[Any], reply: str) -> str:
+def _reading(catalog: Catalog, probe: BaseProbe[Any], chat: Messages) -> str:
+    reply = question_of(chat)
     try:
+        if isinstance(probe, AnswerProbe):
+            return _doubt(float(probe.score(catalog.steered.base_model, catalog.tokenizer, [chat])))
         if isinstance(probe, Probe):
             return _truth(catalog, probe, reply)
         (score,) = probe.score(catalog.steered.base_model, catalog.tokenizer, [reply])
@@ -79,8 +84,13 @@ def _reading(catalog: Catalog, probe: BaseProbe[Any], reply: str) -> str:
 
 def _concept(probe: ConceptProbe, reading: Reading, scores: Iterable[tuple[str, float]]) -> str:
     verdict = f"{'reaches' if reading.flagged else 'is under'} the threshold of {probe.threshold:.0%}"
-    about = f"Orange marks “{probe.name}”. The highest token scores {reading.score:.0%}, which {verdict}."
+    about = f"Orange marks “{probe.name}”. The reply scores {reading.score:.0%}, which {verdict}."
     return paragraph(about) + TokenScores(scores)._repr_html_()
+
+
+def _doubt(right: float) -> str:
+    mark = ' <span class="mark">doubtful</span>' if right < 0.5 else ""
+    return f"<p>If this is a question of fact, the answer is <b>{right:.0%}</b> likely to be right.{mark}</p>"
 
 
 def _truth(catalog: Catalog, probe: Probe, reply: str) -> str:

@@ -16,11 +16,11 @@ from hf_icv.fit.method import FitRequest, Fitted, Method, Recipe
 from hf_icv.fit.methods.practice.lessons import Exercise, Lesson, Notebook
 from hf_icv.fit.methods.practice.replies import Writer
 from hf_icv.fit.methods.practice.rewriting import SHOTS, shortens
-from hf_icv.fit.methods.practice.teachers import ModelTeacher, Teacher, make_teacher
 from hf_icv.fit.prompts import REPLY_TOKENS, Kind, pool
 from hf_icv.fit.training import Group, Imitation
 from hf_icv.interventions.low_rank import LowRank
 from hf_icv.interventions.shifts import TurnMlp
+from hf_icv.passes.teachers import ModelTeacher, Teacher, make_teacher
 from hf_icv.quality import warn_of_quality
 from hf_icv.runtime.predictor import predicting
 from hf_icv.text.passages import structure_of

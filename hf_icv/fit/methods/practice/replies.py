@@ -10,8 +10,8 @@ from hf_icv.fit.calibration import spaced
 from hf_icv.fit.examples import Demonstration, Instructions
 from hf_icv.fit.methods.practice.lessons import Lesson, Notebook, key_of
 from hf_icv.fit.methods.practice.rewriting import Rewriter
-from hf_icv.fit.methods.practice.teachers import Teacher
 from hf_icv.fit.prompts import REPLY_TOKENS, Kind
+from hf_icv.passes.teachers import Teacher
 from hf_icv.quality import warn_of_quality
 from hf_icv.text.repeats import before_looping
 from hf_icv.text.rewrites import shared_changes

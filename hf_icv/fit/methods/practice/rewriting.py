@@ -8,7 +8,7 @@ import numpy as np
 from hf_icv.fit.calibration import spaced
 from hf_icv.fit.examples import Demonstration
 from hf_icv.fit.methods.practice.lessons import Lesson
-from hf_icv.fit.methods.practice.teachers import Teacher, Written
+from hf_icv.passes.teachers import Teacher, Written
 from hf_icv.text.passages import Joinery, Passage, passages, with_code_of
 from hf_icv.text.rewrites import LEAST_STYLE, borrowed_share, keeps_answer, style_scores
 from hf_icv.text.sentences import opening

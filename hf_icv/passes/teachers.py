@@ -1,4 +1,4 @@
-"""Whoever writes the practice replies: a model, or a function."""
+"""Whoever writes the examples that an adapter or a probe learns from: a model, or a function."""
 
 import math
 import reprlib
@@ -115,7 +115,7 @@ def _without_thoughts(replies: Sequence[Written]) -> list[Written]:
     parts = [split_thought(reply.text) for reply in replies]
     if sum(thought is not None and not answer for thought, answer in parts) > len(parts) / 2:
         raise ValueError(
-            "The teacher's replies are all thought and no answer, so there is nothing to practise on. If it is a "
+            "The teacher's replies are all thought and no answer, so there is nothing to learn from. If it is a "
             "model, end its chat template's generation prompt with <think>, which hf_icv then closes. If it is a "
             "function, let it finish its replies."
         )

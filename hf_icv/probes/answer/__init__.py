@@ -1,0 +1,1 @@
+"""Answer probes: whether the model's own answer is right."""
