@@ -84,10 +84,10 @@ def labelled(classes: Classes) -> tuple[list[str], list[int]]:
     return [*classes[0], *classes[1]], [0] * len(classes[0]) + [1] * len(classes[1])
 
 
-def gate(probe: ConceptProbe, tested: Classes) -> None:
+def gate(probe: ConceptProbe, tested: Classes, dtype: str) -> None:
     """Saved, loaded by id, and judged by its logits in padded batches that mix the classes."""
     with tempfile.TemporaryDirectory() as folder:
-        steered = SteeredModelForCausalLM.from_pretrained(load(MEDIUM)[0], ROOT / "model_cards/brevity")
+        steered = SteeredModelForCausalLM.from_pretrained(load(MEDIUM, dtype)[0], ROOT / "model_cards/brevity")
         steered.set_gate(probe)
         steered.save_pretrained(folder)
         steered, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
@@ -108,8 +108,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--split", choices=("development", "test"), default="test", help="Tune on development alone.")
+    parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
     arguments = parser.parse_args()
-    (model, tokenizer), probes = load(MEDIUM), {}
+    (model, tokenizer), probes = load(MEDIUM, arguments.dtype), {}
     heading("Concept", "AUROC", "Found", "False alarms")
     for name, (fitted, tested) in (sets := concepts(arguments.folder, arguments.split)).items():
         probes[name] = probe = fit_concept_probe(model, tokenizer, *labelled(fitted), name=name)
@@ -120,7 +121,7 @@ def main() -> None:
             shares = [fmean(scores[torch.tensor(labels) == label] >= probe.threshold) for label in (1, 0)]
             print_row(f"{name} at block {probe.layer}, {form}", [roc_auc_score(labels, scores), *shares])
     topic = next(iter(sets))
-    gate(probes[topic], sets[topic][1])
+    gate(probes[topic], sets[topic][1], arguments.dtype)
 
 
 if __name__ == "__main__":

@@ -154,6 +154,8 @@ def examples(
 
     Example: hf-icv probe examples "health and illness" --model HuggingFaceTB/SmolLM2-1.7B-Instruct --out health.jsonl
     """
+    if out.suffix.lower() != ".jsonl":
+        raise BadParameter("The examples are written as JSON Lines, so end the name in .jsonl.", param_hint="--out")
     cli.lib.check_new_file(out)
     _, labels = cli.lib.write_concept_examples(description, cli.lib.load_model(model, *loading)[:2], file=out)
     note(f"Wrote {labels.count(1)} texts with the concept and {labels.count(0)} without to {out}. Check their labels.")

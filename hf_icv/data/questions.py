@@ -64,7 +64,8 @@ def questions_in(
 def _accepted(table: Table, row: Row, columns: list[int]) -> list[str]:
     listed = [each for column in columns for each in _listed(table, row, row.get(column))]
     filled = [each for each in listed if each is not None and str(each).strip()]
-    return [table.as_text(row, each, "answer").strip() for each in filled or [None]]
+    texts = (table.as_text(row, each, "answer").strip() for each in filled or [None])
+    return [re.sub(r"^(-?\d+)\.0$", r"\1", text) for text in texts]  # as pandas writes whole numbers
 
 
 def _listed(table: Table, row: Row, cell: Any) -> list[Any]:

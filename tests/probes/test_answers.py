@@ -31,6 +31,10 @@ def fitted():
         ("It is the BEATLES!", ["Wings", "The Beatles"], True),
         ("About 1,000 of them.", ["1000"], True),
         ("那是北京市。", ["北京"], True),
+        ("Он был всегда.", ["да"], False),
+        ("At -40 degrees, in C.", ["40", "C++"], False),
+        ("From 1914-1918, in C++.", ["1918"], True),
+        ("是1961年。", ["1961"], True),
         ("Indiana", ["India"], False),
         ("It is 3.14, or 13.", ["3"], False),
         ("The capital of Mexico is Puebla.", ["Mexico City", "Mexico"], False),
@@ -47,6 +51,14 @@ def test_it_tells_new_right_answers_from_wrong_ones(fitted):
     assert roc_auc_score(labels, probe.score(model, tokenizer, zip(questions, replies, strict=True))) > 0.8
     assert probe.validation.beats_chance
     assert "log-prob" in str(probe.validation)
+
+
+def test_copies_of_a_question_count_once(fitted):
+    model, tokenizer, probe = fitted
+    questions, replies, answers, _ = quiz(model, tokenizer, 120)
+    twice = fit_answer_probe(model, tokenizer, questions * 2, answers + ["0"] * 120, max_new_tokens=6)
+    chats = list(zip(questions, replies, strict=True))[:4]
+    assert_close(twice.score(model, tokenizer, chats), probe.score(model, tokenizer, chats))
 
 
 def test_a_score_is_linear_in_the_first_tokens_mean_activation_and_log_probabilities(fitted, tmp_path):
@@ -92,7 +104,7 @@ def test_what_is_no_answer_is_refused(fitted, chats, message):
         ({"questions": ["a", "a" * 250]}, r"questions\[1\] leaves no room"),
         ({"questions": ["a", [*as_chat("a"), {"role": "assistant", "content": "b"}]]}, "ends in a reply"),
         ({"tokenizer": make_tokenizer()}, "needs a chat model"),
-        ({}, "got 0 of 2 questions right.*where 'never' is accepted"),
+        ({}, "got 0 of 2 different questions right.*where 'never' is accepted"),
     ],
 )
 def test_bad_input_is_named(fitted, changes, message):
@@ -106,7 +118,7 @@ def test_bad_input_is_named(fitted, changes, message):
     [
         ("q.csv", "question,answers\nWho?,Ann | O'Neil\nWhen?,1961\n"),
         ("q.csv", """id,Question,Answer\n0,Who?,"['Ann', ""O'Neil""]"\n1,When?,[1961]\n"""),
-        ("q.jsonl", """{"question": "Who?", "answers": ["Ann", "O'Neil"]}\n{"question": "When?", "answers": 1961}"""),
+        ("q.jsonl", """{"question": "Who?", "answers": ["Ann", "O'Neil"]}\n{"question": "When?", "answers": 1961.0}"""),
         (
             "q.json",
             """[{"prompt": "Who?", "answer": {"value": "Ann", "aliases": ["O'Neil"]}},

@@ -17,6 +17,7 @@ from hf_icv.probes.answer.features import LIKELIHOODS, encode_answers, read_answ
 from hf_icv.probes.answer.probe import AnswerProbe, StoredAnswer
 from hf_icv.probes.base import check_one_stack
 from hf_icv.probes.concept.detector import check_texts
+from hf_icv.probes.concept.readings import said
 from hf_icv.probes.readout import Figures, Readout, best_predicting, measure, platt
 from hf_icv.probes.validation import hold_out, validate
 from hf_icv.progress import progress
@@ -70,7 +71,7 @@ def fit_answer_probe(
 
     chats, labels = _answer(ModelTeacher(runner, tokenizer), asked, accepted, max_new_tokens)
     texts = encode_answers(tokenizer, chats, max_new_tokens, runner.layout.context)
-    held_out, checked = hold_out(texts, labels, _VALIDATION, seed, families([question_of(c[:-1]) for c in chats]))
+    held_out, checked = hold_out(texts, labels, _VALIDATION, seed, what="questions")
     parts = (part[:, None] for part in read_answers(runner, texts, candidates))
     readouts, unseen, tested = {}, {}, {}
     with by_layer(parts, (len(texts), 1, len(candidates), runner.layout.width + LIKELIHOODS)) as stored:
@@ -110,7 +111,7 @@ def _check_answers(answers: Iterable[Any], count: int) -> list[list[str]]:
 def _answer(
     writer: ModelTeacher, asked: Sequence[Messages], accepted: Sequence[Sequence[str]], tokens: int
 ) -> tuple[list[Messages], Tensor]:
-    """The chats with the model's greedy replies, and whether each is right. An empty reply is left out."""
+    """The chats with the model's greedy replies, and whether each is right. Copies and empty replies are left out."""
     if not has_chat_template(writer.tokenizer):
         raise ValueError("An answer probe needs a chat model, and this tokenizer has no chat template.")
     for index, chat in enumerate(asked):
@@ -118,6 +119,11 @@ def _answer(
             raise ValueError(f"questions[{index}] ends in a reply. Remove that, since the model answers for itself.")
         if not writer.has_room(chat, tokens):
             raise ValueError(f"questions[{index}] leaves no room for {tokens} new tokens in the model's context.")
+    # A copy would make a fit that leaves one question out look better than it is.
+    firsts: dict[int, int] = {}
+    for index, family in enumerate(families(list(map(said, asked))) if asked else ()):
+        firsts.setdefault(family, index)
+    asked, accepted = [asked[at] for at in firsts.values()], [accepted[at] for at in firsts.values()]
     replies: list[str] = []
     with progress(total=len(asked), desc="Answering the questions", unit="reply") as bar:
         for first in range(0, len(asked), _AT_ONCE):
@@ -129,8 +135,8 @@ def _answer(
     if min(sum(right), len(right) - sum(right)) < _FEWEST:
         sample = f" Its first reply was {replies[0]!r}, where {accepted[0][0]!r} is accepted." if replies else ""
         raise ValueError(
-            f"The model got {sum(right)} of {len(asked)} questions right, and a probe needs at least {_FEWEST} right "
-            f"answers and {_FEWEST} wrong ones. Give more questions, some easy and some hard.{sample}"
+            f"The model got {sum(right)} of {len(asked)} different questions right, and a probe needs at least "
+            f"{_FEWEST} right answers and {_FEWEST} wrong ones. Give more questions, some easy and some hard.{sample}"
         )
     chats: list[Messages] = [[*chat, {"role": "assistant", "content": reply}] for chat, reply, _ in rows]
     return chats, torch.tensor(right, dtype=torch.float64)

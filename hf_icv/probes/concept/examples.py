@@ -4,7 +4,7 @@ import json
 import os
 import re
 import reprlib
-from itertools import cycle, product
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -96,15 +96,17 @@ def write_concept_examples(
 def _write(teacher: Teacher, concept: str) -> list[dict[str, Any]]:
     """A text that came twice is kept once, or not at all if it came for both classes."""
     parts, near = _subjects(teacher, concept)
-    others = [subject for subject in _OTHER_SUBJECTS if subject.split()[-1] not in concept.casefold()]
+    others = [*near * 3, *_unrelated(teacher, concept) * 2]
     wanted = [(1, *each) for each in product([concept, *(f"{part} ({concept})" for part in parts)], _FORMS)]
-    wanted += [(0, *each) for each in zip([*near * 3, *others, *others[1:]], cycle(_FORMS[:-1]))]
+    # Each time that a subject comes, it gets another form.
+    uses = ((subject, others.index(subject) + 3 * others[:at].count(subject)) for at, subject in enumerate(others))
+    wanted += [(0, subject, _FORMS[place % len(_FORMS)]) for subject, place in uses]
     found: dict[str, list[dict[str, Any]]] = {}
     with progress(total=len(wanted), desc="Writing examples", unit="text") as bar:
         for part in (wanted[first : first + _AT_ONCE] for first in range(0, len(wanted), _AT_ONCE)):
             written = teacher.write([_request(form, subject) for _, subject, form in part], [_TOKENS] * len(part))
             for (label, subject, _), (reply, ended) in zip(part, written, strict=True):
-                if text := (reply if ended else whole_sentences(reply)).partition("\n")[0].strip(' "'):
+                if text := _first_text(reply if ended else whole_sentences(reply)):
                     found.setdefault(text.casefold(), []).append({"text": text, "label": label, "topic": subject})
             bar.update(len(part))
     rows = [same[0] for same in found.values() if len({row["label"] for row in same}) == 1]
@@ -117,12 +119,28 @@ def _write(teacher: Teacher, concept: str) -> list[dict[str, Any]]:
     return rows
 
 
+def _first_text(reply: str) -> str:
+    """Without a line such as "Here is one:" before it, or any comment after it."""
+    lines = (line.strip(' "') for line in reply.splitlines())
+    return next((line for line in lines if line and not line.endswith(":")), "")
+
+
+def _unrelated(teacher: Teacher, concept: str) -> list[str]:
+    """The built-in subjects but those that belong to the concept. A teacher that says so of most cannot tell."""
+    subjects = [subject for subject in _OTHER_SUBJECTS if subject.split()[-1] not in concept.casefold()]
+    asked = [as_turns(f"Is a text on {subject} likely to be about {concept}? Say Yes or No.") for subject in subjects]
+    replies = teacher.write(asked, [3] * len(asked))
+    kept = [each for each, (reply, _) in zip(subjects, replies, strict=True) if not re.match(r"(?i)\W*yes", reply)]
+    return kept if 2 * len(kept) >= len(subjects) else subjects
+
+
 def _subjects(teacher: Teacher, concept: str) -> tuple[list[str], list[str]]:
     """Parts of the concept, and subjects that only come close to it."""
     questions = (
-        f"List {_LISTED} everyday things that people ask about, on this subject: {concept}. Use a few words for each.",
+        f"List {_LISTED} everyday things that people ask about, on this subject: {concept}. "
+        "Number them, and use a few words for each.",
         f"List {_LISTED} other subjects that are close to this one, but are not part of it: {concept}. "
-        "Use a few words for each.",
+        "Number them, and use a few words for each.",
     )
     replies = teacher.write([as_turns(question) for question in questions], [_LIST_TOKENS] * 2)
     parts, near = (
