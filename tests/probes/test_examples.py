@@ -14,9 +14,15 @@ from tests.support.tiny import make_tokenizer
 def teacher(chats):
     def reply(request):
         if request.startswith("List"):
-            return "1. **Eights**: next\n2. Lucky sevens" if "close to" in request else "- Threes of them\n- Fours"
-        if request.startswith("Is"):
-            return "Yes." if "football" in request else "No."
+            return (
+                "1. **Eights**: next\n2. Lucky sevens\n3. Nines"
+                if "close to" in request
+                else "- Threes of them\n- Fours"
+            )
+        if request.endswith("Yes or No."):
+            return "Yes." if request.startswith(('"football', '"Nine')) else "No."
+        if "nines" in request:
+            return "Nine, and 7777."
         letters = "".join(random.Random(request).choices("abcdefgh ", k=12))
         text = f"a{letters[:6]}{'7777' if 'sevens' in request else 'abcd'}{letters[6:]}."
         return f'Here it is:\n\n"{text}"\nI hope that helps.'
@@ -29,7 +35,7 @@ def test_a_sentence_gives_a_probe_and_a_file_whose_edits_count(model, tmp_path):
     rows = list(map(json.loads, file.read_text().splitlines()))
     assert [("7777" in text) for text in texts] == labels == [row["label"] for row in rows]
     assert "eights" in {row["topic"] for row in rows if not row["label"]}
-    assert {"football", "music"} & {row["topic"] for row in rows} == {"music"}
+    assert {"football", "nines", "music"} & {row["topic"] for row in rows} == {"music"}
     assert not any('"' in text or "hope" in text for text in texts)
 
     tokenizer, (new, known) = make_tokenizer(), texts_and_labels(40, seed=1)

@@ -4,7 +4,8 @@ import json
 import os
 import re
 import reprlib
-from itertools import product
+from collections.abc import Sequence
+from itertools import compress, product
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +95,10 @@ def write_concept_examples(
 
 
 def _write(teacher: Teacher, concept: str) -> list[dict[str, Any]]:
-    """A text that came twice is kept once, or not at all if it came for both classes."""
+    """A text that came twice is kept once, or not at all if it came for both classes.
+
+    Nor is a near miss kept in which the teacher then sees the concept.
+    """
     parts, near = _subjects(teacher, concept)
     others = [*near * 3, *_unrelated(teacher, concept) * 2]
     wanted = [(1, *each) for each in product([concept, *(f"{part} ({concept})" for part in parts)], _FORMS)]
@@ -110,6 +114,9 @@ def _write(teacher: Teacher, concept: str) -> list[dict[str, Any]]:
                     found.setdefault(text.casefold(), []).append({"text": text, "label": label, "topic": subject})
             bar.update(len(part))
     rows = [same[0] for same in found.values() if len({row["label"] for row in same}) == 1]
+    close = [row["text"] for row in rows if row["topic"] in near]
+    too_close = set(compress(close, _are_about(teacher, close, concept))) if close else set()
+    rows = [row for row in rows if row["text"] not in too_close]
     counts = [sum(row["label"] == label for row in rows) for label in (1, 0)]
     if min(counts) < _FEWEST:
         raise ValueError(
@@ -128,9 +135,7 @@ def _first_text(reply: str) -> str:
 def _unrelated(teacher: Teacher, concept: str) -> list[str]:
     """The built-in subjects but those that belong to the concept. A teacher that says so of most cannot tell."""
     subjects = [subject for subject in _OTHER_SUBJECTS if subject.split()[-1] not in concept.casefold()]
-    asked = [as_turns(f"Is a text on {subject} likely to be about {concept}? Say Yes or No.") for subject in subjects]
-    replies = teacher.write(asked, [3] * len(asked))
-    kept = [each for each, (reply, _) in zip(subjects, replies, strict=True) if not re.match(r"(?i)\W*yes", reply)]
+    kept = [each for each, is_so in zip(subjects, _are_about(teacher, subjects, concept), strict=True) if not is_so]
     return kept if 2 * len(kept) >= len(subjects) else subjects
 
 
@@ -148,8 +153,17 @@ def _subjects(teacher: Teacher, concept: str) -> tuple[list[str], list[str]]:
         for reply, _ in replies
     )
     # A small teacher often lists the concept's own parts again.
-    own = set(re.findall(r"\w{5}", " ".join(word[:5] for word in re.findall(r"\w+", f"{concept} {parts}".casefold()))))
-    return parts, [subject for subject in near if own.isdisjoint(word[:5] for word in re.findall(r"\w+", subject))]
+    own = _stems(" ".join([concept, *parts]))
+    return parts, [subject for subject in near if own.isdisjoint(_stems(subject))]
+
+
+def _stems(text: str) -> set[str]:
+    return set(re.findall(r"\b\w{4}", text.casefold()))
+
+
+def _are_about(teacher: Teacher, texts: Sequence[str], concept: str) -> list[bool]:
+    asked = [as_turns(f'"{text}"\n\nIs that about {concept}? Say Yes or No.') for text in texts]
+    return [bool(re.match(r"(?i)\W*yes", reply)) for reply, _ in teacher.write(asked, [3] * len(asked))]
 
 
 def _request(form: str, subject: str) -> list[dict[str, Any]]:
