@@ -59,6 +59,7 @@ _OTHER_SUBJECTS = [
     "a holiday",
     "the laundry",
 ]
+_ANGLES = ("a problem", "a plan", "some news", "a first try")  # for a teacher that lists few parts of the concept
 _SHOWN = (
     ("a short question", "fishing", "Which bait works best for trout?"),
     ("a short complaint", "libraries", "The book that I reserved still hasn't come."),
@@ -100,6 +101,7 @@ def _write(teacher: Teacher, concept: str) -> list[dict[str, Any]]:
     Nor is a near miss kept in which the teacher then sees the concept.
     """
     parts, near = _subjects(teacher, concept)
+    parts += _ANGLES[len(parts) :]
     others = [*near * 3, *_unrelated(teacher, concept) * 2]
     wanted = [(1, *each) for each in product([concept, *(f"{part} ({concept})" for part in parts)], _FORMS)]
     # Each time that a subject comes, it gets another form.
