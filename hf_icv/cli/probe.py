@@ -3,8 +3,6 @@
 Example: hf-icv probe fit statements.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --out truth
 """
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -106,22 +104,25 @@ def fit(
     config = asking.config(method, **weights._asdict())
     if concept is not None:
         cli.lib.check_name(concept)
-    options: dict[str, Any] = {"batch_size": batch_size, "blocks": blocks}
-    fitting: Callable[..., cli.lib.BaseProbe[Any]]
-    if concept is None and not own_answers:
-        kind, fitting = "probe", partial(cli.lib.fit_probe, config=config, **options)
-    else:
-        options |= {"layers": config.layers, "seed": config.seed, "chat_template_kwargs": config.chat_template_kwargs}
-        options |= {} if false_alarms is None else {"false_alarms": false_alarms}
-        kind, fitting = "answer", partial(cli.lib.fit_answer_probe, **options)
-        if concept is not None:
-            kind, fitting = "concept", partial(cli.lib.fit_concept_probe, name=concept, **options)
     given = reader.questions(file, columns) if own_answers else _labelled(reader.statements(file, columns), concept)
-    cli.lib.check_destination(out, kind)
+    cli.lib.check_destination(out, "answer" if own_answers else "probe" if concept is None else "concept")
     cli.lib.check_writable(out)
 
     base, tokenizer, commit = cli.lib.load_model(model, *loading)
-    probe = fitting(base, tokenizer, *given)
+    options: dict[str, Any] = {"batch_size": batch_size, "blocks": blocks}
+    asked: dict[str, Any] = {
+        "layers": config.layers,
+        "seed": config.seed,
+        "chat_template_kwargs": config.chat_template_kwargs,
+    }
+    probe: cli.lib.BaseProbe[Any]
+    if own_answers:
+        probe = cli.lib.fit_answer_probe(base, tokenizer, *given, **options | asked)
+    elif concept is None:
+        probe = cli.lib.fit_probe(base, tokenizer, *given, config=config, **options)
+    else:
+        options |= {} if false_alarms is None else {"false_alarms": false_alarms}
+        probe = cli.lib.fit_concept_probe(base, tokenizer, *given, name=concept, **options | asked)
     probe.save_pretrained(out, base_revision=commit)
 
     if as_json:

@@ -47,7 +47,7 @@ def test_an_example_runs(name, roomy_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [])
     run_example(name, f"--model={roomy_folder}", *["--no-topic-check"] * (name == "chat.py"))
-    assert SHOWN[name] in capsys.readouterr().out
+    assert SHOWN[name] in capsys.readouterr().out.replace(': "', ": '")  # repr picks its quotes by the text
 
 
 @pytest.mark.filterwarnings("ignore:.*beats? chance")
