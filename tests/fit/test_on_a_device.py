@@ -111,4 +111,4 @@ def on_the_stand_in():
         check_reading(accelerator, name, fit)
     REPLY_TOKENS.update(code=4, exact=4)  # to save time
     check_training(accelerator, preference, runs=1)
-    check_training(accelerator, practice, runs=2)  # the edit, and then its vector
+    check_training(accelerator, practice, runs=3)  # the edit, its vector, and its negative end
