@@ -17,6 +17,7 @@ from transformers import AutoModelForSequenceClassification
 from hf_icv import read_pairs
 from hf_icv.cli.app import main
 from hf_icv.evaluation.tasks import NEW_TOKENS
+from hf_icv.fit import unlooping
 from hf_icv.fit.methods import choices, preference
 from hf_icv.fit.methods.practice import method as practice
 from hf_icv.fit.prompts import REPLY_TOKENS
@@ -34,6 +35,7 @@ def follow(*pages):
     # The pages must run. How well they fit is tested elsewhere, and would take most of the time.
     practice.Imitation = partial(practice.Imitation, steps=2)
     preference._STEPS = choices._STEPS = pooling._STEPS = 2
+    unlooping._TOKENS = choices._KEPT_TOKENS = 8
     answers.is_right = lambda question, *_: len(question) % 2 == 0  # a random model knows nothing
     for limits in (NEW_TOKENS, REPLY_TOKENS):
         limits.update(dict.fromkeys(limits, 8))
