@@ -69,16 +69,16 @@ def fit_answer_probe(
     check_one_stack(runner.layout)
     candidates = runner.layout.resolve(layers)
 
-    chats, labels = _answer(ModelTeacher(runner, tokenizer), asked, accepted, max_new_tokens)
+    chats, labels = graded_replies(ModelTeacher(runner, tokenizer), asked, accepted, max_new_tokens)
     texts = encode_answers(tokenizer, chats, max_new_tokens, runner.layout.context)
     held_out, checked = hold_out(texts, labels, _VALIDATION, seed, what="questions")
     parts = (part[:, None] for part in read_answers(runner, texts, candidates))
     readouts, unseen, tested = {}, {}, {}
     with by_layer(parts, (len(texts), 1, len(candidates), runner.layout.width + LIKELIHOODS)) as stored:
         for layer, found in zip(progress(candidates, desc="Fitting layers", unit="layer"), stored, strict=True):
-            trial, unseen[layer] = _fit((x := found[:, 0].double())[~held_out], labels[~held_out])
+            trial, unseen[layer] = fit_readout((x := found[:, 0].double())[~held_out], labels[~held_out])
             tested[layer] = trial.log_odds(trial.project(x[checked]))
-            readouts[layer], _ = _fit(x, labels)
+            readouts[layer], _ = fit_readout(x, labels)
     rival = _best_likelihood(x[:, -LIKELIHOODS:], labels, ~held_out, checked)
     record = StoredAnswer.of_model(
         runner,
@@ -108,7 +108,7 @@ def _check_answers(answers: Iterable[Any], count: int) -> list[list[str]]:
     return accepted
 
 
-def _answer(
+def graded_replies(
     writer: ModelTeacher, asked: Sequence[Messages], accepted: Sequence[Sequence[str]], tokens: int
 ) -> tuple[list[Messages], Tensor]:
     """The chats with the model's greedy replies, and whether each is right. Copies and empty replies are left out."""
@@ -142,7 +142,7 @@ def _answer(
     return chats, torch.tensor(right, dtype=torch.float64)
 
 
-def _fit(x: Tensor, labels: Tensor) -> tuple[Readout, Tensor]:
+def fit_readout(x: Tensor, labels: Tensor) -> tuple[Readout, Tensor]:
     """Ridge regression, and each row's log-odds by a fit without it."""
     width, centre, spread = x.shape[1] - LIKELIHOODS, x.mean(dim=0), spread_of(x)
     spread[width:] /= _LIKELIHOOD_WEIGHT * width**0.5
