@@ -1,5 +1,6 @@
 from .data.pairs import read_pairs as read_pairs
 from .data.questions import read_questions as read_questions
+from .data.statements import read_negations as read_negations
 from .data.statements import read_statements as read_statements
 from .data.traits import read_trait as read_trait
 from .evaluation.choices import evaluate_choices as evaluate_choices

@@ -16,7 +16,7 @@ from hf_icv.data.files import FileOptions, Readable
 from hf_icv.data.logs import Entry, entries_in, entries_of, is_log
 from hf_icv.data.pairs import pairs_in
 from hf_icv.data.questions import questions_in
-from hf_icv.data.statements import statements_in, texts_in
+from hf_icv.data.statements import negations_in, statements_in, texts_in
 from hf_icv.data.structured import IsTrait, load_dataset
 from hf_icv.data.table import Reading
 from hf_icv.data.traits import read_trait

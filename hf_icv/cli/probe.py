@@ -33,7 +33,7 @@ class Asking(NamedTuple):
     layers: o.Layers = None
     seed: o.Seed = 0
 
-    def config(self, method: str = "auto", **weights: Any) -> "cli.lib.ProbeConfig":
+    def config(self, method: str = "auto", **settings: Any) -> "cli.lib.ProbeConfig":
         given, layers = self.template or ["default"], o.parse_layers(self.layers)
         if self.answers and not STYLES.keys().isdisjoint(given):
             raise BadParameter("--answers belong to templates of your own. Give them with --template.")
@@ -45,7 +45,7 @@ class Asking(NamedTuple):
             chat=self.chat,
             seed=self.seed,
             chat_template_kwargs=o.parse_template_kwargs(self.chat_template_kwargs),
-            **weights,
+            **settings,
         )
 
 
@@ -53,7 +53,23 @@ class Weights(NamedTuple):
     variance: Annotated[float | None, Option(help="α of vincs: vary between statements. 1 by default.")] = None
     invariance: Annotated[float | None, Option(help="β of vincs: agree across templates. 2 by default.")] = None
     covariance: Annotated[float | None, Option(help="γ of vincs: oppose the two answers. 1 by default.")] = None
-    supervision: Annotated[float | None, Option(help="σ of vincs: separate the labels. 256 by default.")] = None
+    supervision: Annotated[
+        float | None, Option(help="σ of vincs: separate the labels. 256 by default, or 4 on negations.")
+    ] = None
+
+
+class Teaching(NamedTuple):
+    """How a truth probe with few labels or none gets its negations."""
+
+    teacher: Annotated[
+        str | None, Option(metavar="ID", help="A chat model to write negations. By default, the model itself.")
+    ] = None
+    negations_file: Annotated[
+        str | None, Option(metavar="FILE", help="Keeps what the teacher writes, so that you can resume or edit it.")
+    ] = None
+    contrast: Annotated[Literal["auto", "negations", "answers"], Option(help="What to compare a statement with.")] = (
+        "auto"
+    )
 
 
 def fit(
@@ -75,8 +91,9 @@ def fit(
         ),
     ] = False,
     method: Annotated[
-        MethodName, Option(help="auto means direct, or vincs with no labels or with weights, templates or --chat.")
+        MethodName, Option(help="auto means direct, or vincs with few labels, negations or options of its own.")
     ] = "auto",
+    teaching: Teaching,
     weights: Weights,
     asking: Asking,
     columns: o.StatementColumns,
@@ -88,28 +105,37 @@ def fit(
 ) -> None:
     """Fit a probe on statements, with or without labels, and save it.
 
-    The methods direct, mean_diff and logistic need labels. vincs finds a direction by four weighted terms.
+    With few labels or none, each statement is compared with its negation, from the column negation or from a teacher.
+    A column called group may name the subjects. The methods direct, mean_diff and logistic need labels.
     With --concept, every text needs a label. That and --own-answers have no method, weight or template to choose.
 
     Example: hf-icv probe fit statements.csv --model HuggingFaceTB/SmolLM2-360M-Instruct --out truth
     """
     for_truth = method != "auto" or asking.template or asking.answers or asking.chat or set(weights) != {None}
+    for_truth = for_truth or teaching != Teaching()
     if concept is not None and own_answers:
         raise BadParameter("--concept and --own-answers make different probes. Choose one.")
     if (concept is not None or own_answers) and for_truth:
         flag = "--own-answers" if own_answers else "--concept"
-        raise BadParameter(f"{flag} takes no method, weights, templates or --chat, which are for truth probes.")
+        raise BadParameter(
+            f"{flag} takes no method, weights, templates, teacher or --chat, which are for truth probes."
+        )
     if concept is None and false_alarms is not None:
         raise BadParameter("--false-alarms sets a concept probe's threshold, so it needs --concept.")
-    config = asking.config(method, **weights._asdict())
+    config = asking.config(method, contrast=teaching.contrast, **weights._asdict())
     if concept is not None:
         cli.lib.check_name(concept)
-    given = reader.questions(file, columns) if own_answers else _labelled(reader.statements(file, columns), concept)
+    options: dict[str, Any] = {"batch_size": batch_size, "blocks": blocks}
+    if own_answers:
+        given = reader.questions(file, columns)
+    else:
+        given = _labelled(reading := reader.statements(file, columns), concept)
+        if concept is None and teaching.contrast != "answers":
+            options |= cli.lib.negations_in(reading)
     cli.lib.check_destination(out, "answer" if own_answers else "probe" if concept is None else "concept")
     cli.lib.check_writable(out)
 
     base, tokenizer, commit = cli.lib.load_model(model, *loading)
-    options: dict[str, Any] = {"batch_size": batch_size, "blocks": blocks}
     asked: dict[str, Any] = {
         "layers": config.layers,
         "seed": config.seed,
@@ -119,18 +145,29 @@ def fit(
     if own_answers:
         probe = cli.lib.fit_answer_probe(base, tokenizer, *given, **options | asked)
     elif concept is None:
-        probe = cli.lib.fit_probe(base, tokenizer, *given, config=config, **options)
+        if teaching.teacher is not None:
+            options["teacher"] = cli.lib.load_model(teaching.teacher, None, loading.device, loading.dtype)[:2]
+        probe = cli.lib.fit_probe(
+            base, tokenizer, *given, negations_file=teaching.negations_file, config=config, **options
+        )
     else:
         options |= {} if false_alarms is None else {"false_alarms": false_alarms}
         probe = cli.lib.fit_concept_probe(base, tokenizer, *given, name=concept, **options | asked)
     probe.save_pretrained(out, base_revision=commit)
+    _report(probe, out, as_json)
 
+
+def _report(probe: "cli.lib.BaseProbe[Any]", out: Path, as_json: bool) -> None:
+    negations = probe.negations if isinstance(probe, cli.lib.Probe) else None
     if as_json:
-        threshold = {"threshold": probe.threshold} if isinstance(probe, cli.lib.ConceptProbe) else {}
+        own: dict[str, Any] = {"threshold": probe.threshold} if isinstance(probe, cli.lib.ConceptProbe) else {}
+        own |= {"negations": negations.model_dump(mode="json")} if negations else {}
         validation = probe.validation.model_dump(mode="json") | {"beats_chance": probe.validation.beats_chance}
-        show_json({"out": str(out), "layer": probe.layer, **threshold, "validation": validation})
+        show_json({"out": str(out), "layer": probe.layer, **own, "validation": validation})
     else:
         show(f"{probe.validation}\n\nChose block {probe.layer}, and saved the probe in {out}.")
+        if negations:
+            show(str(negations))
         if isinstance(probe, cli.lib.ConceptProbe):
             show(f"Its threshold is {probe.threshold:.3g}. In cross-validation:\n\n{probe.detection}")
 

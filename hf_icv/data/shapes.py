@@ -30,7 +30,7 @@ CONTEXT_HINT = rf"{_SETTING}|reasoning|thinking|thought|template kwargs"
 PROMPT_HINT = rf"{_SETTING}|prompt|question|query|instruction|input|request|user|message|conversation|^({_ASKS})$"
 # And in those of columns that may be the labels, or that are not, whatever they hold.
 LABEL_HINT = r"\blabels?\b|^is |^is(true|correct)$|\b(class|truth|true|false|verdict|gold|sentiment|kto tag)$"
-NO_LABEL_HINT = r"^$|^unnamed|\b(id|idx|index|row|split|fold|lang|language|version)$"
+NO_LABEL_HINT = r"^$|^unnamed|\b(id|idx|index|row|split|fold|lang|language|version)$|^group$"
 
 NOTE_HINT = (
     r"\b(id|index|url|link|source|category|topic|tag|domain|model|name|author|country|date|time|timestamp|score|rating"
@@ -44,6 +44,7 @@ UNREADABLE = (*MEDIA, "channel", "recipient", "is error", "function calls", "too
 """Fields of a message that have a meaning, but no place in OpenAI's text messages."""
 
 STATEMENTS = ("statement", "text", "claim")
+NEGATIONS = ("negation", "negations", "negated", "negated statement")
 ANSWERS, COMPLETIONS = ("answer", "response", "reply"), ("completion", "output")
 ACCEPTED = ("answers", "answer", "aliases")
 """The right answers to a question."""

@@ -46,6 +46,39 @@ def read_statements(
     return reading.items, reading.labels
 
 
+def read_negations(
+    path: str | os.PathLike[str],
+    *,
+    text: str | int | None = None,
+    label: str | int | None = None,
+    **options: Unpack[FileOptions],
+) -> dict[str, Any]:
+    """Read statements as `read_statements` does, with any columns that are called negation and group.
+
+    Returns:
+        The `statements`, `labels`, `negations` and `groups` of `fit_probe`, by name. A missing column gives `None`.
+    """
+    text, label = (None if name is None else str(name) for name in (text, label))
+    reading = statements_in(path, text, label, None, options)
+    return {"statements": reading.items, "labels": reading.labels, **negations_in(reading)}
+
+
+def negations_in(reading: Reading) -> dict[str, list[str | None] | None]:
+    """The `negations` and `groups`, with `None` for an empty cell."""
+    table = reading.table
+
+    def column(names: Collection[str], role: str) -> list[str | None] | None:
+        found = [at for at in map(table.index, filter(table.has, names)) if at not in reading.roles]
+        if role == "negation":  # A column of yes and no only says which statements are negated.
+            found = [at for at in found if None in labels_of(table.cells.get(at, []))]
+        if len(found) > 1:
+            table.refuse(f"has more than one column of {role}s", "Keep one")
+        cells = [(row, row.filled.get(found[0])) for row in table.rows] if found else []
+        return [cell if cell is None else table.as_text(row, cell, role).strip() for row, cell in cells] or None
+
+    return {"negations": column(shapes.NEGATIONS, "negation"), "groups": column(["group"], "group")}
+
+
 def texts_in(file: Readable, role: str, column: str | None, options: FileOptions) -> list[Any]:
     """The texts in `column`, or else in one that is called `role` or as statements are. Prompts may be chats."""
     is_header = _text_header(column, role)

@@ -1,6 +1,7 @@
 """Streaming means and scatter, and those of contrast pairs, from which every VINC-S term and the erasure follow."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Hashable
 
 import numpy as np
 import scipy
@@ -20,44 +21,45 @@ def zero_matrix(size: int, device: torch.device) -> Tensor:
 
 
 class Moments:
-    """The mean of each of several groups, and their pooled scatter about those means, in float64.
+    """The means of some rows in each group of examples, and their pooled scatter about those means, in float64.
 
     Batches are centred before they are multiplied, and combined by Chan's formula, so that nothing is
     computed as a difference of two large numbers.
     """
 
-    def __init__(self, groups: int, size: int, device: torch.device) -> None:
-        self.weight = 0.0
-        self.mean = torch.zeros(groups, size, dtype=torch.float64, device=device)
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.weights: dict[Hashable, float] = {}
+        self.means: dict[Hashable, Tensor] = {}
         self.scatter = zero_matrix(size, device)
 
-    def update_(self, x: Tensor, weights: Tensor, origin: Tensor) -> None:
-        """Add `origin` [groups, size] + `x` [groups, examples, size], with one weight an example. It overwrites `x`.
+    def update_(self, group: Hashable, x: Tensor, weights: Tensor, origin: Tensor) -> None:
+        """Add `origin` [rows, size] + `x` [rows, examples, size], with one weight an example. It overwrites `x`.
 
         Products are taken in the dtype of `x`. With the origin near the mean, float32 loses next to nothing.
         """
         weight = float(weights.sum())
         mean = (weights / weight).to(x) @ x
         _add_gram(self.scatter, x.sub_(mean[:, None]).mul_(weights.sqrt().to(x)[:, None]).flatten(0, 1))
-        self._take_mean(origin + mean, weight)
+        self._take_mean(group, origin + mean, weight)
 
     def merge(self, other: "Moments") -> None:
         self.scatter += other.scatter.to(self.scatter)
-        self._take_mean(other.mean.to(self.mean), other.weight)
+        for group, mean in other.means.items():
+            self._take_mean(group, mean.to(self.scatter), other.weights[group])
 
     def fade(self, factor: float) -> None:
         """Scale the weight of all that has been seen."""
         if factor != 1:
-            self.weight *= factor
+            self.weights = {group: weight * factor for group, weight in self.weights.items()}
             self.scatter *= factor
 
-    def _take_mean(self, mean: Tensor, weight: float) -> None:
+    def _take_mean(self, group: Hashable, mean: Tensor, weight: float) -> None:
         """Take in another mean, and the scatter between the two."""
-        gap, share = mean - self.mean, weight / (self.weight + weight)
-        if self.weight:
-            self.scatter.addmm_(gap.T, gap, alpha=self.weight * share)
-        self.mean += share * gap
-        self.weight += weight
+        if earlier := self.weights.get(group):
+            gap, share = mean - self.means[group], weight / (earlier + weight)
+            self.scatter.addmm_(gap.T, gap, alpha=earlier * share)
+            mean, weight = self.means[group] + share * gap, earlier + weight
+        self.means[group], self.weights[group] = mean, weight
 
 
 def _add_gram(total: Tensor, rows: Tensor) -> None:
@@ -69,7 +71,7 @@ def _add_gram(total: Tensor, rows: Tensor) -> None:
 
 
 class ContrastStatistics:
-    """Streaming statistics of x[example, template, choice], in three d×d matrices.
+    """Streaming statistics of x[example, template, choice], in three d×d matrices and the means of each group.
 
     An orthonormal change of basis turns each example's 2k rows into a *common* row ∝ x̄₊ + x̄₋, a *contrast*
     row ∝ x̄₊ − x̄₋, and k − 1 *paraphrase* rows for each choice. The first two give V and C, the last I, and
@@ -78,10 +80,9 @@ class ContrastStatistics:
 
     def __init__(self, templates: int, size: int, device: torch.device) -> None:
         self.templates = templates
-        self.common = Moments(1, size, device)
-        self.contrast = Moments(1, size, device)
-        self.paraphrase = Moments(2 * (templates - 1), size, device) if templates > 1 else None
-        self.squared_weight = 0.0
+        self.common, self.contrast = Moments(size, device), Moments(size, device)
+        self.paraphrase = Moments(size, device) if templates > 1 else None
+        self.squared_weights: defaultdict[Hashable, float] = defaultdict(float)
         self.label_weights = torch.zeros(2, dtype=torch.float64, device=device)
         self.signed_gaps = torch.zeros(size, dtype=torch.float64, device=device)  # Σ weight · (true − false)
 
@@ -90,12 +91,21 @@ class ContrastStatistics:
         return [moments for moments in (self.common, self.contrast, self.paraphrase) if moments is not None]
 
     @property
+    def weight(self) -> float:
+        return sum(self.common.weights.values())
+
+    @property
     def effective_examples(self) -> float:
         """Kish's count: how many equally weighted examples would be worth as much."""
-        return self.common.weight**2 / self.squared_weight
+        return self.weight**2 / sum(self.squared_weights.values())
 
-    def update(self, x: Tensor, labels: Tensor, weights: Tensor) -> None:
-        """Add `x` [examples, templates, 2, hidden], with a label and a weight for each example."""
+    @property
+    def freedom(self) -> float:
+        """The number of examples less one for each group, generalised to weights."""
+        return sum(each - self.squared_weights[group] / each for group, each in self.common.weights.items() if each)
+
+    def update(self, group: Hashable, x: Tensor, labels: Tensor, weights: Tensor) -> None:
+        """Add `x` [examples, templates, 2, hidden] of one group, with a label and a weight for each example."""
         k = self.templates
         # Only on a CPU, where it halves the time: a GPU may be set to multiply float32 with fewer digits.
         precision = torch.float32 if x.dtype != torch.float64 and x.device.type == "cpu" else torch.float64
@@ -105,23 +115,25 @@ class ContrastStatistics:
         rows, origin = torch.tensordot(basis.to(precision), near_zero, dims=1), basis @ origin.double()
 
         false, true = weights * (labels == 0), weights * (labels == 1)
-        self.squared_weight += float(weights.square().sum())
+        self.squared_weights[group] += float(weights.square().sum())
         self.label_weights += torch.stack([false.sum(), true.sum()])
         self.signed_gaps += ((true - false) @ (origin[1] + rows[1])) * (2 / k) ** 0.5
         for moments, part in zip(self._moments, (slice(1), slice(1, 2), slice(2, None)), strict=False):
-            moments.update_(rows[part], weights, origin[part])
+            moments.update_(group, rows[part], weights, origin[part])
 
     def merge(self, other: "ContrastStatistics") -> None:
         for mine, theirs in zip(self._moments, other._moments, strict=True):
             mine.merge(theirs)
-        self.squared_weight += other.squared_weight
+        for group, weight in other.squared_weights.items():
+            self.squared_weights[group] += weight
         self.label_weights += other.label_weights.to(self.label_weights)
         self.signed_gaps += other.signed_gaps.to(self.signed_gaps)
 
     def fade(self, factor: float) -> None:
         for moments in self._moments:
             moments.fade(factor)
-        self.squared_weight *= factor**2
+        for group in self.squared_weights:
+            self.squared_weights[group] *= factor**2
         self.label_weights *= factor
         self.signed_gaps *= factor
 
@@ -131,36 +143,54 @@ class ContrastStatistics:
 
     def objective(self, variance: float, invariance: float, covariance: float, supervision: float) -> Tensor:
         """A = αV − βI − γC + σS, before erasure."""
-        k, weight = self.templates, self.common.weight
-        # V = (common + contrast) / 2k and C = (common − contrast) / 2k, with n − 1 generalised to weights.
-        unit = 1 / (2 * k * (weight - self.squared_weight / weight))
+        k = self.templates
+        unit = 1 / (2 * k * self.freedom)  # V = (common + contrast) · unit, and C = (common − contrast) · unit
         matrix = zero_matrix(len(self.signed_gaps), self.signed_gaps.device)
-        matrix.add_(self.contrast.scatter, alpha=(variance + covariance) * unit)
+        if variance != -covariance:
+            matrix.add_(self.contrast.scatter, alpha=(variance + covariance) * unit)
         if variance != covariance:
             matrix.add_(self.common.scatter, alpha=(variance - covariance) * unit)
         if invariance and self.paraphrase is not None:
             share = -invariance / (2 * (k - 1))
             # The templates' own offsets are part of the spread across templates, so add the means back.
-            matrix.add_(self.paraphrase.scatter, alpha=share / weight)
-            matrix.addmm_(self.paraphrase.mean.T, self.paraphrase.mean, alpha=share)
+            means = self._by_share(self._means(self.paraphrase)).flatten(0, 1)
+            matrix.add_(self.paraphrase.scatter, alpha=share / self.weight).addmm_(means.T, means, alpha=share)
         gap = self.truth_gap()
         return matrix.addr_(gap, gap, alpha=supervision / 2) if supervision else matrix
 
+    def within_classes(self) -> Tensor:
+        """(V + C) / 2. A pair's mean is neither true nor false, so its covariance needs no labels."""
+        return self.objective(0.5, 0, -0.5, 0)
+
     def eraser(self, erase: Collection[str]) -> Eraser:
+        """Of the groups, and within each group of the concepts in `erase`."""
         cells = 2 * self.templates
-        mean = self.common.mean[0] / cells**0.5
-        offsets = torch.cat([moments.mean for moments in self._moments[1:]]) / cells**0.5
-        choice, paraphrases = offsets[:1], offsets[1:]
+        means = torch.cat([self._means(moments) for moments in self._moments], dim=1) / cells**0.5
+        mean = self._shares() @ means[:, 0]
+        means[:, 0] -= mean
+        offsets = self._by_share(means)
+        groups, choice, paraphrases = offsets.tensor_split((1, 2), dim=1)
+        parts = [groups, *[choice] * ("choice" in erase)]
         if "template" in erase:
-            concept = offsets if "choice" in erase else paraphrases.view(-1, 2, len(mean)).sum(dim=1)
-        else:
-            concept = choice if "choice" in erase else choice[:0]
+            parts.append(paraphrases if "choice" in erase else paraphrases[:, ::2] + paraphrases[:, 1::2])
+        concept, offsets = torch.cat(parts, dim=1).flatten(0, 1), offsets.flatten(0, 1)
         if not concept.any():
             return Eraser.identity(mean)
         total = zero_matrix(len(mean), mean.device).addmm_(offsets.T, offsets)
         for moments in self._moments:
-            total.add_(moments.scatter, alpha=1 / (cells * self.common.weight))
+            total.add_(moments.scatter, alpha=1 / (cells * self.weight))
         return Eraser.fit_(mean, shrink_(total, cells * self.effective_examples), concept.T)
+
+    def _means(self, moments: Moments) -> Tensor:
+        """[groups, rows, size]"""
+        return torch.stack(list(moments.means.values()))
+
+    def _shares(self) -> Tensor:
+        return self.signed_gaps.new_tensor([weight / self.weight for weight in self.common.weights.values()])
+
+    def _by_share(self, means: Tensor) -> Tensor:
+        """Scaled so that their products sum to a mean over the examples."""
+        return means * self._shares().sqrt()[:, None, None]
 
 
 def _basis(templates: int) -> Tensor:

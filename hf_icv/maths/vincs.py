@@ -1,12 +1,15 @@
 """`VincsFitter`: variance, invariance, negative covariance and supervision, on tensors."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
 from numbers import Real
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from hf_icv.maths.leace import Eraser
 from hf_icv.maths.moments import ContrastStatistics
@@ -15,6 +18,7 @@ from hf_icv.maths.solvers import top_eigenvector
 CONCEPTS = ("choice", "template")
 
 _SLICE_NUMBERS = 2**25  # how much of an update is copied at a time
+_SHRINKAGE = 0.3  # of the within-class covariance, as a share of its mean eigenvalue
 
 
 class Weights(NamedTuple):
@@ -42,6 +46,11 @@ class Weights(NamedTuple):
         return Weights(*map(float, weights))
 
 
+def default_weights(*, whiten: bool | None) -> Weights:
+    """Against the noise, a few labels would overrule all the other examples if σ were large."""
+    return Weights(supervision=4.0) if whiten else Weights()
+
+
 def check_erase(erase: Iterable[str]) -> tuple[str, ...]:
     concepts = [erase] if isinstance(erase, str) else list(erase)
     if any(concept not in CONCEPTS for concept in concepts):
@@ -55,9 +64,12 @@ class VincsFitter:
     Its direction is the top eigenvector of A = αV − βI − γC + σS.
 
     Args:
-        variance, invariance, covariance, supervision: The weights α, β, γ and σ. By default (1, 2, 1, 256).
+        variance, invariance, covariance, supervision: The weights α, β, γ and σ. By default (1, 2, 1, 256), and with
+            `whiten` (1, 2, 1, 4).
         erase: What LEACE erases first. It is any subset of `("choice", "template")`.
         ema: The share of its weight that old data keeps with each new example. With `None`, nothing is forgotten.
+        whiten: Whether to solve A against the within-class covariance, and to scale σ by the share of examples that
+            are labelled. Every term is then in units of the noise, so a weight means the same on any model.
     """
 
     def __init__(
@@ -70,37 +82,51 @@ class VincsFitter:
         supervision: float | None = None,
         erase: Iterable[str] = CONCEPTS,
         ema: float | None = None,
+        whiten: bool = False,
     ) -> None:
         if ema is not None and not 0 < ema <= 1:
             raise ValueError(f"ema is the retention per example, above 0 and up to 1, such as 0.999. Got {ema}.")
         self.hidden_size = hidden_size
-        self.weights = Weights().override(variance, invariance, covariance, supervision)
-        self._erase = check_erase(erase)
+        self.weights = default_weights(whiten=whiten).override(variance, invariance, covariance, supervision)
+        self._erase, self._whiten = check_erase(erase), whiten
         self._retention = 1.0 if ema is None else ema
         self._examples = 0
         self._statistics: ContrastStatistics | None = None
         self._eraser: Eraser | None = None
 
-    def update(self, x: Tensor, labels: Tensor | Sequence[float | None] | None = None) -> Self:
+    def update(
+        self,
+        x: Tensor,
+        labels: Tensor | Sequence[float | None] | None = None,
+        *,
+        groups: Iterable[Hashable] | None = None,
+    ) -> Self:
         """Add hidden states of shape `[examples, templates, 2, hidden]`, and return the fitter.
 
         Index 1 of the third axis is the positive answer. A label is 1 if that answer is true, 0 if not, or NaN.
+        `groups` names each example's subject. Every group is centred on its own, and their differences are erased.
         """
         x = torch.as_tensor(x).detach()
         if x.ndim != 4 or x.shape[2:] != (2, self.hidden_size) or not x.shape[1]:
             raise ValueError(f"x has shape {list(x.shape)}, not [examples, templates, 2, {self.hidden_size}].")
         if x.numel() and not torch.stack(x.aminmax()).isfinite().all():
             raise ValueError("x holds NaN or infinity. If the model ran in float16, use bfloat16.")
-        known = check_labels(labels, len(x))
+        known, names = check_labels(labels, len(x)), check_groups(groups, len(x))
         if not len(x):
             return self
         statistics = self._prepare(x.shape[1], x.device, len(x))
         device = statistics.signed_gaps.device
         size = max(1, _SLICE_NUMBERS // x[0].numel())
-        for part, part_labels in zip(x.split(size), known.split(size), strict=True):
-            ages = torch.arange(len(part) - 1, -1, -1, dtype=torch.float64, device=device)
-            statistics.fade(self._retention ** len(part))
-            statistics.update(part.to(device), part_labels.to(device), self._retention**ages)
+        for first in range(0, len(x), size):
+            end, members = min(first + size, len(x)), defaultdict(list)
+            for row in range(first, end):
+                members[names[row]].append(row)
+            statistics.fade(self._retention ** (end - first))
+            for group, rows in members.items():
+                weights = self._retention ** (end - 1 - torch.tensor(rows, dtype=torch.float64))
+                if weights.any():  # all that is older has faded to nothing
+                    part = x[first:end] if len(members) == 1 else x[rows]
+                    statistics.update(group, part.to(device), known[rows].to(device), weights.to(device))
         return self
 
     def merge(self, other: "VincsFitter") -> Self:
@@ -133,20 +159,19 @@ class VincsFitter:
         statistics = self._gathered()
         self._check_supervision(weights, statistics)
         eraser, gap = self.eraser, statistics.truth_gap()
+        if eraser.left.shape[1] >= self.hidden_size:
+            raise ValueError("Erasure leaves no direction, since there are so many groups or templates. Use fewer.")
+        if self._whiten:
+            labelled = float(statistics.label_weights.sum()) / statistics.weight
+            weights = weights._replace(supervision=weights.supervision * labelled)
         matrix = statistics.objective(*weights)
         magnitude = float(torch.linalg.vector_norm(matrix))
         if magnitude == 0:
             raise ValueError("The activations are the same for every example, so there is no direction to find.")
-        # What P annihilates has eigenvalue 0, and would win if all the others were negative. Sink it.
-        annihilated = torch.linalg.qr(eraser.right).Q
-
-        def multiply(columns: Tensor) -> Tensor:
-            x = columns.to(matrix)
-            erased = eraser.project(matrix @ eraser.pull_back(x)) / magnitude
-            product: Tensor = erased - annihilated @ (annihilated.T @ x)
-            return product.cpu()
-
-        direction = top_eigenvector(multiply, self.hidden_size).to(matrix)
+        matrix /= magnitude
+        direction = (
+            _top_whitened(matrix, statistics.within_classes(), eraser) if self._whiten else _top_erased(matrix, eraser)
+        )
         lean = direction @ eraser.project(gap) if gap.any() else direction[direction.abs().argmax()]
         return (direction if lean >= 0 else -direction).float()
 
@@ -164,6 +189,8 @@ class VincsFitter:
     def _gathered(self) -> ContrastStatistics:
         if self._statistics is None or self._examples < 2:
             raise ValueError(f"Too few examples: a covariance needs at least 2, and there are {self._examples}.")
+        if len(self._statistics.common.weights) == self._examples:
+            raise ValueError("Every group has just one example, so nothing is left once they are centred.")
         return self._statistics
 
     def _check_supervision(self, weights: Weights, statistics: ContrastStatistics) -> None:
@@ -175,6 +202,37 @@ class VincsFitter:
                 "The labels hold one class only, so supervision would learn the choice, which is erased. "
                 "Label examples of both classes, or set supervision=0."
             )
+
+
+def _top_erased(matrix: Tensor, eraser: Eraser) -> Tensor:
+    """The top eigenvector of PAPᵀ, for an A of norm 1 or less."""
+    # What P annihilates has eigenvalue 0, and would win if all the others were negative. Sink it.
+    annihilated = torch.linalg.qr(eraser.right).Q
+
+    def multiply(columns: Tensor) -> Tensor:
+        x = columns.to(matrix)
+        product: Tensor = eraser.project(matrix @ eraser.pull_back(x)) - annihilated @ (annihilated.T @ x)
+        return product.cpu()
+
+    return top_eigenvector(multiply, len(matrix)).to(matrix)
+
+
+def _top_whitened(matrix: Tensor, noise: Tensor, eraser: Eraser) -> Tensor:
+    """The unit w with the highest wᵀAw / wᵀ(noise)w, among those that read nothing erased. So Pᵀw = w."""
+    noise.diagonal().add_(_SHRINKAGE * float(noise.trace()) / len(noise) or 1.0)
+    whiten = partial(torch.linalg.solve_triangular, factor := torch.linalg.cholesky(noise), upper=False)
+    matrix, erased = whiten(whiten(matrix).T), torch.linalg.qr(whiten(eraser.left)).Q
+    top = _top_erased(matrix / torch.linalg.vector_norm(matrix), Eraser(eraser.mean, erased, erased))
+    return normalize(torch.linalg.solve_triangular(factor.T, top[:, None], upper=True)[:, 0], dim=0)
+
+
+def check_groups(groups: Iterable[Hashable] | None, count: int) -> list[Hashable]:
+    if groups is None:
+        return [None] * count
+    names = groups.tolist() if hasattr(groups, "tolist") else list(groups)
+    if isinstance(groups, str) or len(names) != count or not all(isinstance(name, Hashable) for name in names):
+        raise ValueError(f"groups must have a name or a number for each of the {count} examples.")
+    return [name if name == name else None for name in names]  # each NaN would be a group of its own
 
 
 def check_labels(labels: Iterable[object] | None, count: int) -> Tensor:

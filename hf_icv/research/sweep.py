@@ -12,7 +12,7 @@ from hf_icv.extras import require
 from hf_icv.passes.runner import Runner
 from hf_icv.probes.truth.config import ProbeConfig
 from hf_icv.probes.truth.contrast import ContrastPairs, in_pairs
-from hf_icv.probes.truth.fit import prepare
+from hf_icv.probes.truth.labelled import prepare
 from hf_icv.probes.truth.statements import Statement, answer_log_odds
 from hf_icv.probes.validation import hold_out
 from hf_icv.research.scoreboard import Comparison, LayerScores, Scoreboard, score_layer, swept_candidates

@@ -1,6 +1,6 @@
 import pytest
 
-from hf_icv import read_statements
+from hf_icv import read_negations, read_statements
 
 
 @pytest.fixture
@@ -104,3 +104,18 @@ def test_questions_with_answers(read, name, content, options):
 def test_questions_that_cannot_be_read_are_named(read, content, options, message):
     with pytest.raises(ValueError, match=message):
         read(content, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "negations", "groups"),
+    [
+        ("Statement,Negation,Group\nA is B.,A is not B.,1\nC is D., ,0\n", ["A is not B.", None], ["1", "0"]),
+        ("statement,label,negated\nA is B.,1,no\nC is not D.,0,yes\n", None, None),
+        ("statement\nA is B.\nC is D.\n", None, None),
+    ],
+)
+def test_negations_and_groups_come_from_their_columns(tmp_path, text, negations, groups):
+    (path := tmp_path / "statements.csv").write_text(text)
+    found = read_negations(path)
+    assert (found["negations"], found["groups"]) == (negations, groups)
+    assert (found["statements"], found["labels"]) == read_statements(path)

@@ -234,3 +234,54 @@ X = random_data(examples=4, size=3)[0]
 def test_bad_input_is_named(act, message):
     with pytest.raises(ValueError, match=message):
         act()
+
+
+def grouped_data():
+    """Three groups, each with offsets of its own, and the same data with each group's cells centred."""
+    (x, labels), groups = random_data(), torch.arange(60) % 7 % 3
+    x = x + 5 * torch.randn(3, 3, 2, SIZE, dtype=torch.float64)[groups]
+    means = torch.stack([x[groups == group].mean(dim=0) for group in range(3)])
+    return x, labels, groups, x - means[groups]
+
+
+def test_groups_are_erased_as_concept_erasure_does_it():
+    x, labels, groups, _ = grouped_data()
+    one_hot = torch.nn.functional.one_hot(6 * groups.repeat_interleave(6) + concept_of(x, ERASURES[2])).double()
+    erased = LeaceEraser.fit(x.flatten(0, 2), one_hot, constrain_cov_trace=False, svd_tol=1e-6)(x)
+    fitter = VincsFitter(SIZE).update(x, groups=groups)
+    torch.testing.assert_close(fitter.eraser(x), erased, atol=1e-6, rtol=0)
+    assert (
+        abs(cosine(fitter.direction(), top_eigenvector(vincs_matrix(vincs_terms(erased, labels), (1, 2, 1, 0)))))
+        > 0.999
+    )
+
+
+@pytest.mark.parametrize("ema", [None, 0.97])
+def test_groups_stream_and_merge(ema):
+    x, labels, groups, _ = grouped_data()
+    first, second = (VincsFitter(SIZE, ema=ema, whiten=True) for _ in range(2))
+    whole = VincsFitter(SIZE, ema=ema, whiten=True).update(x, labels, groups=groups)
+    for fitter, rows in ((first, slice(2)), (first, slice(2, 25)), (second, slice(25, None))):
+        fitter.update(x[rows], labels[rows], groups=groups[rows].tolist())
+    assert cosine(first.merge(second).direction(), whole.direction()) > 0.999999
+
+
+def test_whitening_solves_the_generalised_problem_among_directions_that_read_no_group():
+    x, labels, groups, centred = grouped_data()
+    x, centred = x[:, :1], centred[:, :1]
+    common, contrast = (part.numpy() / 2 for part in (centred[:, 0].sum(dim=1), centred[:, 0].diff(dim=1)[:, 0]))
+    noise, known = common.T @ common / 57, ~labels.isnan()
+    gap = ((2 * labels - 1)[known] @ x[known, 0].diff(dim=1)[:, 0] / known.sum()).numpy()
+    matrix = 2 * contrast.T @ contrast / 57 + 4 * float(known.double().mean()) * np.outer(gap, gap) / 2
+    cells = (x - centred).flatten(0, 2).numpy()
+    free = scipy.linalg.null_space(cells - cells.mean(axis=0), rcond=1e-9)
+    noise += 0.3 * np.trace(noise) / SIZE * np.eye(SIZE)
+    expected = free @ scipy.linalg.eigh(free.T @ matrix @ free, free.T @ noise @ free)[1][:, -1]
+    assert abs(cosine(VincsFitter(SIZE, whiten=True).update(x, labels, groups=groups).direction(), expected)) > 0.99999
+
+
+def test_groups_that_leave_nothing_are_refused():
+    x, _ = random_data()
+    for groups, cause in ((range(60), "just one example"), (torch.arange(60) // 2, "leaves no direction")):
+        with pytest.raises(ValueError, match=cause):
+            VincsFitter(SIZE).update(x, groups=groups).direction()

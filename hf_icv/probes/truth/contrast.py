@@ -34,9 +34,12 @@ class ContrastPairs:
         *,
         supervised: bool = True,
         device: torch.device | None = None,
+        groups: Tensor | None = None,
+        whiten: bool | None = None,
     ) -> None:
         self.x, self.labels = x, labels
-        self.fitter = VincsFitter(x.shape[-1], erase=erase).update(x.to(device), labels if supervised else None)
+        self.fitter = VincsFitter(x.shape[-1], erase=erase, whiten=bool(whiten))
+        self.fitter.update(x.to(device), labels if supervised else None, groups=groups)
 
     def erased(self) -> Tensor:
         return self.fitter.eraser(self.x.to(self.fitter.eraser.mean))
@@ -84,8 +87,8 @@ class Contrast(TruthMethod):
 
     def fit_layer(self, x: Tensor, rows: Rows, config: ProbeConfig) -> LayerFit:
         def fit(mask: Tensor) -> Readout:
-            pairs = in_pairs(select(x, mask))
-            return ContrastPairs(pairs, rows.labels[mask], config.erase or (), supervised=rows.labelled).readout(config)
+            some, labels, erase = in_pairs(select(x, mask)), rows.labels[mask], config.erase or ()
+            return ContrastPairs(some, labels, erase, supervised=rows.labelled, whiten=config.whiten).readout(config)
 
         fitted = ~rows.held_out
         readout = fit(fitted)

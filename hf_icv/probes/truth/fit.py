@@ -1,38 +1,33 @@
-"""`fit_probe`: from statements, which are first tokenized, labelled and split, to a validated probe."""
+"""`fit_probe`: choose between the two ways to fit a truth probe, and make the probe from the result."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import astuple, dataclass, replace
-from itertools import chain, compress
-from typing import TypeAlias, TypeVar
+import os
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import astuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_icv.backbone.core import Model, refuse_steered, require_head
-from hf_icv.backbone.workers import ALONE, Workers
-from hf_icv.maths.vincs import CONCEPTS, check_labels
-from hf_icv.passes.capture import by_layer, capture
+from hf_icv.backbone.core import Model, refuse_steered
+from hf_icv.backbone.workers import Workers
+from hf_icv.maths.vincs import check_groups, check_labels
 from hf_icv.passes.runner import Runner
-from hf_icv.probes.readout import Figures, measure
-from hf_icv.probes.truth.config import ProbeConfig, choose_method
-from hf_icv.probes.truth.familiarity import Familiarity
-from hf_icv.probes.truth.method import LayerFit, Rows, TruthMethod, check_readable, select
+from hf_icv.passes.teachers import TeacherLike, make_teacher
+from hf_icv.probes.truth.config import ProbeConfig, settle_method
+from hf_icv.probes.truth.contrast import Contrast
+from hf_icv.probes.truth.labelled import fit_on_statements, prepare
+from hf_icv.probes.truth.layers import Fitted
+from hf_icv.probes.truth.negation.fit import FEWEST_PAIRS, fit_on_negations
+from hf_icv.probes.truth.negation.pairs import Pairs
+from hf_icv.probes.truth.negation.teaching import PoorTeacher, Wordings, check_negations, write_wordings
 from hf_icv.probes.truth.probe import Probe, StoredTruth
-from hf_icv.probes.truth.statements import Statement, Texts, answer_log_odds, check_statements, encode_contrasts
-from hf_icv.probes.truth.templates import CHAT_QUESTION, STYLES, Template, check_templates
-from hf_icv.probes.validation import hold_out, set_aside, validate
-from hf_icv.progress import progress
+from hf_icv.probes.truth.statements import Statement, check_statements
+from hf_icv.quality import warn_of_quality
 from hf_icv.registry import TRUTH_METHODS
-from hf_icv.text.copies import families
 from hf_icv.tokens.chat import has_chat_template, text_tokenizer
 from hf_icv.tokens.tokenizing import Tokenizer
 
-Result = TypeVar("Result")
-Activations: TypeAlias = Callable[[int], Tensor]
-"""Gives a layer's [examples, texts, hidden], on the runner's `home`."""
-
-_FEWEST_EXAMPLES = 4
+_MANY_LABELS = 100  # With so many, "direct" does as well, and needs no teacher.
 
 
 def fit_probe(
@@ -41,6 +36,10 @@ def fit_probe(
     statements: Iterable[Statement],
     labels: Iterable[object] | None = None,
     *,
+    negations: Iterable[str | None] | None = None,
+    groups: Iterable[Hashable] | None = None,
+    teacher: TeacherLike | None = None,
+    negations_file: str | os.PathLike[str] | None = None,
     config: ProbeConfig | None = None,
     batch_size: int | None = None,
     blocks: str | None = None,
@@ -48,150 +47,97 @@ def fit_probe(
 ) -> Probe:
     """Fit a truth probe at every candidate block, choose one block, and test it on held-out statements.
 
+    With few labels or none, it contrasts each statement with its negation. If no direction then stands out, it
+    raises a `ValueError` that asks for labels.
+
     Args:
         statements: Texts or `(question, answer)` pairs. Or clusters, which are equally long lists of `(negative,
             positive)` texts.
-        labels: 1 (true), 0 (false) or `None` for each statement. If there are none at all, the model's own answers take
-            their place, and the validation measures only agreement with the model.
+        labels: 1 (true), 0 (false) or `None` for each statement. Without any, the validation measures only agreement
+            with the model's own answers.
+        negations: The negation of each statement. The teacher writes those that are `None`.
+        groups: The name of each statement's subject, for a fit on negations. By default, the groups are found.
+        teacher: Writes negations and paraphrases: a `(model, tokenizer)`, or a function from a list of chats to their
+            replies. By default it is the model itself, which writes nothing if all the `negations` are given.
+        negations_file: A JSON Lines file that keeps what the teacher writes. A later fit reads it, with your edits.
     """
     config = ProbeConfig() if config is None else config
     if not isinstance(config, ProbeConfig):
         raise TypeError(f"config must be a ProbeConfig, not {type(config).__name__}.")
     refuse_steered(model)
-    runner = Runner(model, batch_size=batch_size, blocks=blocks)
-    data = prepare(runner, tokenizer, statements, labels, config, Workers.of_job(distributed))
-    method, config, rows = data.method, data.config, data.rows
+    runner, workers = Runner(model, batch_size=batch_size, blocks=blocks), Workers.of_job(distributed)
+    given: Any = statements if isinstance(statements, str) else list(statements)
+    examples: list[Any] = check_statements(given)
+    known, subjects = check_labels(labels, len(examples)), check_groups(groups, len(examples))
+    tokenizer = text_tokenizer(tokenizer, asked=config.chat_template_kwargs)
+    can_teach = runner.generates and has_chat_template(tokenizer)
 
-    def fit_layer(x: Tensor) -> tuple[LayerFit, Tensor]:
-        """With the log-odds of the held-out examples."""
-        readout, unseen, known = method.fit_layer(x, rows, config)
-        readout = readout.cautious(unseen, known)
-        return LayerFit(readout, unseen, known), method.log_odds(readout, select(x, rows.checked))
+    def from_statements(some: Sequence[Statement], their_labels: Tensor) -> Fitted:
+        return fit_on_statements(prepare(runner, tokenizer, some, their_labels, config, workers))
 
-    with data.activations() as activations:
-        results = data.map_layers(activations, fit_layer)
-        fits = {layer: fit for layer, (fit, _) in results.items()}
-        chosen = method.choose_layer({layer: fit.unseen for layer, fit in fits.items()}, fits[data.layers[0]].labels)
-        x = activations(chosen)
-        familiarity = Familiarity.fit(select(x, ~rows.held_out & ~rows.labels.isnan()), select(x, rows.checked))
-    validation = validate(
-        {layer: log_odds for layer, (_, log_odds) in results.items()},
-        rows.labels[rows.checked],
-        int((~rows.held_out).sum()),
-        labelled=rows.labelled,
-        zero_shot=data.zero_shot,
-    )
-    weights = config.weights
+    def from_negations() -> Fitted:
+        written, name = check_negations(examples, negations), None
+        settle_method(config, labelled=not known.isnan().all(), negations=True)  # before the teacher's work
+        if teacher is not None or negations_file is not None or not all(each.negation for each in written):
+            if teacher is None and not can_teach:
+                raise ValueError("Only a chat model can write negations. Give all the negations, or a teacher.")
+            writer = make_teacher(teacher or (model, tokenizer), batch_size, config.chat_template_kwargs, workers)
+            written, name = write_wordings(written, writer, negations_file, workers), writer.name
+        if _contrasts(config):
+            return fit_on_negations(runner, tokenizer, Pairs.of(written, known, subjects, name), config, workers)
+        return from_statements(*_with_negations(written, known))
+
+    asked = config.contrast == "negations" or any(each is not None for each in (negations, teacher, negations_file))
+    if asked and config.contrast == "answers":
+        raise ValueError("contrast='answers' has no use for negations or a teacher. Leave out one or the other.")
+    if not asked and not (can_teach and all(isinstance(each, str) for each in given) and _lacks_labels(config, known)):
+        return _probe(runner, blocks, from_statements(examples, known))
+    try:
+        return _probe(runner, blocks, from_negations())
+    except PoorTeacher as error:
+        if asked or known.isnan().all():
+            raise PoorTeacher(f"{error} Give the negations, a larger model as the teacher, or labels.") from None
+        warn_of_quality(f"{error} So the probe learns from the labelled statements alone.")
+    return _probe(runner, blocks, from_statements(examples, known))
+
+
+def _lacks_labels(config: ProbeConfig, labels: Tensor) -> bool:
+    """Whether it is worth having negations written, where the user has not asked for them."""
+    count = int((~labels.isnan()).sum())
+    if config.asks_for_answers:
+        return False
+    if count:
+        return config.method == "auto" and count < _MANY_LABELS and len(labels) - count >= max(count, FEWEST_PAIRS)
+    return _contrasts(config)
+
+
+def _contrasts(config: ProbeConfig) -> bool:
+    return config.method == "auto" or issubclass(TRUTH_METHODS.find(config.method, "method"), Contrast)
+
+
+def _with_negations(rows: Sequence[Wordings], labels: Tensor) -> tuple[list[str], Tensor]:
+    """To a method that contrasts nothing, a negation is one more statement, with the opposite label."""
+    negated = {at: each.negation for at, each in enumerate(rows) if each.negation}
+    return [*(each.statement for each in rows), *negated.values()], torch.cat([labels, 1 - labels[list(negated)]])
+
+
+def _probe(runner: Runner, blocks: str | None, fitted: Fitted) -> Probe:
+    config, weights = fitted.config, fitted.config.weights
     stored = StoredTruth.of_model(
         runner,
         blocks,
         method=config.method,
-        term_weights=weights if rows.labelled or weights is None else weights._replace(supervision=0.0),
         erase=config.erase,
-        templates=tuple(map(astuple, method.templates)),
-        chat=method.chat,
+        whiten=bool(config.whiten),
+        templates=tuple(map(astuple, fitted.reader.templates)),
+        chat=fitted.reader.chat,
         chat_template_kwargs=config.chat_template_kwargs,
         validation_share=config.validation,
         seed=config.seed,
-        layer=chosen,
-        validation=validation,
-        familiarity_limit=familiarity.limit,
+        layer=fitted.layer,
+        validation=fitted.validation,
+        familiarity_limit=fitted.familiarity.limit,
+        term_weights=weights if fitted.supervised or weights is None else weights._replace(supervision=0.0),
+        negations=fitted.negations,
     )
-    return Probe(stored, {layer: fit.readout for layer, fit in fits.items()}, familiarity)
-
-
-@dataclass(frozen=True)
-class ProbeData:
-    runner: Runner
-    workers: Workers
-    config: ProbeConfig
-    """The user's, with its `method` and `erase` settled."""
-    method: TruthMethod
-    texts: Texts
-    layers: list[int]
-    rows: Rows
-    zero_shot: Figures | None
-
-    @contextmanager
-    def activations(self) -> Iterator[Activations]:
-        """From one pass over the data, whose examples the workers share out."""
-        shape = (len(self.texts), len(self.texts[0]), len(self.layers), self.runner.layout.width)
-        chunks = capture(self.runner, self.texts, self.layers, "last", self.workers)
-        with by_layer(chunks, shape, self.runner.home) as stored:
-            yield lambda layer: stored[self.layers.index(layer)]
-
-    def map_layers(self, activations: Activations, work: Callable[[Tensor], Result]) -> dict[int, Result]:
-        """`work` on each layer, which the workers share out."""
-        mine = progress(self.workers.share(self.layers), desc="Fitting layers", unit="layer")
-        parts = self.workers.gather(lambda: [work(activations(layer)) for layer in mine])
-        return dict(zip(self.layers, chain.from_iterable(parts), strict=True))
-
-
-def prepare(
-    runner: Runner,
-    tokenizer: Tokenizer,
-    statements: Iterable[Statement],
-    labels: Iterable[object] | None,
-    config: ProbeConfig,
-    workers: Workers = ALONE,
-) -> ProbeData:
-    """Check, tokenize and split the statements. With no labels, the model's own answers stand in."""
-    tokenizer, layout = text_tokenizer(tokenizer, asked=config.chat_template_kwargs), runner.layout
-    examples = check_statements(statements)
-    known = check_labels(labels, len(examples))
-    if len(examples) < _FEWEST_EXAMPLES:
-        raise ValueError(
-            f"Too few examples: there are {len(examples)} statements. A probe needs at least "
-            f"{_FEWEST_EXAMPLES}, and some dozens to be of use."
-        )
-    layers, labelled = layout.resolve(config.layers), not known.isnan().all()
-    templates = check_templates(config.templates) if isinstance(examples[0], str) else ()
-    config, method = _settle(config, templates, tokenizer, labelled)
-    check_readable(method, tokenizer, layout)
-    if not labelled:
-        require_head(runner.model, "A probe without labels")
-    texts = workers.same_in_all(lambda: method.encode(tokenizer, examples, layout), known.tolist(), config)
-
-    def own_answers(asked: Sequence[Statement], under: Sequence[Template], chat: bool) -> Tensor:
-        contrasts = encode_contrasts(tokenizer, asked, under, chat, layout)
-        return torch.cat(workers.gather(lambda: answer_log_odds(runner, workers.share(contrasts))))
-
-    # Chat models answer better when asked in chat. Users' templates may ask about something else than truth.
-    in_chat = has_chat_template(tokenizer) and templates in STYLES.values()
-    ways_to_ask = [(templates, config.chat), *[((CHAT_QUESTION,), True)] * in_chat]
-    if not labelled:
-        known = _split_at_median(own_answers(examples, *ways_to_ask[-1]), texts)
-
-    kin = families([text if isinstance(text, str) else " ".join(text[0]) for text in examples])
-    held_out, checked = hold_out(texts, known, config.validation, config.seed, kin)
-    choosing, zero_shot = set_aside(texts, known, ~held_out, config.seed, kin), None
-    if labelled and runner.generates:
-        figures = (measure(own_answers([*compress(examples, checked)], *way), known[checked]) for way in ways_to_ask)
-        zero_shot = max(figures, key=lambda found: found.auroc)
-    used = ~known.isnan() | method.reads_answers
-    rows = Rows(known[used], labelled, held_out[used], checked[used], choosing[used])
-    return ProbeData(runner, workers, config, method, list(compress(texts, used)), layers, rows, zero_shot)
-
-
-def _settle(
-    config: ProbeConfig, templates: tuple[Template, ...], tokenizer: Tokenizer, labelled: bool
-) -> tuple[ProbeConfig, TruthMethod]:
-    """The config with what it left open filled in, and its method."""
-    name = choose_method(config, labelled=labelled, clusters=not templates)
-    method = TRUTH_METHODS.find(name, "method").for_fit(templates, config.chat, tokenizer)
-    usual = () if not method.reads_answers else CONCEPTS if templates else ("choice",)
-    config = replace(config, method=name, erase=usual if config.erase is None else config.erase)
-    if not labelled and method.needs_labels(config):
-        raise ValueError(
-            f"method={name!r} learns from labels alone here, and there are none. Give labels, or use "
-            "'crc', 'ccs', or 'vincs' with a variance or covariance weight."
-        )
-    return config, method
-
-
-def _split_at_median(log_odds: Tensor, texts: Texts) -> Tensor:
-    """Models lean towards one answer, so the sign of the log-odds says little. This assumes balanced classes."""
-    # Rounding differs between batches, and must not give two copies of a statement different labels.
-    by_example = dict(zip(texts, log_odds.tolist(), strict=True))
-    values = torch.tensor([by_example[example] for example in texts])
-    return (values > values.median()).double()
+    return Probe(stored, fitted.readouts, fitted.familiarity)

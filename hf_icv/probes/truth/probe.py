@@ -17,6 +17,7 @@ from hf_icv.probes.truth.config import ProbeConfig
 from hf_icv.probes.truth.direct import Direct
 from hf_icv.probes.truth.familiarity import Familiarity, in_doubt
 from hf_icv.probes.truth.method import check_readable
+from hf_icv.probes.truth.negation.evidence import Negations
 from hf_icv.probes.truth.statements import Statement, check_statements
 from hf_icv.probes.truth.templates import CHAT_QUESTION, PLAIN_QUESTION, Template
 from hf_icv.records import Name, optional
@@ -39,6 +40,8 @@ class StoredTruth(StoredProbe):
     erase: tuple[str, ...]
     templates: Annotated[tuple[tuple[str, str, str], ...], Field(max_length=1024)]
     chat: bool
+    whiten: bool = optional(False)
+    negations: Negations | None = optional()
     familiarity_limit: float | None = optional()
     chosen_on_held_out: bool = optional(False)
     """Whether the examples that validated it also chose its block, so that its figures lean high."""
@@ -65,7 +68,9 @@ class Probe(BaseProbe[StoredTruth]):
         super().__init__(stored, readouts)
         self._familiarity = familiarity
         templates = tuple(Template(*parts) for parts in stored.templates)
-        self._method = TRUTH_METHODS.find(stored.method, "The probe's method")(templates, stored.chat)
+        method = TRUTH_METHODS.find(stored.method, "The probe's method")
+        # Negations serve only the fit. What it found reads a single statement, just as "direct" does.
+        self._method = (Direct if stored.negations else method)(templates, stored.chat)
 
     def __repr__(self) -> str:
         area = self.validation.layers[self.layer].auroc
@@ -86,11 +91,21 @@ class Probe(BaseProbe[StoredTruth]):
             seed=stored.seed,
             chat_template_kwargs=stored.chat_template_kwargs,
         )
-        if self._method == Direct((CHAT_QUESTION if stored.chat else PLAIN_QUESTION,), stored.chat):
-            return config
-        weights: dict[str, Any] = Weights(*stored.term_weights or ())._asdict() if self.method == "vincs" else {}
-        templates = self._method.templates or "default"
-        return replace(config, method=self.method, **weights, erase=stored.erase, templates=templates, chat=stored.chat)
+        own: dict[str, Any] = {}
+        if self._method != Direct((CHAT_QUESTION if stored.chat else PLAIN_QUESTION,), stored.chat):
+            own |= {"templates": self._method.templates or "default", "chat": stored.chat}
+        if self.method == "vincs":
+            own |= Weights(*stored.term_weights or ())._asdict()
+        if stored.whiten or (stored.negations and self.method == "vincs"):
+            own |= {"whiten": stored.whiten}
+        if stored.negations:
+            own |= {"contrast": "negations"}
+        return replace(config, method=self.method, erase=stored.erase, **own) if own else config
+
+    @property
+    def negations(self) -> Negations | None:
+        """For a probe that was fitted on negations: who wrote them, and the `evidence` that it found truth."""
+        return self.stored.negations
 
     def score(
         self,
@@ -133,7 +148,7 @@ class Probe(BaseProbe[StoredTruth]):
         """The raw projections onto the probe's direction, before they are turned into probabilities.
 
         A method that compares answers gives the shape `[examples, templates, 2]`, where index 1 is the positive answer.
-        `"direct"` gives `[examples]`. For clusters, every method gives `[examples, pairs, 2]`.
+        `"direct"` and a probe that was fitted on negations give `[examples]`. For clusters, every method gives `[examples, pairs, 2]`.
         """
         layer = self.fitted_layer(layer)
         chunks = self._activations(model, tokenizer, statements, [layer], batch_size)

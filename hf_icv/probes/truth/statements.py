@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_icv.backbone.layout import Layout
+from hf_icv.backbone.workers import ALONE, Workers
 from hf_icv.passes.capture import capture
 from hf_icv.passes.likelihood import log_likelihoods
 from hf_icv.passes.runner import Runner
@@ -102,8 +103,10 @@ def encode_questions(
     return [tuple(text for each in questions for text in pair(index, each)) for index, questions in enumerate(examples)]
 
 
-def answer_log_odds(runner: Runner, contrasts: Sequence[Sequence[Encoded]]) -> Tensor:
+def answer_log_odds(runner: Runner, contrasts: Sequence[Sequence[Encoded]], workers: Workers = ALONE) -> Tensor:
     """The model's own log p(positive) − log p(negative) for each example, averaged over templates."""
+    if workers.count > 1:
+        return torch.cat(workers.gather(lambda: answer_log_odds(runner, workers.share(contrasts))))
     if not contrasts:
         return torch.zeros(0)
     totals = log_likelihoods(runner, [text for texts in contrasts for text in texts]).view(len(contrasts), -1, 2)

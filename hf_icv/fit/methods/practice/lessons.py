@@ -3,9 +3,7 @@
 import json
 import math
 import os
-import shutil
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
@@ -13,8 +11,7 @@ import numpy as np
 from pydantic import AfterValidator
 
 from hf_icv.backbone.workers import ALONE, Workers
-from hf_icv.data.structured import without_repeats
-from hf_icv.data.text import check_file, check_size, read_text
+from hf_icv.data.record_files import read_records, write_records
 from hf_icv.fit.prompts import Kind
 from hf_icv.progress import progress
 from hf_icv.records import Record, optional
@@ -104,7 +101,7 @@ class Notebook:
 
     def _save(self) -> None:
         if (path := self.path) is not None:
-            self.workers.once(lambda: _write(path, self.lessons))
+            self.workers.once(lambda: write_records(path, self.lessons))
 
 
 def key_of(turns: Messages) -> str:
@@ -118,36 +115,12 @@ def _plainest(turns: Messages) -> Any:
 
 
 def _read(path: Path, style: str) -> list[Lesson]:
-    if not path.exists():
-        return []
-    check_file(path)
-    check_size(path.stat().st_size, str(path))
     lessons = []
-    for number, line in enumerate(read_text(path, None).split("\n"), start=1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line, object_pairs_hook=partial(without_repeats, f"{path}, line {number}"))
-        except (json.JSONDecodeError, RecursionError):
-            record = None
-        if not isinstance(record, dict):
-            raise ValueError(f"{path}, line {number}: this is not a JSON object. A practice file has one on each line.")
-        lessons.append(Lesson.parse(record, f"{path}, line {number},"))
-        if lessons[-1].style not in (None, style):
+    for place, lesson in read_records(path, Lesson, "practice file"):
+        if lesson.style not in (None, style):
             raise ValueError(
-                f"{path}, line {number}, was written for other pairs or another instruction, so it would teach that "
+                f"{place}, was written for other pairs or another instruction, so it would teach that "
                 'style. Name a new practice file, or remove the "style" of each line that still holds.'
             )
+        lessons.append(lesson)
     return lessons
-
-
-def _write(path: Path, lessons: Sequence[Lesson]) -> None:
-    """Whole and then renamed, so that a fit that is stopped leaves no half of a line."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.part")
-    draft.touch()
-    if path.exists():
-        shutil.copymode(path, draft)
-    draft.write_text("".join(f"{lesson.model_dump_json()}\n" for lesson in lessons), "utf-8")
-    draft.replace(path)

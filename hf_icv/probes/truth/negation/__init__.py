@@ -1,0 +1,1 @@
+"""Truth probes that contrast each statement with its negation, and so need few labels or none."""

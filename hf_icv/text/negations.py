@@ -1,0 +1,58 @@
+"""Check that a teacher's negation or paraphrase of a statement changes nothing else."""
+
+import re
+
+# English, and the commonest of some other languages.
+_NEGATORS = frozenset(
+    "not no never none nothing nobody nicht kein keine keinen pas non não niet geen nie inte не 不 没".split()  # noqa: SIM905
+)
+_HELPERS = frozenset(("do", "does", "did", "ne"))
+# "Some birds fly" and "Some birds do not fly" are both true.
+_VAGUE = frozenset(("some", "many", "several", "sometimes", "often", "may", "might"))
+_SLIGHT = frozenset(
+    "a an the is are was were be has have had of for by with as in at on that which who it its s there".split()  # noqa: SIM905
+)
+_SPELT_OUT = {"cannot": "can not", "can't": "can not", "won't": "will not", "n't": " not", "n'": "ne "}
+_STEM = 4
+_NEW_WORDS = 2  # that a paraphrase may bring
+
+
+def is_negated(text: str) -> bool:
+    return _negators(_words(text)) % 2 == 1
+
+
+def is_negation(statement: str, negation: str) -> bool:
+    """Whether one is the other with a "not", and with the "do" that this may take."""
+    plain, negated = sorted((_words(statement), _words(negation)), key=_negators)
+    if _negators(negated) != _negators(plain) + 1 or not _VAGUE.isdisjoint(statement.split() + plain[:1]):
+        return False
+    rest, other = ([word for word in words if word not in _NEGATORS | _HELPERS] for words in (plain, negated))
+    changed = [(first, second) for first, second in zip(rest, other, strict=False) if first != second]
+    # After "does not", the verb is in its plain form.
+    verbs = [verb for at, verb in enumerate(negated[2:]) if negated[at] in _HELPERS]
+    is_verb = len(changed) == 1 and changed[0][1] in verbs and changed[0][0][0] == changed[0][1][0]
+    return len(rest) == len(other) and (not changed or is_verb)
+
+
+def is_paraphrase(statement: str, paraphrase: str) -> bool:
+    """Whether it keeps every telling word, in another wording. A small teacher likes to correct a false statement."""
+    own, other = _words(statement), _words(paraphrase)
+    kept, found = _telling(own), _telling(other)
+    # The same words in another order are often another claim, as in "Mars is larger than Venus".
+    is_reworded = sorted(own) != sorted(other) and _negators(own) == _negators(other)
+    return is_reworded and kept <= found and len(found - kept) <= _NEW_WORDS
+
+
+def _words(text: str) -> list[str]:
+    plain = text.casefold().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    spelt = re.sub(r"\b(cannot|can't|won't|n')|n't\b", lambda found: _SPELT_OUT[found[0]], plain)
+    return re.findall(r"[\u4e00-\u9fff]|-?\d+(?:[.,]\d+)*|[^\W\d\u4e00-\u9fff]+|[<>=+*/%]", spelt)
+
+
+def _negators(words: list[str]) -> int:
+    return sum(word in _NEGATORS for word in words)
+
+
+def _telling(words: list[str]) -> set[str]:
+    telling = (word for word in words if word not in _SLIGHT | _HELPERS)
+    return {word.removesuffix("s")[:_STEM] if word.isalpha() and len(word) > 2 else word for word in telling}
