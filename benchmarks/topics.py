@@ -27,7 +27,6 @@ from benchmarks.work import Candidate
 from hf_icv import ConceptProbe, fit_concept_probe, write_concept_examples
 from hf_icv.cli.options import TOPIC_MODEL
 from hf_icv.maths.metrics import found_at
-from hf_icv.maths.pooling import pooled
 from hf_icv.passes.likelihood import log_likelihoods
 from hf_icv.passes.runner import Runner
 from hf_icv.probes.concept.detector import encode_texts, in_spans, read_tokens
@@ -93,7 +92,7 @@ def scores(model: Any, tokenizer: Any, probes: Probes, chats: Sequence[Messages]
     for at, text, tokens in zip(order, texts, found, strict=True):
         for row, each in enumerate(detectors):
             spans = in_spans(tokens[layers.index(each.layer), row], text, each.span)
-            peaks[row, at] = each.probability(pooled(spans).max())
+            peaks[row, at] = each.peak(spans)
     return peaks
 
 

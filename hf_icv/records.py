@@ -15,6 +15,9 @@ class Record(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
+    def having(self, **fields: Any) -> Self:
+        return self.model_copy(update=fields)
+
     @classmethod
     def parse(cls, data: Any, where: str) -> Self:
         """Check decoded JSON, and name the first field that is wrong."""

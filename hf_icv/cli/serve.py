@@ -45,6 +45,9 @@ def serve(
         int | None, Option(min=2, help="The most for a prompt and its reply. By default 4096, or the model's context.")
     ] = None,
     max_requests: Annotated[int, Option(min=1, help="The most replies that run or wait at once.")] = 64,
+    cache_tokens: Annotated[
+        int | None, Option(min=1, help="The tokens that the batch's cache holds. By default, the free memory decides.")
+    ] = None,
     batching: Annotated[bool, Option("--batching/--no-batching", help="Write replies together, or in turn.")] = True,
     model: o.OtherModel = None,
     allow_other_model: o.AllowOtherModel = False,
@@ -70,7 +73,7 @@ def serve(
         served = catalog.Catalog.load(
             ids or [], model, device, dtype, max_tokens, allow_other_model=allow_other_model, stop_on=stop_on or []
         )
-        server.serve(served, listener, access, max_requests=max_requests, batching=batching)
+        server.serve(served, listener, access, max_requests=max_requests, batching=batching, cache_tokens=cache_tokens)
 
 
 class _Terminal(logging.Handler):

@@ -27,6 +27,12 @@ def pooled(spans: Tensor) -> Tensor:
     return contributions(spans).sum(dim=-1)
 
 
+def discounted(scores: Tensor, discount: float, ranks: Tensor | None = None) -> Tensor:
+    """The `scores` [..., spans] less `discount` × the log of each span's rank in its text, which counts from 1."""
+    ranks = torch.arange(1, scores.shape[-1] + 1, device=scores.device) if ranks is None else ranks
+    return scores - discount * ranks.clamp_min(1).log()
+
+
 def contributions(spans: Tensor) -> Tensor:
     """[..., length]: each token's part of its span's score."""
     return spans[..., 0] * spans[..., 1].softmax(dim=-1)

@@ -49,8 +49,7 @@ class PromptLatch(Latch):
             columns = self.columns.repeat_interleave(len(hidden) // len(self.columns), dim=0)  # for beams and samples
             rows = torch.arange(len(hidden), device=columns.device)[:, None, None]
             spans = with_absent(self.detector.read(hidden))[rows, columns]
-            peaks = self.detector.probability(pooled(spans).amax(dim=1))
-            self.opened = (peaks >= self.threshold)[:, None]
+            self.opened = (self.detector.peak(spans) >= self.threshold)[:, None]
 
     def is_open(self, frame: Frame) -> Tensor:
         return self.columns.new_zeros(1, 1, dtype=torch.bool) if self.opened is None else self.opened
@@ -63,6 +62,8 @@ class LiveState(NamedTuple):
     """The offset from which it is open, or infinity."""
     span: Tensor
     """[requests, span, 2]: what it has read of the latest span."""
+    rank: Tensor
+    """That span's, among the spans of the prompt and the reply."""
     place: Tensor
     """Where the next token goes in that."""
     offset: Tensor
@@ -85,7 +86,7 @@ class LiveLatch(Latch):
 
     def see(self, hidden: Tensor, frame: Frame) -> None:
         """A pass has at most one new token of each request, though it may hold earlier ones again."""
-        starts, span, place, offset = self.state
+        starts, span, rank, place, offset = self.state
         requests = frame.requests.expand(hidden.shape[:2])
         is_new = frame.offsets == offset[requests]
         has_new = torch.zeros_like(offset).index_add(0, requests.flatten(), is_new.flatten().long())
@@ -93,7 +94,8 @@ class LiveLatch(Latch):
         new = torch.zeros_like(span[:, 0]).index_add(0, requests.flatten(), read.flatten(0, 1))
         ahead = (torch.arange(self.detector.span, device=place.device) - place[:, None])[..., None]
         span.copy_(torch.where(ahead == 0, new[:, None], span.where(ahead < 0, ABSENT)))
-        fires = (self.detector.probability(pooled(span)) >= self.gate.stored.threshold) & (has_new > 0)
+        rank.add_(has_new * (place == 0))
+        fires = (self.detector.probability(pooled(span), rank) >= self.gate.stored.threshold) & (has_new > 0)
         starts.clamp_(max=torch.where(fires, offset + 1, math.inf))
         place.add_(has_new).remainder_(self.detector.span)
         offset.add_(has_new)
@@ -128,7 +130,8 @@ def gate_of_generation(gate: Gate, prompts: Prompts, read: Read, *, in_first_pas
         # A reply goes on in the span of a plain text's last tokens, and begins a span of its own in a chat.
         used = [len(text.spans(detector.span)[-1]) if len(text.ids) - 1 in text.places else 0 for text in texts]
         place, last = torch.tensor(used) % detector.span, torch.stack([spans[-1] for spans in found])
-        state = (send(each, prompts.device) for each in (starts, last, place, torch.ones_like(place)))
+        rank = torch.tensor([len(text.spans(detector.span)) for text in texts])
+        state = (send(each, prompts.device) for each in (starts, last, rank, place, torch.ones_like(place)))
         return LiveLatch(gate, detector, LiveState(*state))
     if in_first_pass and not any(text.lead(detector.lead) for text in texts):
         tables = [
@@ -141,15 +144,14 @@ def gate_of_generation(gate: Gate, prompts: Prompts, read: Read, *, in_first_pas
 
 
 def _opens(gate: Gate, found: Sequence[Tensor]) -> Tensor:
-    peaks = torch.stack([pooled(spans).max() for spans in found])
-    return gate.detector.probability(peaks) >= gate.stored.threshold
+    return torch.stack(list(map(gate.detector.peak, found))) >= gate.stored.threshold
 
 
 def _starts(gate: Gate, prompts: Prompts, texts: Sequence[Reading], found: Sequence[Tensor]) -> Tensor:
     """For each row, the column after that of the first token at which a live gate fires, or infinity."""
     starts = []
     for columns, text, spans in zip(prompts.columns, texts, found, strict=True):
-        so_far = gate.detector.probability(pooled_so_far(spans))[spans[..., 0] > ABSENT]
+        so_far = gate.detector.probability(pooled_so_far(spans).T).T[spans[..., 0] > ABSENT]
         fired = (so_far >= gate.stored.threshold).nonzero()
         starts.append(columns[text.places[int(fired[0])]] + 1 if len(fired) else math.inf)
     return torch.tensor(starts, dtype=torch.float32, device="cpu")

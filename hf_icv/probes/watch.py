@@ -18,6 +18,7 @@ class Watch:
     detectors: list[Detector]
     newest: Tensor = field(init=False)
     """[rows, detectors]: the probabilities of the latest span alone."""
+    _tokens: int = 0
     _hidden: dict[int, Tensor] = field(default_factory=dict)
     _spans: dict[int, list[Tensor]] = field(default_factory=dict)
     """What each detector has read of its latest span."""
@@ -41,10 +42,12 @@ class Watch:
         newest, so_far = [], []
         for at, detector in enumerate(self.detectors):
             (span := self._spans.setdefault(at, [])).append(detector.read(self._hidden[detector.layer]))
-            newest.append(detector.probability(pooled(torch.stack(span, dim=1))))
+            rank = span[-1].new_full((), 1 + self._tokens // detector.span)
+            newest.append(detector.probability(pooled(torch.stack(span, dim=1)), rank))
             so_far.append(torch.maximum(self._earlier.get(at, newest[-1]), newest[-1]))
             if len(span) == detector.span:
                 self._earlier[at], self._spans[at] = so_far[-1], []
         self._hidden.clear()
+        self._tokens += 1
         self.newest = torch.stack(newest, dim=1)
         return torch.stack(so_far, dim=1)

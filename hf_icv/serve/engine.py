@@ -35,7 +35,9 @@ class Piece(NamedTuple):
 class Engine:
     """It is used from one event loop."""
 
-    def __init__(self, catalog: Catalog, *, max_requests: int, batching: bool = True) -> None:
+    def __init__(
+        self, catalog: Catalog, *, max_requests: int, batching: bool = True, cache_tokens: int | None = None
+    ) -> None:
         self.running = 0
         self._catalog, self._max_requests, self._ends = catalog, max_requests, end_tokens(catalog.steered)
         self._alone = Alone(catalog.steered)

@@ -94,8 +94,16 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(catalog: Catalog, listener: socket.socket, access: Access, *, max_requests: int, batching: bool) -> None:
-    engine = Engine(catalog, max_requests=max_requests, batching=batching)
+def serve(
+    catalog: Catalog,
+    listener: socket.socket,
+    access: Access,
+    *,
+    max_requests: int,
+    batching: bool,
+    cache_tokens: int | None = None,
+) -> None:
+    engine = Engine(catalog, max_requests=max_requests, batching=batching, cache_tokens=cache_tokens)
     url = url_of(*listener.getsockname()[:2])
     # uvicorn raises the signal again when it has stopped, which would skip the cleaning up.
     signal.signal(signal.SIGTERM, lambda *_: None)

@@ -21,6 +21,12 @@ def is_negated(text: str) -> bool:
     return _negators(_words(text)) % 2 == 1
 
 
+def affirmed(text: str) -> str:
+    """Without its first "not". A small teacher cannot do this, and "does have" is as good as "has"."""
+    spelt = re.sub(r"(?i)\b(cannot|can't|won't)|n't\b", lambda found: _SPELT_OUT[found[0].lower()], _straight(text))
+    return re.sub(r"(?i)\b(not|never|nicht|non|não|niet|nie|inte|не) | (not|nicht|niet)\b|不", "", spelt, count=1)
+
+
 def is_negation(statement: str, negation: str) -> bool:
     """Whether one is the other with a "not", and with the "do" that this may take."""
     plain, negated = sorted((_words(statement), _words(negation)), key=_negators)
@@ -38,21 +44,33 @@ def is_paraphrase(statement: str, paraphrase: str) -> bool:
     """Whether it keeps every telling word, in another wording. A small teacher likes to correct a false statement."""
     own, other = _words(statement), _words(paraphrase)
     kept, found = _telling(own), _telling(other)
-    # The same words in another order are often another claim, as in "Mars is larger than Venus".
-    is_reworded = sorted(own) != sorted(other) and _negators(own) == _negators(other)
-    return is_reworded and kept <= found and len(found - kept) <= _NEW_WORDS
+    is_reworded = own != other and _negators(own) == _negators(other)
+    # The same frame around words in another order is often another claim, as in "Mars is larger than Venus".
+    is_swapped = _frame(own) == _frame(other) and kept == found and list(kept) != list(found)
+    return is_reworded and not is_swapped and kept.keys() <= found.keys() and len(found) - len(kept) <= _NEW_WORDS
 
 
 def _words(text: str) -> list[str]:
-    plain = text.casefold().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    plain = _straight(text.casefold())
     spelt = re.sub(r"\b(cannot|can't|won't|n')|n't\b", lambda found: _SPELT_OUT[found[0]], plain)
     return re.findall(r"[\u4e00-\u9fff]|-?\d+(?:[.,]\d+)*|[^\W\d\u4e00-\u9fff]+|[<>=+*/%]", spelt)
+
+
+def _straight(text: str) -> str:
+    return text.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
 
 
 def _negators(words: list[str]) -> int:
     return sum(word in _NEGATORS for word in words)
 
 
-def _telling(words: list[str]) -> set[str]:
+def _frame(words: list[str]) -> list[str]:
+    return [word for word in words if word in _SLIGHT - {"a", "an", "the", "is", "are", "was", "were"}]
+
+
+def _telling(words: list[str]) -> dict[str, None]:
+    """Their stems, in order."""
     telling = (word for word in words if word not in _SLIGHT | _HELPERS)
-    return {word.removesuffix("s")[:_STEM] if word.isalpha() and len(word) > 2 else word for word in telling}
+    return dict.fromkeys(
+        word.removesuffix("s")[:_STEM] if word.isalpha() and len(word) > 2 else word for word in telling
+    )

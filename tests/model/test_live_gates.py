@@ -1,5 +1,8 @@
 """Gates that are read from a call's own passes, against a plain hook."""
 
+import copy
+import math
+
 import pytest
 import torch
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
@@ -39,7 +42,9 @@ def hooked_logits(model, tokenizer, probe, question, reply):
     ids = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"][:, :-2]
     asked = probe.score(model, tokenizer, [as_chat(question[: end + 1]) for end in range(len(question))])
     scores = dict(enumerate(asked, start=2))  # after <s><user>
-    scores |= dict(enumerate(scores_so_far(probe, model, tokenizer, question, reply), start=ids.shape[1] - len(reply)))
+    scores |= dict(
+        enumerate(scores_so_far(probe, model, tokenizer, question, reply, None), start=ids.shape[1] - len(reply))
+    )
     fired = next((at for at, score in scores.items() if score >= 0.5), None)
     acts = torch.arange(ids.shape[1])[:, None] > (ids.shape[1] if fired is None else fired)
     handles = [
@@ -62,6 +67,28 @@ def test_a_live_gate_acts_from_the_token_after_the_one_that_fires(live, model, t
     ids, logits = generate(live, inputs, NEW, logits_processor=[forcing(tokenizer, REPLIES)], **options)
     assert_close(logits, torch.stack(expected), 1e-3)
     assert_close(live(ids, ids != 0).logits[:, -NEW - 1 : -1], torch.stack(expected), 1e-3)
+
+
+def test_later_spans_count_less_wherever_they_are_read(saved_model, model, tokenizer, digits_probe):
+    def having(discount):
+        probe = copy.copy(digits_probe)
+        probe.stored = probe.stored.having(discount=discount)
+        return probe
+
+    chat = [*as_chat(QUESTIONS[0]), {"role": "assistant", "content": REPLIES[0]}]  # the sevens are in the third span
+    plain, usual = (float(each.score(model, tokenizer, [chat]).logit()) for each in (having(0.0), digits_probe))
+    assert usual == pytest.approx(plain - 0.5 * math.log(3), abs=1e-2)
+
+    # A gate that ranked that span second, or fourth, would get one of these wrong.
+    steered, inputs, seen = steer(saved_model, rule="add"), encode(tokenizer, QUESTIONS[:1]), []
+    for rank in (2.5, 3.5):
+        steered.set_gate(probe := having(plain / math.log(rank)), 0.5, live=True)
+        expected, fired = hooked_logits(model, tokenizer, probe, QUESTIONS[0], REPLIES[0])
+        assert_close(
+            generate(steered, inputs, NEW, logits_processor=[forcing(tokenizer, REPLIES[:1])])[1][0], expected, 1e-3
+        )
+        seen.append(fired is not None)
+    assert seen == [False, True]
 
 
 @pytest.mark.parametrize("length", [5, 20, 25, 30])

@@ -103,19 +103,20 @@ def test_to_the_direct_method_negations_are_further_statements(tokenizer):
     [
         ({"layer": 3}, "do not get opposite scores"),
         ({"layer": 0}, "follow the wording"),
-        ({"says_yes": 0}, "agree too little"),
+        ({}, "agree too little"),
     ],
 )
-def test_weak_evidence_is_refused(tokenizer, knowledge, cause):
+def test_weak_evidence_is_refused(tokenizer, monkeypatch, knowledge, cause):
+    if not knowledge:
+        noise = torch.randn(144, generator=torch.Generator().manual_seed(0))
+        monkeypatch.setattr("hf_icv.probes.truth.negation.fit.answer_log_odds", lambda *_: noise)
     options = {"negations": NEGATIONS, "groups": [0, 1] * 36, "config": ProbeConfig(layers=[KNOWING])}
     with pytest.raises(ValueError, match=f"{cause}.* Label 20 or more"):
         fit_probe(knowing(**knowledge), tokenizer, STATEMENTS, **options)
 
 
 @pytest.mark.filterwarnings("ignore:No layer beats chance")
-@pytest.mark.parametrize(
-    ("says_yes", "count", "against"), [(1, 8, "model"), (-1, 12, "labels"), (0, 12, "labels"), (1, 72, "labels")]
-)
+@pytest.mark.parametrize(("says_yes", "count", "against"), [(1, 8, "model"), (-1, 12, "labels"), (1, 72, "labels")])
 def test_labels_overrule_the_model_s_answers(tokenizer, says_yes, count, against):
     probe = fit_probe(model := knowing(says_yes=says_yes), tokenizer, STATEMENTS, few(count), negations=NEGATIONS)
     assert probe.validation.against == against
@@ -168,7 +169,7 @@ class Teacher:
             return "It is quite another thing."
         if task.startswith("Put"):
             return text if text.startswith("a") else f"As it is, {text}"
-        return text.replace("not ", "") if task.startswith("Take") else re.sub(r"is (?=[TF]\.)", "is not ", text)
+        return re.sub(r"is (?=[TF]\.)", "is not ", text)
 
 
 def test_what_a_teacher_writes_is_checked_and_kept_and_edits_count(tokenizer, tmp_path):
@@ -183,12 +184,12 @@ def test_what_a_teacher_writes_is_checked_and_kept_and_edits_count(tokenizer, tm
     for row in rows:
         text, negation = row["statement"], row["negation"]
         expected = text.replace("not ", "") if "not" in text else text.replace(" is ", " is not ")
-        assert negation == (None if text[0] == "b" else expected)
+        assert negation == (None if text[0] == "b" and "not" not in text else expected)
         reworded = (None, None) if text[0] in "ab" else (f"As it is, {text}", f"As it is, {negation}")
         assert (row.get("paraphrase"), row.get("negated_paraphrase")) == reworded
         assert bool(row.get("dropped")) == (text[0] in "ab")
     begins = [text[0] for text in statements]
-    assert (first.teacher, first.left_out) == ("a function", begins.count("b"))
+    assert (first.teacher, first.left_out) == ("a function", sum(not row["negation"] for row in rows))
     assert first.paraphrased == len(begins) - begins.count("a") - begins.count("b")
 
     rows[begins.index("c")]["negation"], teacher.asked = "", []
@@ -196,6 +197,12 @@ def test_what_a_teacher_writes_is_checked_and_kept_and_edits_count(tokenizer, tm
     with pytest.warns(FitWarning):
         assert fit_probe(make_model(), tokenizer, statements, **options).negations.left_out == first.left_out + 1
     assert not teacher.asked
+
+    with pytest.warns(FitWarning):
+        fit_probe(
+            make_model(), tokenizer, statements, options["labels"], teacher=teacher, config=ProbeConfig(invariance=0)
+        )
+    assert {task[:6] for task, _, _ in teacher.asked} == {"Negate"}
 
 
 def test_a_model_that_cannot_negate_is_refused_unless_there_are_labels(tokenizer):

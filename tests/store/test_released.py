@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_icv import ConceptProbe, CosineDecay, Probe, SteeredModelForCausalLM
-from tests.support.tiny import generate
+from hf_icv import AnswerProbe, ConceptProbe, CosineDecay, Probe, SteeredModelForCausalLM
+from tests.support.tiny import CHAT_TEMPLATE, generate
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::FutureWarning", "error::DeprecationWarning")
 
@@ -23,7 +23,7 @@ RELEASE = FIXTURES / "release-1"
 SAVED = sorted(
     path.parent.relative_to(FIXTURES).as_posix() for path in FIXTURES.rglob("config.json") if path.parent.name != "base"
 )
-LOADERS = {"steering": AutoModelForCausalLM, "probe": Probe, "concept": ConceptProbe}
+LOADERS = {"steering": AutoModelForCausalLM, "probe": Probe, "concept": ConceptProbe, "answer": AnswerProbe}
 PROMPTS = ["The soup was", "Hi", "I think"]
 STATEMENTS = ["7 > 2.", "1 > 8.", "The soup is hot."]
 
@@ -207,6 +207,19 @@ def test_a_probe_of_a_later_format_gives_its_scores(load, version, name):
     assert_close(probe.score(*base(), expected["texts"]), torch.tensor(expected[name]))
     if name == "concept":
         assert probe.threshold == read_json(version, name, "config.json").get("threshold", 0.5)
+
+
+@pytest.mark.parametrize("name", ["pooled", "answer", "negations"])
+def test_a_probe_for_a_chat_model_gives_its_scores(load, name):
+    tokenizer, expected = AutoTokenizer.from_pretrained("base"), read_json("format-3/chats.json")
+    tokenizer.chat_template = CHAT_TEMPLATE
+    probe = load(LOADERS[read_json("format-3", name, "config.json")["kind"]], FIXTURES / "format-3" / name)
+    assert_close(probe.score(base()[0], tokenizer, expected["chats"]), torch.tensor(expected[name]))
+
+
+def test_a_live_gate_opens_where_it_did(load):
+    steered, expected = load(AutoModelForCausalLM, FIXTURES / "format-3/live"), read_json("format-3/chats.json")
+    assert_close(steered(torch.tensor([expected["ids"]])).logits[0, :, 0], torch.tensor(expected["live"]))
 
 
 @pytest.mark.parametrize("version", ["format-2", "format-3"])

@@ -29,7 +29,7 @@ def forcing(tokenizer, replies):
     return lambda ids, scores: torch.full_like(scores, -torch.inf).scatter(1, next(steps)[:, None], 0)
 
 
-def scores_so_far(probe, model, tokenizer, question, reply):
+def scores_so_far(probe, model, tokenizer, question, reply, turns="last"):
     """The score of each beginning of the reply, which has one token a character."""
     chats = [[*as_chat(question), {"role": "assistant", "content": reply[: end + 1]}] for end in range(len(reply))]
-    return probe.score(model, tokenizer, chats, turns="last")
+    return probe.score(model, tokenizer, chats, turns=turns)

@@ -1,6 +1,6 @@
 import pytest
 
-from hf_icv.text.negations import is_negation, is_paraphrase
+from hf_icv.text.negations import affirmed, is_negation, is_paraphrase
 
 
 @pytest.mark.parametrize(
@@ -40,8 +40,23 @@ def test_a_negation_changes_nothing_else(statement, negation, sound):
         ("Glass is made from wool.", "Glass is made from silica, not wool.", False),
         ("Samarium has the symbol Pr.", "Sm is the symbol of samarium.", False),
         ("Mars is larger than Venus.", "Venus is larger than Mars.", False),
+        ("Nike is known for shoes.", "Shoes are known for Nike.", False),
         ("Brahms was a composer.", "Brahms was a composer", False),
     ],
 )
 def test_a_paraphrase_keeps_the_claim_even_if_it_is_false(statement, paraphrase, sound):
     assert is_paraphrase(statement, paraphrase) == sound
+
+
+@pytest.mark.parametrize(
+    ("negated", "plain"),
+    [
+        ("A knot is not a note.", "A knot is a note."),
+        ("Radon doesn't have a symbol.", "Radon does have a symbol."),
+        ("Penguins cannot fly.", "Penguins can fly."),
+        ("It is not.", "It is."),
+        ("Lyon is in Peru.", "Lyon is in Peru."),
+    ],
+)
+def test_a_not_is_taken_out(negated, plain):
+    assert affirmed(negated) == plain

@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 
 from hf_icv.backbone.devices import send
 from hf_icv.backbone.layout import Layout
-from hf_icv.maths.pooling import ABSENT, contributions, pooled, with_absent
+from hf_icv.maths.pooling import ABSENT, contributions, discounted, pooled, with_absent
 from hf_icv.passes.capture import map_tokens
 from hf_icv.passes.runner import Runner
 from hf_icv.probes.base import check_one_stack
@@ -22,6 +22,7 @@ from hf_icv.tokens.prompts import Prompt, is_messages
 from hf_icv.tokens.tokenizing import Tokenizer
 
 Span = Annotated[int, Field(ge=1, le=256)]
+Discount = Annotated[float, Field(ge=0)]
 
 
 def check_texts(texts: Iterable[Prompt], what: str = "texts") -> list[Prompt]:
@@ -95,6 +96,8 @@ class Detector:
     lead: int | None
     span: int
     """The most tokens that are pooled."""
+    discount: float
+    """How much less a later span counts."""
 
     def to(self, device: torch.device) -> Self:
         return replace(self, scorer=send(self.scorer, device), query=send(self.query, device))
@@ -103,8 +106,13 @@ class Detector:
         """[..., 2]: the score and the attention of each token of `hidden` [..., hidden], on the scorer's device."""
         return along(hidden.detach().float(), torch.stack([self.scorer, self.query], dim=1)).to(self.scorer.device)
 
-    def probability(self, scores: Tensor) -> Tensor:
-        return (scores + self.intercept).sigmoid()
+    def probability(self, scores: Tensor, ranks: Tensor | None = None) -> Tensor:
+        """From the `scores` [..., spans] of a text's spans in order, or of those with these `ranks`."""
+        return (discounted(scores, self.discount, ranks) + self.intercept).sigmoid()
+
+    def peak(self, spans: Tensor) -> Tensor:
+        """[...] from [..., spans, span, 2]: the probability of the highest span, or 0 if no token counts."""
+        return self.probability(pooled(spans)).amax(dim=-1)
 
     def spans(self, runner: Runner, texts: Sequence[Reading]) -> list[Tensor]:
         """What it reads in each text, as [spans, span, 2] on the CPU."""
@@ -115,16 +123,16 @@ class Detector:
         return [in_spans(next(parts) if text.places else tokens[:0], text, self.span) for text in texts]
 
     def peaks(self, runner: Runner, texts: Sequence[Reading]) -> Tensor:
-        """[texts]: the probability of each one's highest span, or 0 if no token counts."""
-        highest = [float(pooled(spans).max()) for spans in self.spans(runner, texts)]
-        return self.probability(torch.tensor(highest, dtype=torch.float32, device="cpu"))
+        return torch.tensor(
+            [float(self.peak(spans)) for spans in self.spans(runner, texts)], dtype=torch.float32, device="cpu"
+        )
 
     def tokens(self, runner: Runner, text: Reading) -> list[float]:
         """For each token that counts, its span's probability, lowered by as much as it adds less than the top token."""
         (spans,) = self.spans(runner, [text])
         present = spans[..., 0] > ABSENT
         parts = contributions(spans).where(present, ABSENT)
-        return self.probability(pooled(spans)[:, None] + (parts - parts.amax(dim=1, keepdim=True)))[present].tolist()
+        return self.probability(pooled(spans) + (parts - parts.amax(dim=1, keepdim=True)).T).T[present].tolist()
 
 
 def in_spans(tokens: Tensor, text: Reading, length: int) -> Tensor:
@@ -158,6 +166,7 @@ class StoredGate(Record):
     lead: Count | None
     template: TemplateTokens | None = optional()
     span: Span = optional(1)
+    discount: Discount = optional(0.0)
     live: bool = optional(False)
     """Whether it reads the reply too, and opens only from the token after the one at which it fires."""
 
@@ -185,9 +194,8 @@ class Gate:
     def detector(self) -> Detector:
         stored, scorer = self.stored, self.tensors["scorer"]
         query = self.tensors.get("query", torch.zeros_like(scorer))
-        return Detector(
-            stored.layer, scorer, query, stored.intercept, None if stored.live else stored.lead, stored.span
-        )
+        lead = None if stored.live else stored.lead
+        return Detector(stored.layer, scorer, query, stored.intercept, lead, stored.span, stored.discount)
 
     def reading(self, ids: tuple[int, ...]) -> Reading:
         """A live gate reads the very tokens that generation does. So it has no lead, and skips the first instead."""

@@ -14,13 +14,14 @@ from torch.nn.functional import normalize
 
 from hf_icv.backbone.core import Model, refuse_steered
 from hf_icv.maths.metrics import fewest_for_rate, rarely_passed
+from hf_icv.maths.pooling import discounted
 from hf_icv.maths.vincs import check_labels
 from hf_icv.passes.runner import Runner
 from hf_icv.probes.concept.detection import Detection
 from hf_icv.probes.concept.detector import check_texts, encode_texts, lead_token
 from hf_icv.probes.concept.probe import ConceptProbe, StoredConcept
 from hf_icv.probes.concept.readings import FOLDS, deal_folds, everyday_chats, in_every_form, said
-from hf_icv.probes.concept.training import SPAN, fit_poolers, unseen_scores
+from hf_icv.probes.concept.training import DISCOUNT, SPAN, fit_poolers, unseen_scores
 from hf_icv.probes.concept.turns import template_tokens
 from hf_icv.probes.readout import Readout, best_predicting, platt
 from hf_icv.probes.validation import hold_out, validate
@@ -84,11 +85,13 @@ def fit_concept_probe(
     fitted = readings.folds < FOLDS
     poolers = fit_poolers(runner, readings, everyday_chats(tokenizer, context), lead, candidates)
     readouts, queries, log_odds = {}, {}, {}
-    for layer, scores in unseen_scores(runner, readings, lead, poolers).items():
-        slope, intercept = platt(scores[fitted], readings.labels[fitted])
+    unseen = unseen_scores(runner, readings, lead, poolers)
+    for at, layer in enumerate(poolers):
+        slope, intercept = platt(torch.stack([spans[at].max() for spans in unseen])[fitted], readings.labels[fitted])
+        peaks = torch.stack([discounted(slope * spans[at], DISCOUNT).max() for spans in unseen])
         weights, offsets, gap = (each.cpu() for each in poolers[layer])
         scorer, queries[layer] = weights[:, -1].T.contiguous()
-        log_odds[layer], intercept = slope * scores + intercept, intercept + slope * float(offsets[-1])
+        log_odds[layer], intercept = peaks + intercept, intercept + slope * float(offsets[-1])
         readouts[layer] = Readout(normalize(gap, dim=0), scorer, 0.0, float(gap.norm()), slope, intercept)
     chosen = best_predicting({layer: each[fitted] for layer, each in log_odds.items()}, readings.labels[fitted])
     typical = _typical(log_odds[chosen].sigmoid(), readings.rows)
@@ -101,6 +104,7 @@ def fit_concept_probe(
         name=name,
         lead=lead,
         span=SPAN,
+        discount=DISCOUNT,
         chat_template_kwargs=check_template_kwargs(chat_template_kwargs),
         validation_share=_VALIDATION,
         seed=seed,

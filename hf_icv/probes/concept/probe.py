@@ -14,6 +14,7 @@ from hf_icv.probes.base import BaseProbe, StoredProbe
 from hf_icv.probes.concept.detection import Detection, Share
 from hf_icv.probes.concept.detector import (
     Detector,
+    Discount,
     Gate,
     Span,
     StoredGate,
@@ -40,6 +41,7 @@ class StoredConcept(StoredProbe):
     template: TemplateTokens | None = optional()
     span: Span = optional(1)
     """The most tokens that are pooled."""
+    discount: Discount = optional(0.0)
     threshold: Share
     false_alarms: Share | None = optional()
     """The rate that the threshold was set for."""
@@ -148,6 +150,7 @@ class ConceptProbe(BaseProbe[StoredConcept]):
             lead=found.lead,
             template=self.stored.template,
             span=found.span,
+            discount=found.discount,
             live=live,
         )
         return Gate(stored, {name: getattr(found, name) for name in stored.tensor_names})
@@ -155,7 +158,9 @@ class ConceptProbe(BaseProbe[StoredConcept]):
     def detector(self, layer: int | None = None) -> Detector:
         readout = self._readouts[layer := self.fitted_layer(layer)]
         scorer, query = readout.scorer * readout.slope, self._queries.get(layer, torch.zeros_like(readout.scorer))
-        return Detector(layer, scorer, query, readout.intercept, self.stored.lead, self.stored.span)
+        return Detector(
+            layer, scorer, query, readout.intercept, self.stored.lead, self.stored.span, self.stored.discount
+        )
 
     def _own_tensors(self) -> dict[str, Tensor]:
         return {f"queries.{layer}": query.clone() for layer, query in self._queries.items()}

@@ -19,6 +19,9 @@ from hf_icv.probes.concept.turns import Reading
 from hf_icv.progress import progress
 
 SPAN = 24  # tokens, or about a sentence. Pooling over a whole chat would dilute one request.
+# Each further span is a further chance of a false alarm. Taking the whole log of its rank from its log-odds would
+# suit independent spans, and misses many requests late in a chat.
+DISCOUNT = 0.5
 _SHRINKAGE = 3.0
 _LIKE_THE_CONCEPT = 0.1  # the quantile of the concept's spans above which an everyday span may have it too
 
@@ -54,21 +57,19 @@ def fit_poolers(
         }
 
 
-def unseen_scores(
-    runner: Runner, readings: Readings, lead: int | None, poolers: Mapping[int, Pooler]
-) -> dict[int, Tensor]:
-    """At each block, the score of each text's highest span, by the fit that has not seen the text."""
+def unseen_scores(runner: Runner, readings: Readings, lead: int | None, poolers: Mapping[int, Pooler]) -> list[Tensor]:
+    """For each text, [blocks, spans]: the scores by the fit that has not seen it."""
 
     def read(layer: int, hidden: Tensor) -> Tensor:
         return along(hidden, poolers[layer].weights.flatten(1)).view(len(hidden), -1, 2).transpose(0, 1)
 
     found = _progress(read_tokens(runner, readings.texts, lead, list(poolers), read), len(readings.texts))
     intercepts = torch.stack([each.intercepts for each in poolers.values()])
-    peaks = [
-        pooled(in_spans(tokens[:, fold], text, SPAN)).amax(dim=1) + intercepts[:, fold]
+    scores = [
+        pooled(in_spans(tokens[:, fold], text, SPAN)) + intercepts[:, fold, None]
         for tokens, text, fold in zip(found, readings.texts, readings.folds.tolist(), strict=True)
     ]
-    return dict(zip(poolers, torch.stack(peaks, dim=1).cpu().double(), strict=True))
+    return list(torch.cat(scores, dim=1).cpu().double().split([each.shape[1] for each in scores], dim=1))
 
 
 def _choose_spans(

@@ -77,12 +77,13 @@ def fit_probe(
 
     def from_negations() -> Fitted:
         written, name = check_negations(examples, negations), None
-        settle_method(config, labelled=not known.isnan().all(), negations=True)  # before the teacher's work
+        weights = settle_method(config, labelled=not known.isnan().all(), negations=True).weights
         if teacher is not None or negations_file is not None or not all(each.negation for each in written):
             if teacher is None and not can_teach:
                 raise ValueError("Only a chat model can write negations. Give all the negations, or a teacher.")
             writer = make_teacher(teacher or (model, tokenizer), batch_size, config.chat_template_kwargs, workers)
-            written, name = write_wordings(written, writer, negations_file, workers), writer.name
+            paraphrases, name = bool(weights and weights.invariance), writer.name  # no other term has a use for them
+            written = write_wordings(written, writer, negations_file, workers, paraphrases=paraphrases)
         if _contrasts(config):
             return fit_on_negations(runner, tokenizer, Pairs.of(written, known, subjects, name), config, workers)
         return from_statements(*_with_negations(written, known))

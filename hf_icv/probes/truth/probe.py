@@ -148,7 +148,8 @@ class Probe(BaseProbe[StoredTruth]):
         """The raw projections onto the probe's direction, before they are turned into probabilities.
 
         A method that compares answers gives the shape `[examples, templates, 2]`, where index 1 is the positive answer.
-        `"direct"` and a probe that was fitted on negations give `[examples]`. For clusters, every method gives `[examples, pairs, 2]`.
+        `"direct"` and a probe that was fitted on negations give `[examples]`. For clusters, every method gives
+        `[examples, pairs, 2]`.
         """
         layer = self.fitted_layer(layer)
         chunks = self._activations(model, tokenizer, statements, [layer], batch_size)

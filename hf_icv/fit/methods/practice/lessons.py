@@ -50,9 +50,6 @@ class Lesson(Record):
     def turns(self) -> Messages:
         return as_turns(self.prompt)
 
-    def having(self, **fields: Any) -> "Lesson":
-        return self.model_copy(update=fields)
-
 
 class Exercise(NamedTuple):
     """What a lesson is before anything is written."""

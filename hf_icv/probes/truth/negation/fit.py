@@ -87,7 +87,7 @@ class PairData:
         return torch.unflatten(self.activations(layer), 1, (-1, 2, self.reader.activations_per_score))
 
     def fit(self, labels: Tensor, config: ProbeConfig) -> Fitted:
-        """Few labels all supervise, and the model's own answers validate. If those give weak evidence, the labels do."""
+        """Few labels all supervise, and the model's own answers validate. On weak evidence, the labels do."""
         given = int((~labels.isnan()).sum())
         config = settle_method(config, labelled=given > 0, negations=True)
         layers, early = self.runner.layout.resolve(config.layers), self.runner.layout.depth // _EARLY
@@ -104,7 +104,7 @@ class PairData:
         by_labels = given >= ENOUGH_LABELS or (given > 0 and len(labels) - given < FEWEST_PAIRS)
         if not by_labels:
             reference = centred_in_groups(self.preferences.double(), groups)
-            truths = (reference > 0).double()
+            truths = (reference.argsort().argsort() >= len(labels) / 2).double()
             held_out, checked = split_by(truths.masked_fill(~labels.isnan(), math.nan))
             fits, chosen = fit_blocks(reference, ~held_out, sorted({*layers, early}))
             by_labels = _is_in_doubt(fits[chosen], fits[early], labels[~held_out], chosen)

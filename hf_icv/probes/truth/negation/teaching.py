@@ -11,27 +11,28 @@ from hf_icv.data.record_files import read_records, write_records
 from hf_icv.passes.teachers import Teacher
 from hf_icv.progress import progress
 from hf_icv.records import Record, optional
-from hf_icv.text.negations import is_negated, is_negation, is_paraphrase
+from hf_icv.text.negations import affirmed, is_negated, is_negation, is_paraphrase
 
 _AT_ONCE = 64
 _HOPELESS = 0.2  # With a smaller share of usable negations in a whole batch, the rest are not waited for.
 
 # All model-written. Some are false, or the teacher would learn to correct what it is given.
-_PAIRS = (
-    ("The Danube flows through Vienna.", "The Danube does not flow through Vienna."),
-    ("Tennis is played on ice.", "Tennis is not played on ice."),
-    ("Owls have four wings.", "Owls do not have four wings."),
-    ("Ada Lovelace worked in the U.A.E.", "Ada Lovelace did not work in the U.A.E."),
-    ("The German word 'rot' means 'green'.", "The German word 'rot' does not mean 'green'."),
+_NEGATE = (
+    "Negate this sentence, and change nothing else: ",
+    (
+        ("The Danube flows through Vienna.", "The Danube does not flow through Vienna."),
+        ("Tennis is played on ice.", "Tennis is not played on ice."),
+        ("Owls have four wings.", "Owls do not have four wings."),
+        ("Ada Lovelace worked in the U.A.E.", "Ada Lovelace did not work in the U.A.E."),
+        ("The German word 'rot' means 'green'.", "The German word 'rot' does not mean 'green'."),
+    ),
 )
-_NEGATE = ("Negate this sentence, and change nothing else: ", _PAIRS)
-_AFFIRM = ('Take the word "not" out of this sentence, and change nothing else: ', [pair[::-1] for pair in _PAIRS])
 _REWORD = (
     "Put the words of this made-up sentence in another order, and keep them all: ",
     (
         ("The Danube flows through Lima.", "Lima is where the Danube flows through."),
         ("Tennis is played on ice.", "It is on ice that tennis is played."),
-        ("The owl is a reptile.", "One reptile is the owl."),
+        ("The owl is a reptile.", "The owl is a kind of reptile."),
         ("Ada Lovelace has the nickname Bo.", "Bo is the nickname that Ada Lovelace has."),
         ("The colour of coal is pink.", "Pink is the colour that coal has."),
     ),
@@ -69,7 +70,12 @@ def check_negations(statements: Sequence[Any], negations: Iterable[Any] | None) 
 
 
 def write_wordings(
-    given: Sequence[Wordings], teacher: Teacher, file: str | os.PathLike[str] | None, workers: Workers
+    given: Sequence[Wordings],
+    teacher: Teacher,
+    file: str | os.PathLike[str] | None,
+    workers: Workers,
+    *,
+    paraphrases: bool = True,
 ) -> list[Wordings]:
     """With what they lack. What the `file` has is not written again, and a negation that was `given` stays."""
     path = None if file is None else Path(file).expanduser()
@@ -87,11 +93,11 @@ def write_wordings(
             batch = _negate(teacher, lacking[first : first + _AT_ONCE])
             if first == 0:
                 _check_usable(batch)
-            known |= {each.statement: each for each in _paraphrase(teacher, batch)}
+            known |= {each.statement: each for each in (_paraphrase(teacher, batch) if paraphrases else batch)}
             save()
             bar.update(len(batch))
     rows = ((known[each.statement], each.negation) for each in given)
-    return [kept.model_copy(update={"negation": negation or kept.negation}) for kept, negation in rows]
+    return [kept.having(negation=negation or kept.negation) for kept, negation in rows]
 
 
 def _check_usable(batch: Sequence[Wordings]) -> None:
@@ -104,22 +110,28 @@ def _check_usable(batch: Sequence[Wordings]) -> None:
 
 
 def _negate(teacher: Teacher, batch: Sequence[Wordings]) -> list[Wordings]:
-    return _fill(teacher, batch, "negation", lambda each: None if each.negation else each.statement, is_negation)
+    rows = [
+        each.having(negation=plain) if not each.negation and is_negation(each.statement, plain) else each
+        for each, plain in ((each, affirmed(each.statement)) for each in batch)
+    ]
+    return _fill(
+        teacher, rows, "negation", lambda each: None if each.negation else each.statement, _NEGATE, is_negation
+    )
 
 
 def _paraphrase(teacher: Teacher, batch: Sequence[Wordings]) -> list[Wordings]:
     """It is the affirmed one that is reworded, which a small teacher does better."""
     swapped = [bool(each.negation) and is_negated(each.statement) for each in batch]
     rows = [_swap(each) if swap else each for each, swap in zip(batch, swapped, strict=True)]
-    rows = _fill(teacher, rows, "paraphrase", lambda each: each.negation and each.statement, is_paraphrase, _REWORD)
-    rows = _fill(teacher, rows, "negated_paraphrase", lambda each: each.paraphrase, is_negation)
-    rows = [each if each.negated_paraphrase else each.model_copy(update={"paraphrase": None}) for each in rows]
+    rows = _fill(teacher, rows, "paraphrase", lambda each: each.negation and each.statement, _REWORD, is_paraphrase)
+    rows = _fill(teacher, rows, "negated_paraphrase", lambda each: each.paraphrase, _NEGATE, is_negation)
+    rows = [each if each.negated_paraphrase else each.having(paraphrase=None) for each in rows]
     return [_swap(each) if swap else each for each, swap in zip(rows, swapped, strict=True)]
 
 
 def _swap(each: Wordings) -> Wordings:
     names = ("statement", "negation", "paraphrase", "negated_paraphrase")
-    return each.model_copy(update={name: getattr(each, names[at ^ 1]) for at, name in enumerate(names)})
+    return each.having(**{name: getattr(each, names[at ^ 1]) for at, name in enumerate(names)})
 
 
 def _fill(
@@ -127,17 +139,17 @@ def _fill(
     batch: Sequence[Wordings],
     field: str,
     source: Callable[[Wordings], str | None],
+    task: tuple[str, Sequence[tuple[str, str]]],
     is_sound: Callable[[str, str], bool],
-    task: tuple[str, Sequence[tuple[str, str]]] | None = None,
 ) -> list[Wordings]:
-    """Write the `field` of each row that has a `source` for it. The `task` is to negate, unless another is given."""
+    """Write the `field` of each row that has a `source` for it."""
     rows, texts = list(batch), {at: text for at, each in enumerate(batch) if (text := source(each))}
-    chats = [_request(text, *task or (_AFFIRM if is_negated(text) else _NEGATE)) for text in texts.values()]
+    chats = [_request(text, *task) for text in texts.values()]
     replies = teacher.write(chats, [len(text.encode()) // 2 + 12 for text in texts.values()]) if texts else []
     for (at, text), (reply, _) in zip(texts.items(), replies, strict=True):
         line = reply.partition("\n")[0].strip()
         update = {field: line} if is_sound(text, line) else {"dropped": (*rows[at].dropped, line)}
-        rows[at] = rows[at].model_copy(update=update)
+        rows[at] = rows[at].having(**update)
     return rows
 
 
