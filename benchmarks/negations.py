@@ -13,7 +13,7 @@ import json
 import random
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -102,15 +102,18 @@ class Benchmark:
 
         return PairData(self.runner, ALONE, READER, pairs, activations, self.own_answers)
 
-    def vincs(self, name: str, data: PairData, count: int, tested: list[list[Claim]], **settings: Any) -> None:
-        """A refusal counts as chance."""
+    def vincs(
+        self, name: str, data: PairData, count: int, tested: list[list[Claim]], **settings: Any
+    ) -> list[int] | None:
+        """It returns the block that was chosen. A refusal counts as chance."""
         try:
             found = data.fit(first_labels(data.pairs.labels, count), ProbeConfig(**settings))
         except ValueError as error:
             print(f"{name}, {count} labels: {error}")
             self.results[name, count].append(torch.zeros(2 * len(SUBJECTS) * TESTED, dtype=torch.float64))
-            return
+            return None
         self.test(name, count, found.readouts[found.layer], found.layer, tested, found.negations)
+        return [found.layer]
 
     def direct(self, data: PairData, count: int, tested: list[list[Claim]]) -> None:
         """On the labelled statements and their negations, less those that `fit_probe` would hold out."""
@@ -129,6 +132,7 @@ class Benchmark:
     ) -> None:
         scores = READER.log_odds(readout, self.at(texts_of(tested), layer))
         self.results[name, count].append(scores)
+        torch.save(dict(self.results), self.out / f"{'-'.join(self.arguments.parts)}.pt")
         areas, error = aurocs(scores, tested), calibration_error(scores.sigmoid(), labels_of(tested).flatten())
         print(
             f"{name}, {count} labels: {areas.mean():.3f} at block {layer}, ECE {error:.2f}",
@@ -144,33 +148,26 @@ class Benchmark:
                 self.vincs("VINC-S", data, count, tested)
                 if count:
                     self.direct(data, count, tested)
-                if count in self.arguments.counts:
+                if count in self.arguments.ccs:
                     self.vincs("CCS", data, count, tested, method="ccs")
 
-    def taught(self) -> Iterator[tuple[PairData, list[list[Claim]]]]:
+    def terms(self) -> None:
+        """On a teacher's negations and paraphrases. Each part is left out at the block that the whole fit chose."""
         name = self.arguments.teacher or self.arguments.model
         teacher = make_teacher(load(name, self.arguments.dtype), 24, None, ALONE)
         for fitted, tested in self.splits:
             blank = [Wordings(statement=text) for text, _, _ in fitted]
-            rows = write_wordings(blank, teacher, self.arguments.out / "negations" / f"{Path(name).name}.jsonl", ALONE)
-            data = self.data(fitted, rows)
-            self.vincs("VINC-S, teacher", data, 0, tested)
-            yield data, tested
-
-    def terms(self) -> None:
-        """On the teacher's negations and paraphrases, since invariance needs those."""
-        for data, tested in self.taught():
-            plain = replace(data.pairs, texts=[wordings[:1] for wordings in data.pairs.texts])
-            unworded = replace(
-                data, pairs=plain, activations=lambda layer, data=data: data.at(layer)[:, 0].flatten(1, 2)
+            data = self.data(
+                fitted, write_wordings(blank, teacher, self.out.parent / f"{Path(name).name}.jsonl", ALONE)
             )
-            for count in self.arguments.counts:
-                if count:
-                    self.vincs("VINC-S, teacher", data, count, tested)
-                self.vincs("without paraphrases", unworded, count, tested)
-                for name, settings in TERMS.items():
+            plain = replace(data.pairs, texts=[wordings[:1] for wordings in data.pairs.texts])
+            unworded = replace(data, pairs=plain, activations=lambda at, data=data: data.at(at)[:, 0].flatten(1, 2))
+            for count in COUNTS:
+                layers = self.vincs("VINC-S, teacher", data, count, tested)
+                self.vincs("without paraphrases", unworded, count, tested, layers=layers)
+                for part, settings in TERMS.items():
                     if count or "supervision" not in settings:
-                        self.vincs(name, data, count, tested, **settings)
+                        self.vincs(part, data, count, tested, layers=layers, **settings)
 
     def random(self) -> None:
         """Through `fit_probe`, with the model's weights drawn afresh."""
@@ -275,7 +272,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=["labels", "terms", "random"], help="All by default.")
     parser.add_argument("--splits", type=int, default=3)
     parser.add_argument(
-        "--counts", type=int, nargs="+", default=COUNTS, help="The labels with which terms and CCS are tried."
+        "--ccs", type=int, nargs="*", default=[0, COUNTS[-1]], help="The numbers of labels to try it with."
     )
     parser.add_argument("--teacher", help="By default, the model itself.")
     add_model_options(parser)

@@ -71,7 +71,7 @@ def test_few_are_confidently_wrong_even_in_the_hardest_kind():
     [
         (LABELS, {}, "direct"),
         ([*LABELS[:20], *[None] * 10], {"seed": 3}, "direct"),
-        (None, {}, "vincs"),
+        (None, {"contrast": "answers"}, "vincs"),
         (LABELS, {"supervision": 1}, "vincs"),
         (LABELS, {"erase": ()}, "vincs"),
         (LABELS, {"chat": True}, "vincs"),
