@@ -27,7 +27,7 @@ from hf_icv.registry import TRUTH_METHODS
 from hf_icv.tokens.chat import has_chat_template, text_tokenizer
 from hf_icv.tokens.tokenizing import Tokenizer
 
-_MANY_LABELS = 100  # With so many, "direct" does as well, and needs no teacher.
+_MANY_LABELS = 100  # With so many, "direct" does better, and needs no teacher.
 
 
 def fit_probe(
@@ -84,7 +84,7 @@ def fit_probe(
             writer = make_teacher(teacher or (model, tokenizer), batch_size, config.chat_template_kwargs, workers)
             paraphrases, name = bool(weights and weights.invariance), writer.name  # no other term has a use for them
             written = write_wordings(written, writer, negations_file, workers, paraphrases=paraphrases)
-        if _contrasts(config):
+        if _contrasts(config) and not _suits_direct(config, known):
             return fit_on_negations(runner, tokenizer, Pairs.of(written, known, subjects, name), config, workers)
         return from_statements(*_with_negations(written, known))
 
@@ -110,6 +110,11 @@ def _lacks_labels(config: ProbeConfig, labels: Tensor) -> bool:
     if count:
         return config.method == "auto" and count < _MANY_LABELS and len(labels) - count >= max(count, FEWEST_PAIRS)
     return _contrasts(config)
+
+
+def _suits_direct(config: ProbeConfig, labels: Tensor) -> bool:
+    is_plain = config.contrast == "auto" and settle_method(config, labelled=True).method == "direct"
+    return is_plain and int((~labels.isnan()).sum()) >= _MANY_LABELS
 
 
 def _contrasts(config: ProbeConfig) -> bool:

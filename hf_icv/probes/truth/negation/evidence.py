@@ -20,8 +20,9 @@ class Evidence(Record):
     """Between a pair's difference in score and that in the model's own answers, or its label if there are enough."""
 
     @property
-    def strength(self) -> float:
-        return max(self.consistency, _LEAST_CONSISTENCY) * self.agreement
+    def merit(self) -> float:
+        """What blocks are ranked by. Consistency counts twice, since the last blocks agree with the answers anyway."""
+        return max(self.consistency, _LEAST_CONSISTENCY) ** 2 * self.agreement
 
     def doubt(self, wording: "Evidence", pairs: int) -> str | None:
         """Why it is too weak, if it is. `wording` is that of a block that is too early to know any fact."""
@@ -29,7 +30,7 @@ class Evidence(Record):
             return f"statements and their negations do not get opposite scores (consistency {self.consistency:.2f})"
         if self.agreement < max(_AGREEING, math.tanh(_SIGNIFICANT / math.sqrt(max(pairs - 3, 1)))):
             return f"the scores agree too little with the model's own answers (agreement {self.agreement:.2f})"
-        if self.strength < wording.strength + _BEYOND_WORDING:
+        if self.consistency * self.agreement < max(wording.consistency, 0) * wording.agreement + _BEYOND_WORDING:
             return "the first blocks do as well, so the scores follow the wording and not the facts"
         return None
 

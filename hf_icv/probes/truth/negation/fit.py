@@ -33,8 +33,9 @@ from hf_icv.tokens.tokenizing import Tokenizer
 
 FEWEST_PAIRS = 24
 ENOUGH_LABELS = 20  # to spare some for validation
-# Too many groups cost little, and too few let the direction tell one way of saying "not" from another.
-_GROUP_SIZE, _MOST_GROUPS = 12, 32
+# Too few groups let the direction tell one way of saying "not" from another. A small one is mostly true or mostly
+# false by chance, so erasing many takes some truth away.
+_GROUP_SIZE, _SMALLEST_GROUP, _FEWEST_GROUPS, _MOST_GROUPS = 32, 12, 8, 32
 _EARLY = 8  # An eighth of the way in, a model knows a text's form and subject, and not yet whether it is true.
 
 
@@ -96,7 +97,7 @@ class PairData:
         def fit_blocks(reference: Tensor, rows: Tensor, blocks: Sequence[int]) -> tuple[dict[int, BlockFit], int]:
             guides = Guides(groups[rows], _folds(self.kin[rows]), labels[rows], reference[rows])
             fits = map_layers(lambda at: fit_block(select(self.at(at), rows), guides, config), blocks, self.workers)
-            return fits, max(layers, key=lambda layer: fits[layer].evidence.strength)
+            return fits, max(layers, key=lambda layer: fits[layer].evidence.merit)
 
         def split_by(truths: Tensor) -> Split:
             return hold_out(range(len(labels)), truths, config.validation, config.seed, self.kin.tolist())
@@ -172,7 +173,8 @@ def _groups(pairs: Pairs, early: Tensor, seed: int) -> Tensor:
     """Those that the user named, or clusters at the early block."""
     most = min(AXES, math.prod(early.shape[-2:])) // 4  # Each takes two axes with it when it is erased.
     if pairs.groups is None:
-        return cluster(early[:, 0].flatten(1), min(len(pairs) // _GROUP_SIZE, _MOST_GROUPS, most // 2), seed)
+        wanted = max(len(pairs) // _GROUP_SIZE, min(len(pairs) // _SMALLEST_GROUP, _FEWEST_GROUPS))
+        return cluster(early[:, 0].flatten(1), min(wanted, _MOST_GROUPS, most // 2), seed)
     if (count := len(pairs.groups.unique())) > (limit := min(most, len(pairs) // 4)):
         raise ValueError(
             f"There are {count} groups, and these statements allow {limit}. A group is a whole subject, such as "
