@@ -1,6 +1,10 @@
-"""transformers' continuous batching, with each request steered by its own settings."""
+"""transformers' continuous batching, with each request steered by its own settings.
+
+All that leans on its internals is in this file, which is imported only when it is needed.
+"""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
     from hf_icv.model.wrapper import SteeredBase
 
 _KEY = "steering"
+_PAGE_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,12 @@ class SteeredBatchingManager(ContinuousBatchingManager):
         core = unwrap(steered.base_model)
         generation_config = copy.deepcopy(generation_config or core.generation_config)
         config = _steerable(config or ContinuousBatchingConfig())
-        super().__init__(core, generation_config, config, workload_hints)  # type: ignore[arg-type]
+        super().__init__(
+            model=core,  # type: ignore[arg-type]
+            generation_config=generation_config,
+            continuous_batching_config=config,
+            workload_hints=workload_hints,
+        )
         self.steered = steered
         self.logit_processor.supported_keys[_KEY] = _Request
         self.model = _SteeredPasses(core, self)  # type: ignore[assignment]
@@ -90,6 +100,11 @@ class SteeredBatchingManager(ContinuousBatchingManager):
             edit.term(edit.layers[0], edit.multiplier, edit.multiplier.device)
         options[_KEY] = _Request(acting, len(input_ids), options.pop("logits_processor", None) or (), watch)
         return super().add_request(input_ids, *args, **options)
+
+    def admit_waiting(self) -> None:
+        """After a pre-emption, the scheduler admits none until one finishes, which a cancelled one never does."""
+        if (processor := self.batch_processor) and not processor.scheduler.active_requests:
+            processor.scheduler.block_new_requests = False
 
 
 class _SteeredPasses:
@@ -186,6 +201,15 @@ def _merge(requests: Sequence[_Request]) -> Plan | None:
 def _can_merge(first: Edit, second: Edit) -> bool:
     gates = [edit.latch.gate if isinstance(edit.latch, LiveLatch) else None for edit in (first, second)]
     return first.settings == second.settings and gates[0] is gates[1]
+
+
+def config_for(lengths: Sequence[int], pass_tokens: int, **options: Any) -> ContinuousBatchingConfig:
+    """With a cache for texts of these `lengths`. Left to itself, it takes most of the memory."""
+    pages = max(sum(math.ceil(length / _PAGE_TOKENS) for length in lengths), pass_tokens // _PAGE_TOKENS)
+    # The scheduler keeps some of the pages free.
+    return ContinuousBatchingConfig(
+        page_size=_PAGE_TOKENS, num_blocks=pages * 5 // 4, max_batch_tokens=pass_tokens, **options
+    )
 
 
 def _steerable(config: ContinuousBatchingConfig) -> ContinuousBatchingConfig:

@@ -1,7 +1,6 @@
 """`ContinuousBatching`: transformers' methods for it, on a steered causal LM."""
 
 import copy
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,8 +19,7 @@ if TYPE_CHECKING:  # they take seconds to import
 
     from hf_icv.model.batching import SteeredBatchingManager
 
-PAGE_TOKENS = 256
-_MOST_PAGES = 128
+_MOST_TOKENS, _MOST_TEXTS = 2**15, 128  # that the cache holds at once
 _PASS_TOKENS = 1024
 
 
@@ -117,11 +115,8 @@ class ContinuousBatching(SteeredBase):
 
 
 def _sized_for(inputs: Sequence[Sequence[int]], generation: "GenerationConfig") -> "ContinuousBatchingConfig":
-    """Left to itself, the cache takes most of the memory."""
-    from transformers import ContinuousBatchingConfig
+    from hf_icv.model.batching import config_for
 
-    pages = [math.ceil((len(ids) + generation.max_new_tokens + 1) / PAGE_TOKENS) for ids in inputs]
-    wanted = min(sum(pages) * (generation.num_return_sequences or 1), max(_MOST_PAGES, max(pages)))
-    return ContinuousBatchingConfig(
-        PAGE_TOKENS, max(wanted, _PASS_TOKENS // PAGE_TOKENS) * 5 // 4, max_batch_tokens=_PASS_TOKENS
-    )
+    lengths = [len(ids) + generation.max_new_tokens + 1 for ids in inputs] * (generation.num_return_sequences or 1)
+    is_small = sum(lengths) <= _MOST_TOKENS and len(lengths) <= _MOST_TEXTS
+    return config_for(lengths if is_small else [max(_MOST_TOKENS, *lengths)], _PASS_TOKENS)

@@ -16,10 +16,11 @@ from hf_icv.backbone.modes import evaluating
 from hf_icv.passes.runner import Runner
 from hf_icv.tokens.encoding import Encoded
 
-Keep: TypeAlias = Literal["target", "best", "seen", "all"]
+Keep: TypeAlias = Literal["target", "best", "seen", "all"] | Callable[[Tensor, Tensor], Tensor]
 """Whose log-probabilities to keep at each position.
 
-The token that came, that one and the likeliest, any that came in the batch, or all.
+The token that came, that one and the likeliest, any that came in the batch, or all. Or a function picks them,
+given the log-probabilities at some positions and the tokens that came.
 """
 
 _LOGITS_AT_ONCE = 2**24
@@ -53,10 +54,12 @@ def predict(
     texts: Sequence[Encoded],
     keep: Keep = "target",
     during: AbstractContextManager[None] | None = None,
+    **options: Any,
 ) -> Predictions:
     """Nothing predicts a token with no context, so a text's first token is skipped if it has none.
 
-    `during` is entered for the pass over the batch, and not for those that only run the head.
+    `during` is entered for the pass over the batch, and not for those that only run the head. The `options` go to that
+    pass too.
     """
     entries = [
         (slots[place - 1], texts[member].ids[place], owner)
@@ -70,6 +73,8 @@ def predict(
 
     def kept(logits: Tensor, ids: Tensor) -> Tensor:
         log_probs = logits.to(runner.device).float().log_softmax(dim=-1)
+        if callable(keep):
+            return keep(log_probs, ids)
         if keep == "target":
             return log_probs.gather(1, ids[:, None])
         if keep == "best":
@@ -81,16 +86,18 @@ def predict(
 
     size = max(1, _LOGITS_AT_ONCE // runner.vocabulary)
     with during or nullcontext():
-        logits, waiting = _first_logits(runner, batch, slots, size)
+        logits, waiting = _first_logits(runner, batch, slots, size, options)
     parts = [kept(logits, targets[: len(logits)])]
     # A backward pass computes each later part again, so that none has to be held for it.
     for hidden, ids in zip(waiting, targets[len(logits) :].split(size), strict=False):
         parts.append(checkpoint(kept_from, hidden, ids, use_reentrant=False, preserve_rng_state=False))
-    columns = {"seen": among_seen, "all": targets}.get(keep, torch.zeros_like(targets))
+    columns = among_seen if keep == "seen" else targets if keep == "all" else torch.zeros_like(targets)
     return Predictions(torch.cat(parts), columns, sizes)
 
 
-def _first_logits(runner: Runner, batch: Batch, slots: Tensor, size: int) -> tuple[Tensor, Sequence[Tensor]]:
+def _first_logits(
+    runner: Runner, batch: Batch, slots: Tensor, size: int, options: dict[str, Any]
+) -> tuple[Tensor, Sequence[Tensor]]:
     """Logits [tokens, vocabulary] for the first `size` slots, and the head's inputs for the rest, in parts."""
     distinct, places = slots[:size].unique(return_inverse=True)  # texts that share a prefix share its slots
     rest: list[Tensor] = []
@@ -106,7 +113,7 @@ def _first_logits(runner: Runner, batch: Batch, slots: Tensor, size: int) -> tup
         return at(args[0], distinct)[None], *args[1:]
 
     with hooked(Feeder(first_part), {}, unwrap(runner.model).get_output_embeddings()):
-        logits = runner.forward(batch).logits
+        logits = runner.forward(batch, **options).logits
     if not rest:  # the model never calls its head as a module, and has made all the logits already
         return at(logits, slots), ()
     return logits[0, send(places, logits.device)], rest[0].split(size) if len(rest[0]) else ()

@@ -1,9 +1,9 @@
 """The routes of OpenAI's API."""
 
+import asyncio
 import json
 import logging
 import time
-import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from functools import partial
@@ -19,8 +19,8 @@ from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine, Piece
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.guard import refuse
-from hf_icv.serve.job import Job
 from hf_icv.serve.moderation import moderate
+from hf_icv.serve.replies import Reply
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def make_api(catalog: Catalog, engine: Engine) -> FastAPI:
 
     def card(name: str) -> dict[str, Any]:
         catalog.strengths(name, None)
-        about = catalog.base_id if name == BASE else catalog.steered.steering_config[name].description
+        about = catalog.base_id if catalog.is_base(name) else catalog.steered.steering_config[name].description
         return {"id": name, "object": "model", "created": started, "owned_by": "hf_icv", "description": about}
 
     @api.get("/models")
@@ -61,13 +61,17 @@ def make_api(catalog: Catalog, engine: Engine) -> FastAPI:
         return await engine.compute(partial(moderate, catalog, texts))
 
     async def answer(kind: type[schema.Request], body: bytes) -> Response:
-        request, job = await engine.prepare(partial(kind.read, catalog), body)
-        reply, pieces = _Reply(request, job), engine.stream(job)
+        request, jobs = await engine.prepare(partial(kind.read, catalog), body)
+        reply, pieces = Reply(catalog, request, jobs), engine.stream(*jobs)
         first = await anext(pieces)  # so that a full queue is a status, and not an event
         if request.stream:
-            return _Events(reply.events(first, pieces), pieces)
+            return _Events(_events(reply, first, pieces), pieces)
         async with aclosing(pieces):
-            return Response(json.dumps(reply.whole([piece async for piece in pieces])), media_type="application/json")
+            async for piece in pieces:
+                reply.add(piece)
+        # Spelling out the log-probabilities of long prompts would hold up the other replies.
+        whole = reply.whole() if jobs[0].top_log_probs is None else await asyncio.to_thread(reply.whole)
+        return Response(json.dumps(whole), media_type="application/json")
 
     return api
 
@@ -84,56 +88,21 @@ class _Events(EventSourceResponse):
             await super().__call__(*arguments)
 
 
-class _Reply:
-    """A reply in the shapes that OpenAI gives it."""
-
-    def __init__(self, request: schema.Request, job: Job) -> None:
-        self._chat, self._prompt_tokens = isinstance(request, schema.ChatRequest), len(job.prompt)
-        self._shown_probes = dict.fromkeys([*request.probes, *request.stop_on])
-        self._with_usage = request.stream_options is not None and request.stream_options.include_usage
-        chat_object = "chat.completion.chunk" if request.stream else "chat.completion"
-        self._head = {
-            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": chat_object if self._chat else "text_completion",
-            "created": int(time.time()),
-            "model": request.model,
-        }
-
-    def whole(self, pieces: list[Piece]) -> dict[str, Any]:
-        text, last = "".join(piece.text for piece in pieces), pieces[-1]
-        said = {"message": {"role": "assistant", "content": text, "refusal": None}} if self._chat else {"text": text}
-        return self._with_choice(said, last) | {"usage": self._usage(last)}
-
-    async def events(self, first: Piece, pieces: AsyncIterator[Piece]) -> AsyncIterator[bytes]:
-        try:
-            if self._chat:
-                yield self._chunk({"delta": {"role": "assistant", "content": ""}}, first)
-            async for piece in pieces:
-                if piece.text:
-                    said = {"delta": {"content": piece.text}} if self._chat else {"text": piece.text}
-                    yield self._chunk(said, piece._replace(finish_reason=None))
-            yield self._chunk({"delta": {}} if self._chat else {"text": ""}, piece)
-            if self._with_usage:
-                yield _event(self._head | {"choices": [], "usage": self._usage(piece)})
-        except Refusal as refusal:
-            yield _event(refusal.body())
-        except Exception:
-            log.exception("A reply failed.")
-            yield _event(_FAILED.body())
-        yield format_sse_event(data_str="[DONE]")
-
-    def _chunk(self, said: dict[str, Any], piece: Piece) -> bytes:
-        return _event(self._with_choice(said, piece) | ({"usage": None} if self._with_usage else {}))
-
-    def _with_choice(self, said: dict[str, Any], piece: Piece) -> dict[str, Any]:
-        choice = {"index": 0, **said, "logprobs": None, "finish_reason": piece.finish_reason}
-        if found := {name: piece.readings[name] for name in self._shown_probes}:
-            choice["probes"] = {name: {"score": each.score, "flagged": each.flagged} for name, each in found.items()}
-        return self._head | {"choices": [choice]}
-
-    def _usage(self, last: Piece) -> dict[str, int]:
-        prompt = self._prompt_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": last.tokens, "total_tokens": prompt + last.tokens}
+async def _events(reply: Reply, first: Piece, pieces: AsyncIterator[Piece]) -> AsyncIterator[bytes]:
+    try:
+        for chunk in reply.chunks(first):
+            yield _event(chunk)
+        async for piece in pieces:
+            for chunk in reply.chunks(piece):
+                yield _event(chunk)
+        for chunk in reply.last_chunks():
+            yield _event(chunk)
+    except Refusal as refusal:
+        yield _event(refusal.body())
+    except Exception:
+        log.exception("A reply failed.")
+        yield _event(_FAILED.body())
+    yield format_sse_event(data_str="[DONE]")
 
 
 def _event(data: dict[str, Any]) -> bytes:

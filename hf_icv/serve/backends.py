@@ -1,7 +1,6 @@
 """Two ways to run a job: in a continuous batch, or alone through `generate`."""
 
 import logging
-import math
 import threading
 import uuid
 from collections.abc import Callable, Sequence
@@ -10,24 +9,25 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+import psutil
 import torch
 from torch import Tensor
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers import GenerationConfig
 
-from hf_icv.backbone.core import unwrap
+from hf_icv.backbone.core import input_device, unwrap
+from hf_icv.backbone.devices import spare_bytes
 from hf_icv.backbone.hooks import Reader, hooked
-from hf_icv.model.continuous import PAGE_TOKENS
 from hf_icv.model.generator import SteeredGenerator
 from hf_icv.model.kinds import SteeredModelForCausalLM
 from hf_icv.passes.generation import continue_prompts, end_tokens
 from hf_icv.passes.runner import Runner
 from hf_icv.probes.watch import Watch
+from hf_icv.serve.chances import Chance, chances
 from hf_icv.serve.job import Job, Reading, Readings
 
 log = logging.getLogger(__name__)
 
-_CACHED_REPLIES = 4  # of the greatest length. Beyond that, transformers makes some wait and works them out again.
-_LEAST_CACHE = 8192
+_HOST_SHARE, _DEVICE_SHARE = 0.25, 0.5  # of the free memory, for the cache. Fits and probes need room too.
 _PASS_TOKENS = 512
 _PLAIN: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0}  # a `Writer` sees to both
 # Settings of a generation config that change which token `generate` picks, and that a batch would ignore.
@@ -50,6 +50,8 @@ class Step(NamedTuple):
     token: int
     readings: Readings
     """Of the reply before this token, which has not been fed to the model yet."""
+    chances: Sequence[Chance] = ()
+    """This token's, if the job asks for it."""
 
 
 class Writer:
@@ -60,6 +62,7 @@ class Writer:
         self.job, self.report, self._begun = job, report, begun
         self.written: list[int] = []
         self.ended = False
+        self._grammar = job.grammar and job.grammar.copy()
         self.watch = Watch([probe.detector() for probe in job.probes.values()]) if job.probes else None
 
     def options(self) -> dict[str, Any]:
@@ -78,11 +81,24 @@ class Writer:
         elif len(self.written) < len(self._begun):
             self.written.append(token := self._begun[len(self.written)])
         elif not self.ended:
-            self.written.append(token := self.job.sampling.choose(scores, ids, self.written))
-            self.report(Step(token, readings))
+            token = self._choose(ids, scores, readings)
+        if self._grammar is not None:
+            self._grammar.take(token)
         chosen = torch.zeros_like(scores)
         chosen[0, token] = 1
         return chosen
+
+    def _choose(self, ids: Tensor, scores: Tensor, readings: Readings) -> int:
+        try:
+            allowed = scores if self._grammar is None else self._grammar.allow(scores)
+        except ValueError as error:  # which must not end the other replies of the batch
+            self.fail(error)
+            return 0
+        self.written.append(token := self.job.sampling.choose(allowed, ids, self.written))
+        top = self.job.top_log_probs
+        own = () if top is None else chances(scores.log_softmax(dim=1), ids.new_tensor([token]), top)
+        self.report(Step(token, readings, own))
+        return token
 
     def _read(self) -> Readings:
         if self.watch is None or self.ended or not self.written:
@@ -131,7 +147,7 @@ class Alone:
 class Batched:
     """Jobs share forward passes, under transformers' scheduler."""
 
-    def __init__(self, steered: SteeredGenerator, max_tokens: int) -> None:
+    def __init__(self, steered: SteeredGenerator, cache_tokens: int) -> None:
         """Raises if the model cannot be run so, or gives other logits than `generate` does."""
         if not isinstance(steered, SteeredModelForCausalLM):
             raise ValueError("it is not a causal language model")
@@ -139,8 +155,9 @@ class Batched:
             raise ValueError("its attention would have to be replaced by one that gates, probes and fits cannot use")
         if rules := [name for name in _TOKEN_RULES if getattr(unwrap(steered).generation_config, name, None)]:
             raise ValueError(f"its generation config sets {', '.join(rules)}, which a batch would ignore")
-        pages = math.ceil(max(_CACHED_REPLIES * max_tokens, _LEAST_CACHE) / PAGE_TOKENS)
-        config = ContinuousBatchingConfig(PAGE_TOKENS, pages, max_batch_tokens=_PASS_TOKENS, auto_switch_to_flash=False)
+        from hf_icv.model.batching import config_for  # here, so that a change in transformers stops only batching
+
+        config = config_for([cache_tokens], _PASS_TOKENS, auto_switch_to_flash=False)
         generation = GenerationConfig(eos_token_id=end_tokens(steered) or -1, do_sample=False)
         self._manager = steered.init_continuous_batching(generation, config)
         self._writers: dict[str, Writer] = {}
@@ -148,6 +165,7 @@ class Batched:
         self._manager.start()
         try:
             self._check(steered)
+            self._manager.admit_waiting()
         except BaseException:
             self._manager.stop(hard_stop=True)
             raise
@@ -183,9 +201,7 @@ class Batched:
             output = self._manager.get_result(timeout=0.2)
             if output is not None and (writer := self._writers.get(output.request_id)) is not None:
                 writer.fail(RuntimeError(output.error or "The batch ended the reply early."))
-            # After a pre-emption, the scheduler admits none until one finishes, which a cancelled one never does.
-            if (processor := self._manager.batch_processor) and not processor.scheduler.active_requests:
-                processor.scheduler.block_new_requests = False
+            self._manager.admit_waiting()
         for writer in list(self._writers.values()):
             writer.fail(RuntimeError("The batch has stopped."))
 
@@ -216,9 +232,21 @@ class Batched:
             raise ValueError("a trial batch gave other logits than generate")
 
 
-def try_batching(steered: SteeredGenerator, max_tokens: int) -> Batched | None:
+def _affordable_tokens(steered: SteeredGenerator) -> int:
+    """Each token of the cache takes a key and a value at every block, and a column of the attention mask."""
+    config, layout = unwrap(steered).config.get_text_config(decoder=True), steered.steering.layout
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = heads * (getattr(config, "head_dim", None) or layout.width // config.num_attention_heads)
+    spare = spare_bytes(input_device(steered))
+    memory = _HOST_SHARE * psutil.virtual_memory().available if spare is None else _DEVICE_SHARE * spare
+    return int(memory / ((2 * layout.depth * width + _PASS_TOKENS) * unwrap(steered).dtype.itemsize))
+
+
+def try_batching(steered: SteeredGenerator, max_tokens: int, replies: int, cache_tokens: int | None) -> Batched | None:
+    """The cache holds all the `replies` if memory allows. If it fills up, transformers makes some wait."""
     try:
-        return Batched(steered, max_tokens)
+        tokens = cache_tokens or max(min(replies * max_tokens, _affordable_tokens(steered)), max_tokens)
+        return Batched(steered, max(tokens + 1, 2 * _PASS_TOKENS))  # a probe reads the last token in a further pass
     except Exception as error:  # a model refuses a packed batch in whatever way it likes
         log.warning("Replies take turns through generate, since this model cannot be batched: %s", error)
         return None

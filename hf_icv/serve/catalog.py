@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import PurePath
 from typing import Any, Self
 
@@ -13,14 +14,18 @@ from hf_icv.backbone.core import Model, unwrap
 from hf_icv.backbone.identity import Base, check_same_model, describe, is_hub_id
 from hf_icv.model.generator import SteeredGenerator
 from hf_icv.model.kinds import kind_of
+from hf_icv.passes.generation import end_tokens
 from hf_icv.probes.base import BaseProbe, load_probe
 from hf_icv.probes.concept.probe import ConceptProbe
 from hf_icv.runtime.decay import LambdaDecay
 from hf_icv.serve.errors import Refusal
+from hf_icv.serve.grammar import Grammars
 from hf_icv.serve.job import Job, Sampling
+from hf_icv.serve.parts import Markup
 from hf_icv.store.fetch import Source
 from hf_icv.store.loading import load_base, load_model
 from hf_icv.tokens.chat import has_chat_template, render, renders_text, text_tokenizer
+from hf_icv.tokens.encoding import answer_opening
 from hf_icv.tokens.prompts import Prompt, as_turns, question_of
 from hf_icv.tokens.tokenizing import Tokenizer, tokenize
 
@@ -115,15 +120,34 @@ class Catalog:
     def chats(self) -> bool:
         return has_chat_template(self.tokenizer)
 
+    @cached_property
+    def markup(self) -> Markup | None:
+        return Markup.of(self.tokenizer, unwrap(self.steered).config)
+
+    @property
+    def takes_tools(self) -> bool:
+        return self.markup is not None and self.markup.takes_tools(self.tokenizer)
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self._vocabulary, end_tokens(self.steered))
+
+    @property
+    def _vocabulary(self) -> int:
+        return int(unwrap(self.steered).config.get_text_config(decoder=True).vocab_size)
+
+    def is_base(self, model: str) -> bool:
+        return model == BASE or (model not in self.steered.steering_config and model == self.base_id)
+
     def strengths(self, model: str, steering: float | Mapping[str, float] | None) -> dict[str, float]:
         """From a request's `model` and `steering`. A mapping names all the adapters that act, whatever `model` is."""
         known = self.steered.steering_config
-        if model != BASE and model not in known:
+        if not self.is_base(model) and model not in known:
             message = f"There is no model {model!r}. Choose from {[*self.adapters, BASE]}."
             raise Refusal(message, "model", "model_not_found", 404)
         if isinstance(steering, Mapping):
             strengths = dict(steering)
-        elif model != BASE:
+        elif not self.is_base(model):
             strengths = {model: 1.0 if steering is None else steering}
         elif steering:
             raise Refusal(f"{BASE} has no adapter for a strength to act on. Name one as the model.", "steering")
@@ -147,41 +171,51 @@ class Catalog:
         stops: Sequence[str] = (),
         probes: Sequence[str] = (),
         stop_on: Sequence[str] = (),
+        template_kwargs: Mapping[str, Any] | None = None,
+        thinks: bool = True,
     ) -> Job:
-        """A string or tokens are continued, and messages are answered. By default the reply may fill the limit."""
+        """A string or tokens are continued, and messages are answered. The reply is cut to what the limit leaves.
+
+        Unless it `thinks`, a reasoning model goes straight to its answer.
+        """
         for where, names in (("probes", probes), ("stop_on", stop_on)):
             if (name := next((name for name in names if name not in self.concepts), None)) is not None:
                 raise Refusal(f"There is no concept probe {name[:64]!r}. Choose from {list(self.concepts)}.", where)
         continues = isinstance(prompt, str | tuple)
         param = "prompt" if continues else "messages"
         core, task = unwrap(self.steered), self.steered.steering.layout.task
-        variables = [self.steered.steering_config[name].chat_template_kwargs for name in strengths]
+        # Those of every adapter, so that the base is asked just as they are. Where they differ, the acting ones win.
+        variables = [self.steered.steering_config[name].chat_template_kwargs for name in (*self.adapters, *strengths)]
         try:
-            tokenizer = text_tokenizer(self.tokenizer, *variables)
+            tokenizer = text_tokenizer(self.tokenizer, *variables, asked=template_kwargs)
+        except ValueError as error:
+            raise Refusal(str(error), "chat_template_kwargs") from error
+        try:
             if isinstance(prompt, tuple):
                 ids = prompt
             elif is_far_too_long(tokenizer, prompt, self.max_tokens):
                 ids = None
             else:
                 ids = task.encode_prompt(tokenizer, prompt, chat=False)  # a string is continued as it is
+                ids += () if thinks or task.has_encoder else answer_opening(tokenizer, prompt, chat=False)
         except ValueError as error:
             raise Refusal(str(error), param) from error
-        if ids is None or len(ids) + (max_new_tokens or 1) > self.max_tokens:
+        if ids is None or len(ids) + (max_new_tokens != 0) > self.max_tokens:
             count = f"more than {self.max_tokens}" if ids is None else len(ids)
             raise Refusal(
-                f"The prompt has {count} tokens and the reply needs {max_new_tokens or 'at least 1'}, but the limit "
-                f"for both together is {self.max_tokens}. Shorten one of them.",
+                f"The prompt has {count} tokens, but the limit for it and its reply together is {self.max_tokens}. "
+                "Shorten it.",
                 param,
                 "context_length_exceeded",
             )
         if not ids:
             raise Refusal("The prompt is empty.", param)
-        vocabulary = core.config.get_text_config(decoder=True).vocab_size
+        vocabulary = self._vocabulary
         for where, tokens in ((param, ids), ("logit_bias", sampling.logit_bias)):
             if (odd := next((token for token in tokens if not 0 <= token < vocabulary), None)) is not None:
                 raise Refusal(f"The token {odd} is outside the model's vocabulary of {vocabulary}.", where)
         sampling = replace(sampling, repetition_penalty=float(core.generation_config.repetition_penalty or 1))
-        length = max_new_tokens or self.max_tokens - len(ids)
+        length = min(self.max_tokens if max_new_tokens is None else max_new_tokens, self.max_tokens - len(ids))
         stopping = {*stop_on, *self.stop_on}
         reading = {name: probe for name, probe in self.concepts.items() if name in probes or name in stopping}
         return Job(
@@ -196,7 +230,7 @@ def is_far_too_long(tokenizer: Tokenizer, prompt: Prompt, limit: int) -> bool:
     """
     most = limit + _CUT_TOKENS
     size = most * _CHARACTERS_A_TOKEN
-    if sum(len(question_of([turn])) for turn in as_turns(prompt)) <= size:
+    if sum(len(str(value)) for turn in as_turns(prompt) for value in turn.values()) <= size:
         return False
     text = _as_tokenized(tokenizer, prompt)
     while size < len(text):

@@ -6,21 +6,24 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager, suppress
-from typing import Literal, NamedTuple, TypeVar
+from functools import partial
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from hf_icv.passes.generation import end_tokens
 from hf_icv.serve.backends import Alone, Batched, Step, Writer, try_batching
 from hf_icv.serve.catalog import Catalog
+from hf_icv.serve.chances import Chance, prompt_chances
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.job import Job, Reading, Readings
-from hf_icv.tokens.tokenizing import Tokenizer
+from hf_icv.serve.transcript import Transcript
 
 log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 _LARGE_BYTES = 2**15  # less is tokenized in a few hundredths of a second
-_CONTEXT = 4  # tokens, since some tokenizers drop the space before the first
-_PARTIAL = "\N{REPLACEMENT CHARACTER}"
+_JOBS_AT_ONCE = 16  # of one request, so that it cannot crowd out the others
+
+FinishReason: TypeAlias = Literal["stop", "length", "content_filter"]
 
 
 class Piece(NamedTuple):
@@ -29,7 +32,11 @@ class Piece(NamedTuple):
     """How many the reply has so far."""
     readings: Readings
     """Of the reply up to the end of this piece."""
-    finish_reason: Literal["stop", "length", "content_filter"] | None = None
+    finish_reason: FinishReason | None = None
+    chances: Sequence[Chance] = ()
+    """Of the tokens since the last piece, if the job asks for them."""
+    job: int = 0
+    """Its number among those that are streamed together."""
 
 
 class Engine:
@@ -41,7 +48,10 @@ class Engine:
         self.running = 0
         self._catalog, self._max_requests, self._ends = catalog, max_requests, end_tokens(catalog.steered)
         self._alone = Alone(catalog.steered)
-        self._batched = try_batching(catalog.steered, catalog.max_tokens) if batching else None
+        if cache_tokens is not None and cache_tokens < catalog.max_tokens:
+            raise ValueError(f"--cache-tokens must hold one whole reply, which may have {catalog.max_tokens} tokens.")
+        self._new_batch = partial(try_batching, catalog.steered, catalog.max_tokens, max_requests, cache_tokens)
+        self._batched = self._new_batch() if batching else None
         self._large_requests, self._other_passes = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._restarting = threading.Lock()
         self._closing = False
@@ -56,26 +66,17 @@ class Engine:
             threads = self._large_requests if len(body) > _LARGE_BYTES else None
             return await asyncio.get_running_loop().run_in_executor(threads, read, body)
 
-    async def stream(self, job: Job) -> AsyncGenerator[Piece, None]:
-        """An empty piece as soon as the job has a place, and then its text.
+    async def stream(self, *jobs: Job) -> AsyncGenerator[Piece, None]:
+        """An empty piece as soon as the jobs have their one place, and then their texts, as they come.
 
-        Closing this stops the job and frees its place. `guard` brings that about when a client disconnects.
+        Closing this stops the jobs and frees the place. `guard` brings that about when a client disconnects.
         """
         with self._place():
-            yield Piece("", 0, dict.fromkeys(job.probes, Reading()))
-            transcript, count = Transcript(self._catalog.tokenizer, job.prompt if job.continues else (), job.stops), 0
-            async with aclosing(self._read_tokens(job)) as tokens:
-                async for token, readings in tokens:
-                    if any(readings[name].flagged for name in job.stop_on):
-                        yield Piece(transcript.finish(), count, readings, "content_filter")
-                        return
-                    count += 1
-                    if token not in self._ends and (text := transcript.add(token)):
-                        yield Piece(text, count, readings)
-                    if transcript.stopped or token in self._ends or count == job.max_new_tokens:
-                        break
-            rest = transcript.finish()
-            yield Piece(rest, count, readings, "stop" if transcript.stopped or token in self._ends else "length")
+            yield Piece("", 0, dict.fromkeys(jobs[0].probes, Reading()))
+            streams = [self._pieces(job, number) for number, job in enumerate(jobs)]
+            async with aclosing(streams[0] if len(jobs) == 1 else _merged(streams)) as pieces:
+                async for piece in pieces:
+                    yield piece
 
     async def compute(self, work: Callable[[], _Result]) -> _Result:
         """Run passes of the model that write no reply. They have a place meanwhile, and take turns."""
@@ -109,17 +110,54 @@ class Engine:
         finally:
             self.running -= 1
 
-    async def _read_tokens(self, job: Job) -> AsyncGenerator[tuple[int, Readings], None]:
+    async def _pieces(self, job: Job, number: int) -> AsyncGenerator[Piece, None]:
+        readings: Readings = dict.fromkeys(job.probes, Reading())
+        count, waiting = 0, list[Chance]()
+        transcript = Transcript(self._catalog.tokenizer, job.prompt if job.continues else (), job.stops, job.markers)
+
+        def piece(text: str, reason: FinishReason | None = None) -> Piece:
+            found, waiting[:] = tuple(waiting), ()
+            return Piece(text, count, readings, reason, found, number)
+
+        if job.echo is not None:
+            waiting += await self._prompt_chances(job)
+            yield piece(job.echo, None if job.max_new_tokens else "length")
+        if not job.max_new_tokens:
+            return
+        async with aclosing(self._read_tokens(job)) as steps:
+            async for token, readings, chances in steps:
+                if any(readings[name].flagged for name in job.stop_on):
+                    yield piece(transcript.finish(), "content_filter")
+                    return
+                count += 1
+                if job.continues or token not in self._ends:  # lm-eval counts on an entry for a completion's end
+                    waiting += chances
+                if token not in self._ends and (text := transcript.add(token)):
+                    yield piece(text)
+                if transcript.stopped or token in self._ends or count == job.max_new_tokens:
+                    break
+        yield piece(transcript.finish(), "stop" if transcript.stopped or token in self._ends else "length")
+
+    async def _prompt_chances(self, job: Job) -> list[Chance]:
+        if job.top_log_probs is None:
+            return []
+        work = partial(prompt_chances, self._catalog.steered, job.prompt, job.strengths, job.top_log_probs)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._other_passes, work)
+        except ValueError as error:
+            raise Refusal(str(error)) from error
+
+    async def _read_tokens(self, job: Job) -> AsyncGenerator[Step, None]:
         """Each token with the readings that include it. With probes, it is held back until a pass has read it."""
         held = None
         async with aclosing(self._steps(job)) as steps:
-            async for token, before in steps:
+            async for step in steps:
                 if held is not None:
-                    yield held, before
-                if job.probes and token not in self._ends:
-                    held = token
+                    yield held._replace(readings=step.readings)
+                if job.probes and step.token not in self._ends:
+                    held = step
                 else:
-                    yield token, before
+                    yield step
 
     async def _steps(self, job: Job) -> AsyncGenerator[Step, None]:
         """A batch fails as a whole, so its jobs are finished alone, where only the one to blame fails."""
@@ -149,7 +187,7 @@ class Engine:
         with self._restarting:
             if self._batched is not None and not self._batched.running:
                 self._batched.close()
-                self._batched = try_batching(self._catalog.steered, self._catalog.max_tokens)
+                self._batched = self._new_batch()
 
 
 async def _run(backend: Alone | Batched, job: Job, begun: Sequence[int] = ()) -> AsyncGenerator[Step, None]:
@@ -175,51 +213,27 @@ async def _run(backend: Alone | Batched, job: Job, begun: Sequence[int] = ()) ->
         started.add_done_callback(cancel_once_started)
 
 
-class Transcript:
-    """Turns tokens into text, and gives out only what is sure: not half a character, nor the start of a stop string.
+async def _merged(streams: Sequence[AsyncGenerator[Piece, None]]) -> AsyncGenerator[Piece, None]:
+    """Their pieces as they come, with some of them running at a time. If one fails, all stop."""
+    reports, left = asyncio.Queue[Piece | Exception | None](), iter(streams)
 
-    Tokenizers' `DecodeStream` raises on a stray byte, repeats a prompt that ends within a character, and needs a
-    tokenizer in Rust, which ByT5 and Marian lack.
-    """
+    async def work() -> None:
+        try:
+            for stream in left:
+                async with aclosing(stream):
+                    async for piece in stream:
+                        reports.put_nowait(piece)
+            reports.put_nowait(None)
+        except Exception as error:
+            reports.put_nowait(error)
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stops: Sequence[str]) -> None:
-        self.stopped = False
-        self._tokenizer, self._stops = tokenizer, stops
-        self._decoded, self._waiting = self._context(before), list[int]()
-        self._held = ""
-
-    def add(self, token: int) -> str:
-        self._waiting.append(token)
-        text = self._new_text(self._waiting)
-        if text.endswith(_PARTIAL) and (len(self._waiting) < _CONTEXT or self._is_advancing(text)):
-            return ""
-        self._decoded, self._waiting = self._context([*self._decoded, *self._waiting]), []
-        return self._release(text, more_to_come=True)
-
-    def finish(self) -> str:
-        return "" if self.stopped else self._release(self._new_text(self._waiting), more_to_come=False)
-
-    def _new_text(self, tokens: list[int]) -> str:
-        return self._decode(self._decoded + tokens)[len(self._decode(self._decoded)) :]
-
-    def _is_advancing(self, text: str) -> bool:
-        """Whether the last few tokens completed a character. If they did not, their bytes are not text."""
-        return text.rstrip(_PARTIAL) != self._new_text(self._waiting[: 1 - _CONTEXT]).rstrip(_PARTIAL)
-
-    def _context(self, ids: Sequence[int]) -> list[int]:
-        """The last few, from the start of a character, since one cut byte can spoil all the bytes that follow it."""
-        tails = [list(ids[-length:]) for length in range(2 * _CONTEXT, _CONTEXT - 1, -1)]
-        return next((tail for tail in tails if not self._decode(tail).startswith(_PARTIAL)), tails[0])
-
-    def _decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
-
-    def _release(self, text: str, *, more_to_come: bool) -> str:
-        text = self._held + text
-        if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
-        open_ends = (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops))
-        sure = next(open_ends, len(text)) if more_to_come else len(text)
-        self._held = text[sure:]
-        return text[:sure]
+    workers = [asyncio.create_task(work()) for _ in streams[:_JOBS_AT_ONCE]]
+    try:
+        for _ in workers:
+            while (what := await reports.get()) is not None:
+                if isinstance(what, Exception):
+                    raise what
+                yield what
+    finally:
+        for worker in workers:
+            worker.cancel()

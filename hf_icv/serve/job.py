@@ -12,6 +12,7 @@ from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, Top
 
 from hf_icv.probes.concept.probe import ConceptProbe
 from hf_icv.runtime.decay import LambdaDecay
+from hf_icv.serve.grammar import Grammar
 
 
 @dataclass(frozen=True)
@@ -80,3 +81,11 @@ class Job:
     """Those that read the reply."""
     stop_on: Collection[str] = ()
     """Among those, the ones that end it when they fire."""
+    grammar: Grammar | None = None
+    """At its start. Whoever writes the reply moves a copy along."""
+    markers: Collection[int] = ()
+    """The special tokens to keep in the text."""
+    top_log_probs: int | None = None
+    """If the tokens' log-probabilities are wanted, those of how many of the likeliest too."""
+    echo: str | None = None
+    """The prompt's text, if the reply is to begin with it."""

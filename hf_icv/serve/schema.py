@@ -1,83 +1,38 @@
-"""The part of OpenAI's requests that is offered. Anything else is refused by name."""
+"""The part of OpenAI's requests that is offered, and the jobs that they ask for."""
 
-import json
 from abc import abstractmethod
-from typing import Annotated, Any, Literal, Self, TypeVar
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
 from hf_icv.runtime.decay import ExponentialDecay, LambdaDecay, parse_decay
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.errors import Refusal
+from hf_icv.serve.fields import Many, Strict
+from hf_icv.serve.grammar import Grammar
 from hf_icv.serve.job import Job, Sampling
+from hf_icv.serve.messages import Message, NamedTool, ResponseFormat, TextPart, Tool, schema_of_calls
 from hf_icv.serve.moderation import check_texts
+from hf_icv.serve.parts import ForcedCall, Splitter
 from hf_icv.tokens.prompts import Prompt
 
 MAX_MESSAGES = 1000
+MAX_CHOICES = 128
 
-# Clients send these unasked, at values that ask for nothing.
-_IDLE: dict[str, list[Any]] = {
-    "n": [1],
-    "best_of": [1],
-    "echo": [False],
-    "logprobs": [False],
-    "top_logprobs": [0],
-    "top_k": [0, -1],
-    "stop": [""],
-    "store": [False],
-    "metadata": [{}],
-    "service_tier": ["auto", "default"],
-    "tools": [[]],
-    "functions": [[]],
-    "tool_calls": [[]],
-    "tool_choice": ["none", "auto"],  # as there are no tools
-    "parallel_tool_calls": [False, True],
-    "annotations": [[]],
-    "modalities": [["text"]],
-    "response_format": [{"type": "text"}],
-}
-
-_Item = TypeVar("_Item")
-# To list every fault of a megabyte would take seconds, and a gigabyte.
-Many = Annotated[list[_Item], Field(fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Length = Annotated[int, Field(ge=1)]
+Length = Annotated[int, Field(ge=-1)]
+"""−1 is as many as fit."""
+Top = Annotated[int, Field(ge=0, le=20)]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True, frozen=True)
-
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        try:
-            return cls.model_validate_json(json.dumps(_without_idle(json.loads(body))))
-        except ValidationError as error:
-            raise _explained(error) from None
-        except (ValueError, RecursionError) as error:
-            raise Refusal(f"The body is not valid JSON: {error}") from None
-
-
-class TextPart(_Strict):
-    type: Literal["text"]
-    text: str
-
-
-class Message(_Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Many[TextPart] | str
-
-    def turn(self) -> dict[str, str]:
-        text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
-        return {"role": "system" if self.role == "developer" else self.role, "content": text}
-
-
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
 
 
-class Request(_Strict):
+class Request(Strict):
     """What both routes for replies take."""
 
     model: str
@@ -86,45 +41,34 @@ class Request(_Strict):
     probes: Many[str] = Field(default_factory=list)
     stop_on: Many[str] = Field(default_factory=list)
     max_tokens: Length | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
-    top_k: Length | None = None
+    top_k: Annotated[int, Field(ge=1)] | None = None
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict, max_length=1024)
     seed: int | None = None
-    stop: Annotated[list[Stop], Field(max_length=4)] | Stop = Field(default_factory=list)
+    stop: Many[Stop] | Stop = Field(default_factory=list)
+    response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
-    user: str | None = None
-    """Only a label for the sender's own books."""
 
     @classmethod
-    def read(cls, catalog: Catalog, body: bytes) -> tuple[Self, Job]:
-        """The request in a JSON body, and the job that it asks for."""
+    def read(cls, catalog: Catalog, body: bytes) -> tuple[Self, list[Job]]:
+        """The request in a JSON body, and the jobs that it asks for: `n` for each prompt."""
         request = cls.parse(body)
         if request.stream_options is not None and not request.stream:
             raise Refusal("stream_options is only for a request with stream.", "stream_options")
-        return request, request._job(catalog)
+        return request, [
+            replace(job, sampling=replace(job.sampling, seed=job.sampling.seed + number))
+            for job in request._jobs(catalog)
+            for number in range(request.n)
+        ]
 
-    @abstractmethod
-    def given(self) -> Prompt | tuple[int, ...]: ...
-
-    @abstractmethod
-    def length(self) -> int | None: ...
-
-    def _job(self, catalog: Catalog) -> Job:
-        names = {"temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "logit_bias", "seed"}
-        return catalog.job(
-            self.given(),
-            catalog.strengths(self.model, self.steering),
-            Sampling(**self.model_dump(include=names, exclude_none=True)),
-            max_new_tokens=self.length(),
-            decay=self.chosen_decay(),
-            stops=[self.stop] if isinstance(self.stop, str) else self.stop,
-            probes=self.probes,
-            stop_on=self.stop_on,
-        )
+    def splitter(self, catalog: Catalog, job: Job) -> Splitter | ForcedCall | None:
+        """What tells the parts of the job's reply apart, if it may have several."""
+        return None
 
     def chosen_decay(self) -> LambdaDecay | None:
         try:
@@ -132,36 +76,109 @@ class Request(_Strict):
         except ValueError as error:
             raise Refusal(str(error), "decay") from error
 
+    @abstractmethod
+    def _jobs(self, catalog: Catalog) -> list[Job]:
+        """One for each prompt."""
+
+    def _job(self, catalog: Catalog, prompt: Prompt | tuple[int, ...], length: int, **options: Any) -> Job:
+        names = {"temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "logit_bias", "seed"}
+        return catalog.job(
+            prompt,
+            catalog.strengths(self.model, self.steering),
+            Sampling(**self.model_dump(include=names, exclude_none=True)),
+            max_new_tokens=None if length == -1 else length,
+            decay=self.chosen_decay(),
+            stops=[self.stop] if isinstance(self.stop, str) else self.stop,
+            probes=self.probes,
+            stop_on=self.stop_on,
+            **options,
+        )
+
+    def _grammar(self, catalog: Catalog, schema: dict[str, Any] | None, param: str) -> Grammar | None:
+        if schema is None:
+            return None
+        if self.stop:
+            raise Refusal(f"A stop could cut the JSON that {param} asks for. Leave it out.", "stop")
+        try:
+            return catalog.grammars.of(schema)
+        except (ValueError, ImportError) as error:
+            raise Refusal(str(error), param) from error
+
 
 class ChatRequest(Request):
     messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Length | None = None
+    logprobs: bool = False
+    top_logprobs: Top = 0
+    tools: Many[Tool] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: str | None = None
 
-    def given(self) -> list[dict[str, str]]:
-        return [message.turn() for message in self.messages]
+    def splitter(self, catalog: Catalog, job: Job) -> Splitter | ForcedCall | None:
+        if job.grammar is not None:
+            return ForcedCall() if self._forces_a_call else None
+        return catalog.markup and Splitter(catalog.markup, catalog.tokenizer, job.prompt, self._offered(catalog))
 
-    def length(self) -> int | None:
-        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+    @property
+    def _forces_a_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    def _offered(self, catalog: Catalog) -> list[Any] | None:
+        """The tools that the model is shown."""
+        shows = catalog.takes_tools and self.tool_choice != "none"
+        return [tool.for_template() for tool in self.tools] if shows and self.tools else None
+
+    def _jobs(self, catalog: Catalog) -> list[Job]:
+        if len(lengths := {self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise Refusal("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
-        return self.max_completion_tokens or self.max_tokens
+        if 0 in lengths:
+            raise Refusal("max_tokens is 0, which leaves no reply.", "max_tokens")
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal("top_logprobs is only for a request with logprobs.", "top_logprobs")
+        turns, tools = [message.turn() for message in self.messages], self._offered(catalog)
+        if self._forces_a_call:
+            if tools is None:
+                cause = "this model cannot call tools" if self.tools else "the request has no tools"
+                raise Refusal(f"tool_choice forces a call, but {cause}.", "tool_choice")
+            grammar = self._grammar(catalog, schema_of_calls(self.tools, self.tool_choice), "tool_choice")
+        elif tools and self.response_format:
+            raise Refusal("A reply under a response_format cannot call tools. Set tool_choice to 'none'.", "tools")
+        else:
+            grammar = self._grammar(catalog, self.response_format and self.response_format.wanted(), "response_format")
+        turns[0] |= {"tools": tools} if tools else {}
+        variables = self.model_dump(include={"reasoning_effort"}, exclude_none=True) | self.chat_template_kwargs
+        job = self._job(catalog, turns, next(iter(lengths), None) or -1, template_kwargs=variables, thinks=not grammar)
+        markers = catalog.markup.markers if catalog.markup else ()
+        top = self.top_logprobs if self.logprobs else None
+        return [replace(job, grammar=grammar, markers=markers, top_log_probs=top)]
 
 
 class CompletionRequest(Request):
     prompt: str | Many[int] | Many[str] | Many[Many[int]]
+    logprobs: Top | None = None
+    echo: bool = False
 
-    def given(self) -> str | tuple[int, ...]:
-        prompt: Any = self.prompt
-        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-            if len(prompt) > 1:
-                raise Refusal("Several prompts in one request are not supported. Send one for each.", "prompt")
-            (prompt,) = prompt
-        return prompt if isinstance(prompt, str) else tuple(prompt)
+    def _jobs(self, catalog: Catalog) -> list[Job]:
+        given: Any = self.prompt
+        prompts = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise Refusal(f"A request may ask for {MAX_CHOICES} replies, and this asks for more. Split it.", "prompt")
+        if self.max_tokens == 0 and not self.echo:
+            raise Refusal("max_tokens is 0, which leaves no reply without echo.", "max_tokens")
+        if self.echo and catalog.steered.steering.layout.task.has_encoder:
+            raise Refusal("echo is not supported, since this model's reply does not continue its prompt.", "echo")
+        grammar = self._grammar(catalog, self.response_format and self.response_format.wanted(), "response_format")
+        length, jobs = 16 if self.max_tokens is None else self.max_tokens, []
+        for prompt in prompts:
+            job = self._job(catalog, prompt if isinstance(prompt, str) else tuple(prompt), length)
+            echo = (prompt if isinstance(prompt, str) else catalog.tokenizer.decode(prompt)) if self.echo else None
+            jobs.append(replace(job, grammar=grammar, top_log_probs=self.logprobs, echo=echo))
+        return jobs
 
-    def length(self) -> int:
-        return self.max_tokens or 16
 
-
-class ModerationRequest(_Strict):
+class ModerationRequest(Strict):
     input: str | Annotated[Many[str] | Many[TextPart], Field(min_length=1, max_length=MAX_MESSAGES)]
     model: str | None = None
     """Clients send the name of one of OpenAI's. The probes answer whatever it is."""
@@ -174,30 +191,3 @@ class ModerationRequest(_Strict):
         texts = texts or ["\n".join(each.text for each in given if isinstance(each, TextPart))]
         check_texts(catalog, texts)
         return texts
-
-
-def _without_idle(given: Any) -> Any:
-    """Also without nulls, which stand for the default. The keys of `steering` are adapters' names, and all stay."""
-    if isinstance(given, list) and given and isinstance(given[0], dict):
-        return list(map(_without_idle, given))
-    if not isinstance(given, dict):
-        return given
-    kept = {name: value for name, value in given.items() if value is not None and not _is_idle(name, value)}
-    return {name: value if name == "steering" else _without_idle(value) for name, value in kept.items()}
-
-
-def _is_idle(name: str, value: Any) -> bool:
-    return any(type(value) is type(idle) and value == idle for idle in _IDLE.get(name, ()))
-
-
-def _explained(error: ValidationError) -> Refusal:
-    """Of a union's faults, the deepest is the one for the branch that was meant."""
-    fault = max(error.errors(), key=lambda fault: len(fault["loc"]))
-    steps = (step for step in fault["loc"] if isinstance(step, int) or not (step in ("str", "float") or "[" in step))
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in steps).lstrip(".")
-    if fault["type"] == "extra_forbidden":
-        return Refusal(f"{param} is not supported. Leave it out.", param, "unsupported_parameter")
-    if fault["type"] == "missing":
-        return Refusal(f"{param} is required.", param, "missing_required_parameter")
-    given = json.dumps(fault["input"], default=str)[:60]
-    return Refusal(f"{param or 'The body'} cannot be {given}: {fault['msg']}.", param or None, "invalid_value")

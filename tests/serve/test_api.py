@@ -95,7 +95,12 @@ def test_a_stream_adds_up_to_the_whole_reply(client):
 def test_a_completion_ends_before_its_stop_string(shelf, client, stream):
     whole = shelf.reply("Once upon", {"plain": 0.2}, 16)
     stop = whole[5:8]
-    options = {"temperature": 0, "stop": ["never seen", stop], "stream": stream, "extra_body": {"steering": 0.2}}
+    options = {
+        "temperature": 0,
+        "stop": [*map("never {}".format, range(2000)), stop],
+        "stream": stream,
+        "extra_body": {"steering": 0.2},
+    }
     reply = client.completions.create(model="plain", prompt="Once upon", **options)
     choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
     assert "".join(choice.text for choice in choices) == whole.partition(stop)[0] != ""
@@ -104,7 +109,7 @@ def test_a_completion_ends_before_its_stop_string(shelf, client, stream):
 
 def test_other_spellings_of_a_request_give_the_same_reply(client):
     parts = [{"type": "text", "text": "Hello "}, {"type": "text", "text": "there"}]
-    spelt = [{"role": "developer", "content": "Be kind."}, {"role": "user", "content": parts}]
+    spelt = [{"role": "developer", "content": "Be kind."}, {"role": "user", "content": parts, "name": "Sam"}]
     idle = {
         "n": 1,
         "tools": [],
@@ -113,6 +118,8 @@ def test_other_spellings_of_a_request_give_the_same_reply(client):
         "logprobs": False,
         "stop": None,
         "user": "me",
+        "safety_identifier": "me",
+        "store": True,
         "max_tokens": None,
     }
     reply = ask(client, spelt, max_completion_tokens=12, **idle)
@@ -150,24 +157,29 @@ def test_penalties_push_back_against_repeats(client):
     assert 0 < text(ask(client, frequency_penalty=2, **biased)).count("a") < 10
 
 
+TOOLS = [{"type": "function", "function": {"name": "now"}}]
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 
 
 @pytest.mark.parametrize(
     ("options", "status", "param", "cause"),
     [
-        ({"n": 2}, 400, "n", "not supported"),
-        ({"logprobs": True}, 400, "logprobs", "not supported"),
-        ({"tools": [{"type": "function"}]}, 400, "tools", "not supported"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format", "not supported"),
+        ({"n": 129}, 400, "n", "less than or equal to 128"),
+        ({"top_logprobs": 2}, 400, "top_logprobs", "only for a request with logprobs"),
+        ({"tools": [{"type": "custom"}]}, 400, "tools[0].type", "custom"),
+        ({"tools": TOOLS, "tool_choice": "required"}, 400, "tool_choice", "this model cannot call tools"),
+        ({"response_format": {"type": "json_object"}}, 400, "response_format", "tokenizer cannot be held"),
+        ({"response_format": {"type": "json_object"}, "stop": "}"}, 400, "stop", "could cut the JSON"),
+        ({"reasoning_effort": "low"}, 400, "chat_template_kwargs", "does not read"),
+        ({"audio": {"voice": "ash", "format": "wav"}}, 400, "audio", "not supported"),
         ({"extra_body": {"steerign": 1}}, 400, "steerign", "not supported"),
         ({"messages": IMAGE}, 400, "messages[0].content[0].type", "image_url"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, 400, "messages[0].role", "tool"),
+        ({"messages": [{"role": "critic", "content": "x"}]}, 400, "messages[0].role", "critic"),
         ({"messages": []}, 400, "messages", "at least 1"),
         ({"temperature": 3}, 400, "temperature", "less than or equal to 2"),
-        ({"max_tokens": 0}, 400, "max_tokens", "greater than or equal to 1"),
+        ({"max_tokens": 0}, 400, "max_tokens", "leaves no reply"),
         ({"max_completion_tokens": 5}, 400, "max_tokens", "differ"),
-        ({"max_tokens": 5000}, 400, "messages", "limit for both together is 4096"),
+        ({"messages": as_chat("x" * 4096)}, 400, "messages", "together is 4096"),
         ({"stop": [""]}, 400, "stop[0]", "cannot be"),
         ({"logit_bias": {"9999": 1}}, 400, "logit_bias", "outside the model's vocabulary"),
         ({"stream_options": {"include_usage": True}}, 400, "stream_options", "only for a request with stream"),

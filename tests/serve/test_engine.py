@@ -14,10 +14,11 @@ from transformers import ByT5Tokenizer, PreTrainedTokenizerFast, WatermarkingCon
 
 from hf_icv import SteeringConfig, SteeringVector
 from hf_icv.serve.catalog import Catalog
-from hf_icv.serve.engine import Engine, Transcript
+from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.job import Sampling
 from hf_icv.serve.schema import CompletionRequest
+from hf_icv.serve.transcript import Transcript
 from tests.support.kinds import make_t5
 from tests.support.tiny import WIDTH, make_model, make_tokenizer, make_vector
 
@@ -211,4 +212,4 @@ def test_an_adapter_may_be_named_like_a_field_of_the_request(model):
     catalog = catalog_of(model)
     catalog.steered.add_adapter("n", SteeringConfig(), make_vector())
     body = {"model": "n", "prompt": "Hi", "n": 1, "steering": {"n": 1}}
-    assert CompletionRequest.read(catalog, json.dumps(body).encode())[1].strengths == {"n": 1}
+    assert CompletionRequest.read(catalog, json.dumps(body).encode())[1][0].strengths == {"n": 1}

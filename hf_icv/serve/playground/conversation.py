@@ -74,7 +74,7 @@ class Conversation:
             bodies[UNSTEERED]["steering"], new.request = {}, bodies[STEERED]
             # By way of the API's own request, so that sending it there gives the same reply.
             read = partial((ChatRequest if catalog.chats else CompletionRequest).read, catalog)
-            jobs = [(await engine.prepare(read, json.dumps(body).encode()))[1] for body in bodies]
+            jobs = [(await engine.prepare(read, json.dumps(body).encode()))[1][0] for body in bodies]
             self.exchanges = [*earlier, new]
             self._writing = [asyncio.create_task(_write(engine, jobs[side], new, side)) for side in SIDES]
             while sum(map(_is_running, self._writing)):

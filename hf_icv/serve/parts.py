@@ -1,0 +1,166 @@
+"""Tell a reply's thought, its answer and its tool calls apart, with transformers' response parsing."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from transformers import PreTrainedConfig
+
+from hf_icv.tokens.chat import template_variables
+from hf_icv.tokens.prompts import TAGS
+from hf_icv.tokens.tokenizing import Tokenizer
+
+CONTENT, THOUGHT, CALLS = "content", "reasoning_content", "tool_calls"
+
+_OPENING_TOKENS = 64  # the end of a prompt, in which the template begins the reply
+_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+_CHANNELS = {
+    "start_anchor": "<|start|>assistant",
+    "fields": {
+        THOUGHT: {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"},
+        CONTENT: {"open": ["<|channel|>final<|message|>", "<|channel|>commentary<|message|>"], "close": "<|end|>"},
+        CALLS: {
+            # The model names the function before its channel or after it.
+            "open_pattern": r"to=functions\.(?P<name>[\w.-]+)[^{]{0,60}?<\|message\|>",
+            "repeats": True,
+            "close": "<|call|>",
+            "content": "json",
+            "transform": _CALL,
+        },
+    },
+}
+_JSON_CALLS = {
+    "open": "<tool_call>",
+    "close": "</tool_call>",
+    "repeats": True,
+    "content": "json",
+    "transform": {"type": "function", "function": "{content}"},
+}
+
+
+class Part(NamedTuple):
+    field: str
+    text: str
+    """For a call, its arguments."""
+    name: str = ""
+    """Of the function that is called."""
+
+
+@dataclass(frozen=True)
+class Markup:
+    """How a model marks the parts of its replies."""
+
+    template: Mapping[str, Any]
+    markers: frozenset[int]
+    """The special tokens among its marks, which would be left out of plain text."""
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, config: PreTrainedConfig) -> Self | None:
+        if (template := _known_template(tokenizer, config) or _template_by_tags(tokenizer)) is None:
+            return None
+        marks = json.dumps(template["fields"], ensure_ascii=False).replace("\\", "")
+        return cls(
+            template, frozenset(id for id, token in tokenizer.added_tokens_decoder.items() if token.content in marks)
+        )
+
+    def takes_tools(self, tokenizer: Tokenizer) -> bool:
+        return CALLS in self.template["fields"] and "tools" in template_variables(tokenizer)
+
+
+def _known_template(tokenizer: Tokenizer, config: PreTrainedConfig) -> Any:
+    """The tokenizer's own, or the one that transformers' server keeps for this kind of model."""
+    found = getattr(tokenizer, "response_template", None)
+    with suppress(ImportError):
+        from transformers.cli.serving.utils import get_response_template
+
+        # A model that is tuned from another, as DeepSeek's from Qwen's, keeps its kind and not its template.
+        kept = get_response_template(tokenizer, config) or {}
+        if "<|im_start|>" not in str(kept.get("start_anchor")) or "<|im_start|>" in str(tokenizer.chat_template):
+            found = found or kept
+    return found
+
+
+def _template_by_tags(tokenizer: Tokenizer) -> Any:
+    if "<|channel|>" in (chat := str(tokenizer.chat_template)):
+        return _CHANNELS
+    fields: dict[str, Any] = {}
+    if tags := [tags for tags in TAGS.items() if any(tag in chat for tag in tags)]:
+        fields[THOUGHT] = {"open": tags[0][0], "close": tags[0][1]}
+    if "<tool_call>" in chat and not re.search("<function=|<arg_key>", chat):
+        fields[CALLS] = _JSON_CALLS
+    # Of the prompt, only a thought that is opened at its very end belongs to the reply.
+    opened = "|".join(map(re.escape, TAGS))
+    return (
+        {"start_anchor_pattern": rf"^.*?(?=(?:{opened})\s*\Z|\Z)", "fields": fields | {CONTENT: {}}} if fields else None
+    )
+
+
+class Splitter:
+    """Turns one reply's text into `Part`s as it comes."""
+
+    def __init__(self, markup: Markup, tokenizer: Tokenizer, prompt: Sequence[int], tools: list[Any] | None) -> None:
+        fields = {name: field for name, field in markup.template["fields"].items() if tools or name != CALLS}
+        opening = str(tokenizer.decode(list(prompt[-_OPENING_TOKENS:])))
+        self._parser: Any = tokenizer.get_response_parser(
+            {**markup.template, "fields": fields}, prefix=opening, tools=tools
+        )
+        self._unread, self._gap, self._field = "", "", CONTENT
+
+    def feed(self, text: str, *, last: bool) -> Iterator[Part]:
+        if self._parser is None:
+            yield Part(CONTENT, text)
+            return
+        self._unread += text
+        try:
+            events = self._parser.feed(text) + (self._parser.finalize()[1] if last else [])
+            yield from self._parts(events)
+            if last and self._field == CONTENT:
+                yield Part(CONTENT, self._gap)
+        except (ValueError, TypeError, KeyError):  # a call that is cut off or malformed, which the client gets as text
+            self._parser = None
+            yield Part(CONTENT, self._unread)
+
+    def _parts(self, events: Sequence[Mapping[str, Any]]) -> Iterator[Part]:
+        for event in events:
+            if (field := event["field"]) == CALLS and event["type"] == "region_close":
+                calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
+                yield from [as_call(call["function"]) for call in calls]
+                self._unread, self._field = "", ""
+            elif event["type"] == "region_close" and field != CONTENT:
+                self._field = ""
+            elif event["type"] == "region_chunk" and field in (CONTENT, THOUGHT, "thinking"):
+                self._unread = self._unread.partition(event["text"])[2]
+                yield from self._trimmed(CONTENT if field == CONTENT else THOUGHT, event["text"])
+
+    def _trimmed(self, field: str, text: str) -> Iterator[Part]:
+        """Without the space around a thought or a call. Space at the end waits to see what follows."""
+        text = self._gap + text if field == self._field else text.lstrip()
+        if shown := text.rstrip():
+            self._field = field
+            yield Part(field, shown)
+        self._gap = text[len(shown) :]
+
+
+class ForcedCall:
+    """The same, for a reply that a schema holds to one call."""
+
+    def __init__(self) -> None:
+        self._text = ""
+
+    def feed(self, text: str, *, last: bool) -> Iterator[Part]:
+        self._text += text
+        if last:
+            try:
+                yield as_call(json.loads(self._text))
+            except ValueError:  # it was cut off
+                yield Part(CONTENT, self._text)
+
+
+def as_call(function: Mapping[str, Any]) -> Part:
+    if not isinstance(name := function["name"], str):
+        raise TypeError("A call names no function.")
+    arguments = function.get("arguments", {})
+    return Part(CALLS, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False), name)
