@@ -1,5 +1,6 @@
-"""The commands that take a saved adapter: `generate`, `evaluate`, `push` and `export`."""
+"""The commands that take a saved adapter: `evaluate`, `push` and `export`."""
 
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,60 +10,7 @@ from typer import Argument, BadParameter, Option
 from hf_icv import cli
 from hf_icv.cli import options as o
 from hf_icv.cli.findings import Destination
-from hf_icv.cli.output import note, show, show_json, show_table
-from hf_icv.tokens.prompts import Prompt, as_turns
-
-
-def generate(
-    adapter: o.Adapter,
-    prompt: Annotated[str, Argument(help="The text to continue, or the message to answer.")],
-    *,
-    strength: Annotated[
-        list[float] | None, Option("--strength", "-s", help="Repeat it to compare several. 1 by default.")
-    ] = None,
-    chat: Annotated[
-        bool | None, Option("--chat/--no-chat", help="Use the chat template. By default, if the model has one.")
-    ] = None,
-    system: o.System = None,
-    decay: o.Decay = None,
-    max_new_tokens: Annotated[int, Option(min=1, help="The longest continuation.")] = 64,
-    temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token each time.")] = 0.7,
-    base: o.StoredBase,
-    chat_template_kwargs: o.TemplateKwargs = None,
-    seed: o.Seed = 0,
-    as_json: o.Json = False,
-) -> None:
-    """Show the base model's text beside the steered model's, from the same seed.
-
-    Example: hf-icv generate cheerful "The hotel was" --no-chat -s 1 -s -1
-    """
-    if system and chat is False:
-        raise BadParameter("--system is for a chat, so it cannot go with --no-chat.")
-    chosen_decay, variables = o.parse_decay(decay), o.parse_template_kwargs(chat_template_kwargs)
-
-    steered, tokenizer = cli.lib.load_adapter(adapter, **base._asdict())
-    tokenizer, config = cli.lib.text_tokenizer(tokenizer, asked=variables), steered.steering_config["default"]
-    if decay is not None:
-        config.decay = chosen_decay
-    if (chat or system) and not cli.lib.has_chat_template(tokenizer):
-        flag = "--chat" if chat else "--system"
-        raise ValueError(f"{flag} needs a chat template, and this model has none. Leave it out.")
-    asked: Prompt = [{"role": "system", "content": system}, *as_turns(prompt)] if system else prompt
-    layout = cli.lib.find_layout(steered, config.blocks)
-    encoded = cli.lib.encode_prompts(
-        tokenizer, [asked], layout, chat=chat is not False, new_tokens=max_new_tokens, thinks=True
-    )
-    options = {"max_new_tokens": max_new_tokens, "seed": seed, **cli.lib.decoding(temperature)}
-    texts = {}
-    for value in dict.fromkeys([0.0, *(strength or [1.0])]):
-        (output,) = cli.lib.continue_prompts(steered, encoded, steering_strength=value, **options)
-        texts[value] = cli.lib.own_text(tokenizer, output)
-
-    if as_json:
-        show_json({"prompt": prompt, "outputs": [{"strength": value, "text": text} for value, text in texts.items()]})
-    else:
-        headings = [f"strength {value:g}" if value else "unsteered" for value in texts]
-        show_table(headings, [[text.strip() for text in texts.values()]])
+from hf_icv.cli.output import note, show, show_json
 
 
 def evaluate(
@@ -203,6 +151,9 @@ def export(
     prompts: Annotated[
         str | None, Option(metavar="FILE", help="For lora: prompts like those that it will be used on.")
     ] = None,
+    strengths: Annotated[
+        str | None, Option(metavar="LIST", help="For lora: one for each of these, such as 0.5,1,1.5, in subfolders.")
+    ] = None,
     base: o.StoredBase,
     as_json: o.Json = False,
 ) -> None:
@@ -213,6 +164,12 @@ def export(
     Example: hf-icv export cheerful --format gguf --out cheerful.gguf
     """
     cli.lib.check_new_file(out)
+    try:
+        dial = None if strengths is None else [float(each) for each in strengths.split(",")]
+    except ValueError:
+        raise BadParameter(
+            "Give numbers with commas between them, such as 0.5,1,1.5.", param_hint="--strengths"
+        ) from None
     texts = None if prompts is None else o.Reader().texts(prompts, "prompt")
     exported: Any = adapter
     tokenizer = None
@@ -225,9 +182,24 @@ def export(
         model, tokenizer = cli.lib.load_base(config.base(), source, base.model, base.device, base.dtype)
         exported = cli.lib.get_steered_model(model, config, intervention)
     fidelity = cli.lib.export_adapter(
-        exported, out, format=format, tokenizer=tokenizer, prompts=texts, revision=base.revision
+        exported, out, format=format, tokenizer=tokenizer, prompts=texts, strengths=dial, revision=base.revision
     )
-    if as_json:
+    if isinstance(fidelity, dict):
+        _show_dial(fidelity, config.base().base_model_name_or_path or "BASE", out, as_json)
+    elif as_json:
         show_json({"out": str(out), "format": format} | (asdict(fidelity) if fidelity else {}))
     else:
         show(f"Wrote {out}. {fidelity or ''}".strip())
+
+
+def _show_dial(fidelities: dict[float, Any], base: str, out: Path, as_json: bool) -> None:
+    modules = [f"{out.name}@{strength:g}={out / cli.lib.subfolder_of(strength)}" for strength in fidelities]
+    command = shlex.join(
+        ["vllm", "serve", base, "--enable-lora", "--max-loras", str(len(modules)), "--lora-modules", *modules]
+    )
+    if as_json:
+        loras = [{"strength": strength} | asdict(each) for strength, each in fidelities.items()]
+        show_json({"out": str(out), "format": "lora", "loras": loras, "vllm": command})
+    else:
+        lines = [f"Strength {strength:g}: {each}" for strength, each in fidelities.items()]
+        show("\n".join([f"Wrote {out}.", *lines, "", "To serve them:", command]))

@@ -16,7 +16,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from hf_icv import cli
-from hf_icv.cli import adapters, chat, explain, fit, inspect, probe, quirky, scoring, serve
+from hf_icv.cli import adapters, chat, explain, fit, generate, inspect, probe, quirky, scoring, serve
 from hf_icv.cli.output import note
 
 _ABOUT = """Steer and read language models through their activations.
@@ -78,7 +78,7 @@ app = _group(
     _ABOUT,
     fit.fit,
     fit.import_,
-    adapters.generate,
+    generate.generate,
     chat.chat,
     serve.serve,
     adapters.evaluate,

@@ -24,6 +24,7 @@ from hf_icv.evaluation.choices import evaluate_choices
 from hf_icv.evaluation.evaluate import evaluate
 from hf_icv.evaluation.preview import preview, verdict
 from hf_icv.export.adapter import export_adapter
+from hf_icv.export.lora import subfolder_of
 from hf_icv.export.vector_files import read_vector
 from hf_icv.fit.examples import encode_prompts
 from hf_icv.model.generator import SteeredGenerator

@@ -14,7 +14,7 @@ from hf_icv.backbone.identity import check_same_model, describe
 from hf_icv.backbone.layout import find_layout
 from hf_icv.export.control_vector import write_control_vector
 from hf_icv.export.lm_eval import write_steer_file
-from hf_icv.export.lora import LoraFidelity, write_lora
+from hf_icv.export.lora import LoraFidelity, check_strengths, subfolder_of, write_loras
 from hf_icv.model.wrapper import SteeredBase
 from hf_icv.store.fetch import HubOptions, Source
 from hf_icv.store.loading import load_base_model, load_base_tokenizer
@@ -34,8 +34,9 @@ def export_adapter(
     model: Model | None = None,
     tokenizer: Tokenizer | None = None,
     prompts: Iterable[Prompt] | None = None,
+    strengths: Iterable[float] | None = None,
     **options: Unpack[HubOptions],
-) -> LoraFidelity | None:
+) -> LoraFidelity | dict[float, LoraFidelity] | None:
     """Export an adapter that adds a constant vector, so that other programs can use it.
 
     Of a `"low-rank"` adapter, it exports the constant vector that was trained beside the edit.
@@ -46,16 +47,21 @@ def export_adapter(
         format: `"gguf"` for llama.cpp and `"lm-eval"` are exact. `"lora"` writes a PEFT LoRA that approximates it.
         model, tokenizer: The base model and its tokenizer. By default, they are taken from the adapter if needed.
         prompts: For a LoRA, prompts like those that it will be used on, instead of the built-in ones.
+        strengths: For a LoRA, write one for each of these multiples of the adapter, in subfolders such as
+            `strength_0.5`. A server that holds them all has a dial.
         **options: The Hub options, for a saved adapter.
 
     Returns:
-        For a LoRA, how close it is to the adapter. Otherwise `None`.
+        For a LoRA, how close it is to the adapter, or with `strengths` that for each. Otherwise `None`.
     """
     path = Path(path)
     if format not in get_args(Format):
         raise ValueError(f"format must be one of {get_args(Format)}, not {format!r}.")
     if prompts is not None and format != "lora":
         raise ValueError(f"The {format} format is exact, and has no use for prompts.")
+    if strengths is not None and format != "lora":
+        raise ValueError(f"The {format} format takes no strengths, since the program that reads it can scale it.")
+    dial = None if strengths is None else check_strengths(strengths)
     check_new_file(path)
     if isinstance(adapter, SteeredBase):
         adapters = adapter.steering.snapshot.contents(adapter.active_adapters)
@@ -82,4 +88,8 @@ def export_adapter(
             write_steer_file(shift, model, base.blocks, whole)
             return None
         tokenizer = load_base_tokenizer(base, source) if tokenizer is None else tokenizer
-        return write_lora(shift, config, model, text_tokenizer(tokenizer, config.chat_template_kwargs), prompts, whole)
+        folders = {1.0: whole} if dial is None else {strength: whole / subfolder_of(strength) for strength in dial}
+        found = write_loras(
+            shift, config, model, text_tokenizer(tokenizer, config.chat_template_kwargs), prompts, folders
+        )
+        return found[1.0] if dial is None else found

@@ -3,6 +3,7 @@
 At each block's last linear map, B is the shift, and A is a row a such that a · x ≈ 1 for whatever input x the map gets.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,15 +70,15 @@ class LoraFidelity:
         )
 
 
-def write_lora(
+def write_loras(
     shift: SteeringVector,
     config: SteeringConfig,
     model: Model,
     tokenizer: Tokenizer,
     prompts: Iterable[Prompt] | None,
-    folder: Path,
-) -> LoraFidelity:
-    """`config` says what the shift was made for. The model is left as it is."""
+    folders: Mapping[float, Path],
+) -> dict[float, LoraFidelity]:
+    """One for each multiple of the shift, from one solve. `config` says what it was made for."""
     runner, core = Runner(model, blocks=config.blocks, repeated=True), unwrap(model)
     if model is not core or not core.can_generate():
         raise ValueError(
@@ -94,16 +95,29 @@ def write_lora(
         readers = _solve(Runner(steered, blocks=config.blocks), maps, [text for text in texts if text not in held_out])
     finally:
         steered.unload()
-    factors = {layer: (readers[layer], direction) for layer, direction in shift.directions.items()}
-    fidelity = _measure(runner, shift, maps, factors, held_out)
-    if not fidelity.share <= _GOOD_ENOUGH:
-        warn_of_quality(f"This LoRA is a poor stand-in. {fidelity} Give more prompts, or serve the adapter.")
-    _save(core, names, factors, config.base(), folder)
-    card = render_card(
-        "lora.md", config.base(), {"library_name": "peft", "tags": ["lora", "hf_icv"]}, config=config, fidelity=fidelity
-    )
-    (folder / "README.md").write_text(write_card(card, ""), encoding="utf-8")
-    return fidelity
+    found = {}
+    for strength, folder in folders.items():
+        scaled = shift * strength
+        factors = {layer: (readers[layer], direction) for layer, direction in scaled.directions.items()}
+        found[strength] = fidelity = _measure(runner, scaled, maps, factors, held_out)
+        if not fidelity.share <= _GOOD_ENOUGH:
+            warn_of_quality(f"This LoRA is a poor stand-in. {fidelity} Give more prompts, or serve the adapter.")
+        _save(core, names, factors, config.base(), folder)
+        metadata = {"library_name": "peft", "tags": ["lora", "hf_icv"]}
+        card = render_card("lora.md", config.base(), metadata, config=config, fidelity=fidelity, strength=strength)
+        (folder / "README.md").write_text(write_card(card, ""), encoding="utf-8")
+    return found
+
+
+def check_strengths(strengths: Iterable[float]) -> list[float]:
+    checked = list(map(float, strengths))
+    if not checked or not all(0 < abs(each) < math.inf for each in checked):
+        raise ValueError(f"strengths must be finite numbers other than 0, which is the base model, not {checked}.")
+    return list({subfolder_of(each): each for each in checked}.values())
+
+
+def subfolder_of(strength: float) -> str:
+    return f"strength_{strength:g}"
 
 
 def _solve(runner: Runner, maps: Mapping[int, nn.Module], texts: Sequence[Encoded]) -> dict[int, Tensor]:

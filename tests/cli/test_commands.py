@@ -25,8 +25,9 @@ from hf_icv.cli.app import app, main
 from hf_icv.cli.output import write_csv
 from hf_icv.fit.methods.practice import method as practice
 from tests.support.concepts import texts_and_labels
+from tests.support.facts import facts
 from tests.support.kinds import make_bert
-from tests.support.tiny import CHAT_TEMPLATE, LABELS, PAIRS, STATEMENTS, generate, write
+from tests.support.tiny import CHAT_TEMPLATE, LABELS, PAIRS, STATEMENTS, generate, steer, write
 
 pytestmark = pytest.mark.heavy
 
@@ -85,6 +86,38 @@ def test_generate_shows_the_base_beside_each_strength(run, flag, rendered):
         ids = generate(steered, inputs, 8, steering_strength=strength, logits_processor=[LinearDecay(4)])[0]
         assert shown == {"strength": strength, "text": tokenizer.decode(ids[0, -8:], skip_special_tokens=True)}
     assert "unsteered" in run("generate a Hi").out
+
+
+def test_generate_answers_a_file_and_takes_up_where_it_stopped(run, saved_model):
+    steer(saved_model).save_pretrained("a")
+    Path("prompts.txt").write_text("".join(f"Is {number} big?\n" for number in range(20)))
+    command, out = "generate a --prompts prompts.txt --out out.jsonl --max-new-tokens 4 -s 1 -s -1", Path("out.jsonl")
+    run(command)
+    whole = out.read_bytes()
+    for kept in (5, len(whole) // 4, len(whole) - 9, len(whole)):
+        out.write_bytes(whole[:kept])
+        run(command)
+        assert out.read_bytes() == whole
+    for change in ("--seed 1", "--decay step:2"):
+        assert "line 1, is not from a run with" in run(f"{command} {change}", status=1).err
+    out.write_text("My notes")
+    run(command, status=1)
+    assert out.read_text() == "My notes"
+
+    run("generate a --prompts prompts.txt --out greedy.jsonl --max-new-tokens 4 --temperature 0")
+    last = json.loads(Path("greedy.jsonl").read_text().splitlines()[-1])
+    alone = json.loads(run("generate a --max-new-tokens 4 --temperature 0 --json", "Is 19 big?").out)
+    assert (last["prompt"], last["outputs"]) == (alone["prompt"], alone["outputs"][1:])
+
+
+def test_a_probe_is_fitted_on_the_columns_of_negations_and_groups(run):
+    statements, negations, labels = facts(40)
+    write(
+        "facts.csv",
+        [("Statement", "Negation", "Label", "Group"), *zip(statements, negations, labels, "ab" * 20, strict=True)],
+    )
+    found = json.loads(run("probe fit facts.csv --model base --out p --layers 1 --json").out)["negations"]
+    assert (found["groups"], found["teacher"], Probe.from_pretrained("p").method) == (2, None, "vincs")
 
 
 def test_probe_fit_and_score_equal_the_library(run, saved_model):

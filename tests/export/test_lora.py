@@ -1,6 +1,7 @@
 """The LoRA, as PEFT alone loads it."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -52,15 +53,35 @@ def test_peft_alone_comes_close_to_the_adapter(tmp_path, tokenizer, kind, change
     assert all(part in card for part in ("library_name: peft", str(fidelity), "&lt;b&gt;Odd"))
 
 
+@torch.no_grad()
+def test_a_lora_for_each_strength(tmp_path, tokenizer):
+    def base():
+        return with_a_steady_neuron(make_model(mlp_bias=True))
+
+    steered, ids = steer(base(), rule="add"), torch.arange(10, 90).view(2, 40)
+    found = export_adapter(
+        steered, tmp_path / "dial", format="lora", tokenizer=tokenizer, prompts=PROMPTS, strengths=[-1, 0.5]
+    )
+    assert list(found) == [-1, 0.5]
+    for strength in found:
+        wanted = partial(steered, steering_strength=strength)
+        lora = PeftModel.from_pretrained(base(), tmp_path / f"dial/strength_{strength:g}")
+        assert kl(wanted, lora, ids) < 0.02 * kl(wanted, base(), ids)
+
+
 def test_the_command_exports_a_saved_adapter_and_warns_of_a_poor_one(tmp_path, saved_model, capsys):
     steer(saved_model, rule="add").save_pretrained(tmp_path / "a")
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS[:8]))
     with pytest.raises(SystemExit) as stopped:
-        main(f"export {tmp_path}/a --format lora --out {tmp_path}/lora --prompts {tmp_path}/prompts.txt --json".split())
+        main(
+            f"export {tmp_path}/a --format lora --out {tmp_path}/lora --prompts {tmp_path}/prompts.txt --json --strengths=-1".split()
+        )
     output = capsys.readouterr()
     assert stopped.value.code == 0, output.err
     found = json.loads(output.out)
-    assert ("poor stand-in" in output.err) == (found["kl"] > 0.1 * found["base_kl"]) is True
+    (lora,) = found["loras"]
+    assert ("poor stand-in" in output.err) == (lora["kl"] > 0.1 * lora["base_kl"]) is True
+    assert found["vllm"].endswith(f"--lora-modules lora@-1={tmp_path}/lora/strength_-1")
 
 
 @pytest.mark.parametrize(
@@ -70,6 +91,7 @@ def test_the_command_exports_a_saved_adapter_and_warns_of_a_poor_one(tmp_path, s
         ("mixtral", {}, {}, "a norm, a scale or a mixture of experts"),
         ("llama", {"decay": StepDecay(2)}, {}, "can only add a constant vector"),
         ("llama", {}, {"prompts": ["Hi"] * 20}, "at least 8 different prompts"),
+        ("llama", {}, {"strengths": [1, 0]}, "other than 0"),
     ],
 )
 def test_what_no_lora_can_stand_in_for_is_refused(tmp_path, kind, settings, options, cause):

@@ -13,6 +13,7 @@ import torch
 
 from hf_icv import SteeredModelForCausalLM, SteeringConfig, SteeringVector, export_adapter
 from tests.support.hub import free_port
+from tests.support.serving import serving
 from tests.support.tiny import DEPTH, PAIRS, VOCABULARY, assert_close, make_model, make_vector, steer
 
 pytestmark = pytest.mark.runtimes
@@ -92,22 +93,28 @@ def test_lm_eval_gives_our_log_likelihoods(saved_model, base_folder, tokenizer, 
         "doc_to_text": "context",
         "doc_to_target": "answer",
     }
-    results = lm_eval.simple_evaluate(
-        model="steered",
-        model_args={"pretrained": str(base_folder), "steer_path": str(tmp_path / "a.pt"), "dtype": "float32"},
-        tasks=[task],
-        task_manager=TaskManager(include_defaults=False),
-        device="cpu",
-        bootstrap_iters=0,
-    )
+
+    def samples(model, **arguments):
+        options = {"task_manager": TaskManager(include_defaults=False), "device": "cpu", "bootstrap_iters": 0}
+        return lm_eval.simple_evaluate(model, arguments, [dict(task)], batch_size=2, **options)["samples"]["rewrites"]
+
+    local = {"pretrained": str(base_folder), "dtype": "float32"}
+    results = {"a": samples("steered", steer_path=str(tmp_path / "a.pt"), **local), "__base__": samples("hf", **local)}
+    with serving(tmp_path / "log", str(tmp_path / "a")) as server:
+        for name, expected in results.items():
+            served = samples(
+                "local-completions", model=name, base_url=f"{server.url}/v1/completions", tokenizer=str(base_folder)
+            )
+            found, wanted = (torch.tensor([each["resps"][0][0] for each in side]) for side in (served, expected))
+            torch.testing.assert_close(found, wanted, atol=1e-3, rtol=0)
 
     def log_likelihood(model, context, answer):
         ids = tokenizer([context + answer], return_tensors="pt").input_ids
         labels = ids.masked_fill(torch.arange(ids.shape[1]) < len(context), -100)
         return -model(ids, labels=labels).loss.item() * len(answer)
 
-    assert len(results["samples"]["rewrites"]) == len(PAIRS)
-    for sample in results["samples"]["rewrites"]:
+    assert len(results["a"]) == len(PAIRS)
+    for sample in results["a"]:
         theirs, texts = sample["resps"][0][0][0], sample["arguments"][0]
         assert theirs == pytest.approx(log_likelihood(steered, *texts), abs=1e-3)
         assert theirs != pytest.approx(log_likelihood(saved_model, *texts), abs=0.01)
