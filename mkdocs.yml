@@ -60,6 +60,7 @@ nav:
       - evaluation.md
       - training.md
       - probes.md
+      - unlabelled.md
       - concepts.md
       - monitoring.md
       - answers.md

@@ -47,6 +47,7 @@ cheerful() {
 }
 
 truth() { hf-icv probe fit examples/data/statements.csv --model $medium --out "$out"; }
+unlabelled() { hf-icv probe fit examples/data/unlabelled.txt --model $medium --dtype bfloat16 --batch-size 24 --out "$out"; }
 medical() { hf-icv probe fit examples/data/medical.csv --concept medical --model $medium --out "$out"; }
 
 # Only when it is named. TRIVIAQA is the file that benchmarks/answers.py describes.
@@ -55,7 +56,7 @@ answers() {
   hf-icv probe fit "$work/quiz.jsonl" --own-answers --model $medium --dtype bfloat16 --batch-size 24 --out "$out"
 }
 
-for name in ${*:-brevity exclamations pirate optimism outgoing cheerful truth medical}; do
+for name in ${*:-brevity exclamations pirate optimism outgoing cheerful truth unlabelled medical}; do
   out=$work/$name
   "$name"
   mkdir -p "model_cards/$name"

@@ -72,10 +72,9 @@ def test_a_lora_for_each_strength(tmp_path, tokenizer):
 def test_the_command_exports_a_saved_adapter_and_warns_of_a_poor_one(tmp_path, saved_model, capsys):
     steer(saved_model, rule="add").save_pretrained(tmp_path / "a")
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS[:8]))
+    command = f"export {tmp_path}/a --format lora --out {tmp_path}/lora --prompts {tmp_path}/prompts.txt"
     with pytest.raises(SystemExit) as stopped:
-        main(
-            f"export {tmp_path}/a --format lora --out {tmp_path}/lora --prompts {tmp_path}/prompts.txt --json --strengths=-1".split()
-        )
+        main([*command.split(), "--strengths=-1", "--json"])
     output = capsys.readouterr()
     assert stopped.value.code == 0, output.err
     found = json.loads(output.out)
