@@ -21,9 +21,10 @@ def main_axes(x: Tensor, count: int) -> Tensor:
     rows = (rows - rows.mean(dim=0)) / spread
     start = torch.randn(len(rows), min(count, *rows.shape), generator=torch.Generator().manual_seed(0))
     rough = torch.linalg.qr(rows.T @ start.to(rows)).Q
-    axes: Tensor = torch.linalg.qr(rows.T @ (rows @ rough)).Q
+    axes = torch.linalg.qr(rows.T @ (rows @ rough)).Q
     # Turned at random, they all vary alike. Otherwise a method that standardises them would blow up the least.
-    return axes @ torch.linalg.qr(start[: start.shape[1]]).Q.to(rows) / spread[:, None]
+    turned: Tensor = axes @ torch.linalg.qr(start[: start.shape[1]]).Q.to(rows)
+    return turned / spread[:, None]
 
 
 def cluster(rows: Tensor, count: int, seed: int) -> Tensor:
@@ -39,8 +40,9 @@ def cluster(rows: Tensor, count: int, seed: int) -> Tensor:
 
 def centred_in_groups(values: Tensor, groups: Tensor) -> Tensor:
     """`values` [examples, ...], each less the mean of its group."""
-    members = torch.nn.functional.one_hot(groups).to(values)
-    return values - torch.tensordot(members, torch.tensordot((members / members.sum(0).clamp_min(1)).T, values, 1), 1)
+    means = values.new_zeros(int(groups.max()) + 1, *values.shape[1:])
+    places = groups.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
+    return values - means.scatter_reduce(0, places, values, "mean", include_self=False)[groups]
 
 
 def correlation(first: Tensor, second: Tensor) -> float:

@@ -122,7 +122,7 @@ class Catalog:
 
     @cached_property
     def markup(self) -> Markup | None:
-        return Markup.of(self.tokenizer, unwrap(self.steered).config)
+        return Markup.of(self.tokenizer, unwrap(self.steered).config.model_type)
 
     @property
     def takes_tools(self) -> bool:

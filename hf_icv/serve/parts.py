@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
-
-from transformers import PreTrainedConfig
 
 from hf_icv.tokens.chat import template_variables
 from hf_icv.tokens.prompts import TAGS
@@ -58,8 +57,8 @@ class Markup:
     """The special tokens among its marks, which would be left out of plain text."""
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, config: PreTrainedConfig) -> Self | None:
-        if (template := _known_template(tokenizer, config) or _template_by_tags(tokenizer)) is None:
+    def of(cls, tokenizer: Tokenizer, model_type: str) -> Self | None:
+        if (template := _known_template(tokenizer, model_type) or _template_by_tags(tokenizer)) is None:
             return None
         marks = json.dumps(template["fields"], ensure_ascii=False).replace("\\", "")
         return cls(
@@ -67,18 +66,23 @@ class Markup:
         )
 
     def takes_tools(self, tokenizer: Tokenizer) -> bool:
-        return CALLS in self.template["fields"] and "tools" in template_variables(tokenizer)
+        """Whether the model can be shown tools, its calls can be read, and it can be shown those again."""
+        shows = "tools" in template_variables(tokenizer) and CALLS in str(tokenizer.chat_template)
+        return shows and CALLS in self.template["fields"]
 
 
-def _known_template(tokenizer: Tokenizer, config: PreTrainedConfig) -> Any:
+def _known_template(tokenizer: Tokenizer, model_type: str) -> Any:
     """The tokenizer's own, or the one that transformers' server keeps for this kind of model."""
     found = getattr(tokenizer, "response_template", None)
     with suppress(ImportError):
         from transformers.cli.serving.utils import get_response_template
 
-        # A model that is tuned from another, as DeepSeek's from Qwen's, keeps its kind and not its template.
-        kept = get_response_template(tokenizer, config) or {}
-        if "<|im_start|>" not in str(kept.get("start_anchor")) or "<|im_start|>" in str(tokenizer.chat_template):
+        # The template says more than the kind: DeepSeek's models that are tuned from Qwen's have their own marks,
+        # and Qwen3-Coder and Nemotron write calls as Qwen3.5 does.
+        is_chatml = "<|im_start|>" in (chat := str(tokenizer.chat_template))
+        kind: Any = SimpleNamespace(model_type="qwen3_5" if is_chatml and "<function=" in chat else model_type)
+        kept = get_response_template(tokenizer, kind) or {}
+        if is_chatml or "<|im_start|>" not in str(kept.get("start_anchor")):
             found = found or kept
     return found
 
@@ -105,7 +109,7 @@ class Splitter:
         fields = {name: field for name, field in markup.template["fields"].items() if tools or name != CALLS}
         opening = str(tokenizer.decode(list(prompt[-_OPENING_TOKENS:])))
         self._parser: Any = tokenizer.get_response_parser(
-            {**markup.template, "fields": fields}, prefix=opening, tools=tools
+            {**markup.template, "fields": fields}, prefix=opening, tools=tools and list(map(_with_types, tools))
         )
         self._unread, self._gap, self._field = "", "", CONTENT
 
@@ -157,6 +161,17 @@ class ForcedCall:
                 yield as_call(json.loads(self._text))
             except ValueError:  # it was cut off
                 yield Part(CONTENT, self._text)
+
+
+def _with_types(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers casts an argument by its type, and does not follow the references that pydantic writes."""
+    schema = tool["function"]["parameters"]
+    with suppress(AttributeError, TypeError):  # it is no schema, and nothing is cast
+        defined = {f"#/$defs/{name}": each for name, each in schema.get("$defs", {}).items()}
+        schema = {
+            "properties": {name: defined.get(each.get("$ref"), each) for name, each in schema.get("properties").items()}
+        }
+    return {"function": {"name": tool["function"]["name"], "parameters": schema}}
 
 
 def as_call(function: Mapping[str, Any]) -> Part:

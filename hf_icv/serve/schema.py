@@ -94,6 +94,9 @@ class Request(Strict):
             **options,
         )
 
+    def _wanted(self) -> dict[str, Any] | None:
+        return None if self.response_format is None else self.response_format.wanted()
+
     def _grammar(self, catalog: Catalog, schema: dict[str, Any] | None, param: str) -> Grammar | None:
         if schema is None:
             return None
@@ -119,7 +122,9 @@ class ChatRequest(Request):
     def splitter(self, catalog: Catalog, job: Job) -> Splitter | ForcedCall | None:
         if job.grammar is not None:
             return ForcedCall() if self._forces_a_call else None
-        return catalog.markup and Splitter(catalog.markup, catalog.tokenizer, job.prompt, self._offered(catalog))
+        if catalog.markup is None:
+            return None
+        return Splitter(catalog.markup, catalog.tokenizer, job.prompt, self._offered(catalog))
 
     @property
     def _forces_a_call(self) -> bool:
@@ -146,7 +151,7 @@ class ChatRequest(Request):
         elif tools and self.response_format:
             raise Refusal("A reply under a response_format cannot call tools. Set tool_choice to 'none'.", "tools")
         else:
-            grammar = self._grammar(catalog, self.response_format and self.response_format.wanted(), "response_format")
+            grammar = self._grammar(catalog, self._wanted(), "response_format")
         turns[0] |= {"tools": tools} if tools else {}
         variables = self.model_dump(include={"reasoning_effort"}, exclude_none=True) | self.chat_template_kwargs
         job = self._job(catalog, turns, next(iter(lengths), None) or -1, template_kwargs=variables, thinks=not grammar)
@@ -169,11 +174,11 @@ class CompletionRequest(Request):
             raise Refusal("max_tokens is 0, which leaves no reply without echo.", "max_tokens")
         if self.echo and catalog.steered.steering.layout.task.has_encoder:
             raise Refusal("echo is not supported, since this model's reply does not continue its prompt.", "echo")
-        grammar = self._grammar(catalog, self.response_format and self.response_format.wanted(), "response_format")
+        grammar = self._grammar(catalog, self._wanted(), "response_format")
         length, jobs = 16 if self.max_tokens is None else self.max_tokens, []
         for prompt in prompts:
             job = self._job(catalog, prompt if isinstance(prompt, str) else tuple(prompt), length)
-            echo = (prompt if isinstance(prompt, str) else catalog.tokenizer.decode(prompt)) if self.echo else None
+            echo = (prompt if isinstance(prompt, str) else str(catalog.tokenizer.decode(prompt))) if self.echo else None
             jobs.append(replace(job, grammar=grammar, top_log_probs=self.logprobs, echo=echo))
         return jobs
 

@@ -36,7 +36,8 @@ TAGGED = (
 )
 CHANNELS = (
     "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}{% for m in messages %}<|start|>{{ m.role }}"
-    "{% if m.role == 'assistant' %}<|channel|>final{% endif %}<|message|>{{ m.content }}<|end|>{% endfor %}"
+    "{% if m.role == 'assistant' %}<|channel|>final{% endif %}<|message|>{{ m.content }}{{ m.tool_calls }}<|end|>"
+    "{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
 PLAIN = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}"
@@ -181,6 +182,15 @@ def test_channels(script):
         script(http, f'{thought}<|channel|>commentary to=functions.Place json<|message|>{{"sky": "grey"}}<|call|>')
         (call,) = ask(http, tools=TOOLS).choices[0].message.tool_calls
         assert (call.function.name, call.function.arguments) == ("Place", '{"sky": "grey"}')
+
+
+def test_calls_in_the_form_of_qwen3_coder(script):
+    with served(
+        TAGGED.replace("<s>assistant:", "<|im_start|>assistant\n").replace("<tool_call>", "<function=")
+    ) as http:
+        parameters = '<parameter=place>{"sky": "grey"}</parameter><parameter=n>True</parameter>'
+        script(http, f"<tool_call><function=Weather>{parameters}</function></tool_call>")
+        assert json.loads(ask(http, tools=TOOLS).choices[0].message.tool_calls[0].function.arguments) == ARGUMENTS
 
 
 def test_the_defaults_of_open_webui_and_continue_on_a_model_with_no_tools(script):
