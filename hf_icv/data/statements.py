@@ -69,8 +69,12 @@ def negations_in(reading: Reading) -> dict[str, list[str | None] | None]:
 
     def column(names: Collection[str], role: str) -> list[str | None] | None:
         found = [at for at in map(table.index, filter(table.has, names)) if at not in reading.roles]
-        if role == "negation":  # A column of yes and no only says which statements are negated.
-            found = [at for at in found if None in labels_of(table.cells.get(at, []))]
+        if role == "negation":  # A column of single words, such as yes and no, only says which are negated.
+            found = [
+                at
+                for at in found
+                if any(re.search(r"\S\s+\S|[.!\u3002]$", str(cell)) for cell in table.cells.get(at, []))
+            ]
         if len(found) > 1:
             table.refuse(f"has more than one column of {role}s", "Keep one")
         cells = [(row, row.filled.get(found[0])) for row in table.rows] if found else []

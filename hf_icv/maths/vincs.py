@@ -226,24 +226,29 @@ def _top_whitened(matrix: Tensor, noise: Tensor, eraser: Eraser) -> Tensor:
     return normalize(torch.linalg.solve_triangular(factor.T, top[:, None], upper=True)[:, 0], dim=0)
 
 
+def is_missing(value: object) -> bool:
+    """`None`, or what NumPy or pandas has for an empty cell."""
+    return value is None or (not isinstance(value, str) and str(value) in ("nan", "<NA>"))
+
+
 def check_groups(groups: Iterable[Hashable] | None, count: int) -> list[Hashable]:
     if groups is None:
         return [None] * count
     names = groups.tolist() if hasattr(groups, "tolist") else list(groups)
     if isinstance(groups, str) or len(names) != count or not all(isinstance(name, Hashable) for name in names):
         raise ValueError(f"groups must have a name or a number for each of the {count} examples.")
-    return [name if name == name else None for name in names]  # each NaN would be a group of its own
+    return [None if is_missing(name) else name for name in names]
 
 
 def check_labels(labels: Iterable[object] | None, count: int) -> Tensor:
     """Float64 labels, with NaN for unknown."""
     if labels is None:
         return torch.full((count,), math.nan, dtype=torch.float64)
-    values = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    values = [None if is_missing(each) else each for each in (labels.tolist() if hasattr(labels, "tolist") else labels)]
     if len(values) != count:
         raise ValueError(f"There are {len(values)} labels for {count} examples. Give one each, None if unknown.")
     for index, value in enumerate(values):
-        if value not in (0, 1, None) and not (isinstance(value, Real) and math.isnan(value)):
+        if value not in (0, 1, None):
             hint = " −1 could mean false or unknown, so it is not taken for either." if value == -1 else ""
             raise ValueError(f"labels[{index}] is {value!r}. A label is 0, 1, or None or NaN if unknown.{hint}")
     return torch.tensor([math.nan if value is None else value for value in values], dtype=torch.float64)

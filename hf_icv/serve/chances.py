@@ -1,7 +1,6 @@
 """The log-probabilities of a reply's tokens or of a prompt's, and the two shapes that OpenAI gives them."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -68,7 +67,7 @@ def for_chat(tokenizer: Tokenizer, found: Sequence[Chance]) -> dict[str, Any]:
     return {"content": content, "refusal": None}
 
 
-def for_completion(tokenizer: Tokenizer, found: Sequence[Chance], offset: int) -> dict[str, Any]:
+def for_completion(tokenizer: Tokenizer, found: Sequence[Chance], offsets: Sequence[int]) -> dict[str, Any]:
     def likeliest(each: Chance) -> dict[str, float] | None:
         if each.log_prob is None:
             return None
@@ -76,10 +75,9 @@ def for_completion(tokenizer: Tokenizer, found: Sequence[Chance], offset: int) -
         rising = sorted([*each.top, (each.token, each.log_prob)], key=lambda pair: pair[1])
         return {spelling(tokenizer, token): value for token, value in rising}
 
-    tokens = [spelling(tokenizer, each.token) for each in found]
     return {
-        "tokens": tokens,
+        "tokens": [spelling(tokenizer, each.token) for each in found],
         "token_logprobs": [each.log_prob for each in found],
         "top_logprobs": list(map(likeliest, found)),
-        "text_offset": list(accumulate(map(len, tokens), initial=offset))[:-1],
+        "text_offset": offsets,
     }

@@ -15,6 +15,9 @@ _IDLE: dict[str, list[Any]] = {
     "top_k": [0, -1],
     "top_logprobs": [0],
     "stop": [""],
+    "suffix": [""],
+    "use_beam_search": [False],
+    "function_call": ["none", "auto"],  # as there are no functions
     "functions": [[]],
     "tools": [[]],
     "tool_calls": [[]],

@@ -34,7 +34,10 @@ class Grammar:
 
     def check(self) -> None:
         if self._matcher.is_error():
-            raise ValueError(f"The schema cannot be followed: {self._matcher.get_error().splitlines()[0][:300]}")
+            cause = self._matcher.get_error().splitlines()[0][:300]
+            raise ValueError(
+                f"The schema cannot be followed: {'use anyOf for oneOf' if 'coerce_one_of' in cause else cause}"
+            )
 
 
 class Grammars:

@@ -60,6 +60,12 @@ class Markup:
     def of(cls, tokenizer: Tokenizer, model_type: str) -> Self | None:
         if (template := _known_template(tokenizer, model_type) or _template_by_tags(tokenizer)) is None:
             return None
+        if (tag := (thought := template["fields"].get(THOUGHT, {})).get("open")) in tuple(TAGS):
+            # Later in a reply, the tag is only spoken of.
+            thought = {key: value for key, value in thought.items() if key != "open"} | {
+                "open_pattern": rf"^\s*{re.escape(tag)}"
+            }
+            template = template | {"fields": template["fields"] | {THOUGHT: thought}}
         marks = json.dumps(template["fields"], ensure_ascii=False).replace("\\", "")
         return cls(
             template, frozenset(id for id, token in tokenizer.added_tokens_decoder.items() if token.content in marks)
@@ -111,7 +117,7 @@ class Splitter:
         self._parser: Any = tokenizer.get_response_parser(
             {**markup.template, "fields": fields}, prefix=opening, tools=tools and list(map(_with_types, tools))
         )
-        self._unread, self._gap, self._field = "", "", CONTENT
+        self._unread, self._gap, self._field, self._called = "", "", CONTENT, False
 
     def feed(self, text: str, *, last: bool) -> Iterator[Part]:
         if self._parser is None:
@@ -121,18 +127,18 @@ class Splitter:
         try:
             events = self._parser.feed(text) + (self._parser.finalize()[1] if last else [])
             yield from self._parts(events)
-            if last and self._field == CONTENT:
+            if last and self._field == CONTENT and not self._called:
                 yield Part(CONTENT, self._gap)
         except (ValueError, TypeError, KeyError):  # a call that is cut off or malformed, which the client gets as text
             self._parser = None
-            yield Part(CONTENT, self._unread)
+            yield Part(CONTENT, self._gap * (self._field == CONTENT) + self._unread)
 
     def _parts(self, events: Sequence[Mapping[str, Any]]) -> Iterator[Part]:
         for event in events:
             if (field := event["field"]) == CALLS and event["type"] == "region_close":
                 calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
                 yield from [as_call(call["function"]) for call in calls]
-                self._unread, self._field = "", ""
+                self._unread, self._called = "", True
             elif event["type"] == "region_close" and field != CONTENT:
                 self._field = ""
             elif event["type"] == "region_chunk" and field in (CONTENT, THOUGHT, "thinking"):
@@ -140,7 +146,7 @@ class Splitter:
                 yield from self._trimmed(CONTENT if field == CONTENT else THOUGHT, event["text"])
 
     def _trimmed(self, field: str, text: str) -> Iterator[Part]:
-        """Without the space around a thought or a call. Space at the end waits to see what follows."""
+        """Without the space around a thought or around the last call. Space at the end waits to see what follows."""
         text = self._gap + text if field == self._field else text.lstrip()
         if shown := text.rstrip():
             self._field = field
@@ -177,5 +183,5 @@ def _with_types(tool: Mapping[str, Any]) -> dict[str, Any]:
 def as_call(function: Mapping[str, Any]) -> Part:
     if not isinstance(name := function["name"], str):
         raise TypeError("A call names no function.")
-    arguments = function.get("arguments", {})
+    arguments = function.get("arguments") or function.get("parameters") or {}
     return Part(CALLS, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False), name)

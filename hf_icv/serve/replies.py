@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from hf_icv.serve.catalog import Catalog
@@ -12,6 +13,7 @@ from hf_icv.serve.engine import Piece
 from hf_icv.serve.job import Job
 from hf_icv.serve.parts import CALLS, CONTENT, THOUGHT, ForcedCall, Part, Splitter
 from hf_icv.serve.schema import ChatRequest, Request
+from hf_icv.serve.transcript import Transcript
 
 
 @dataclass
@@ -19,6 +21,8 @@ class _Choice:
     """What one job has written."""
 
     splitter: Splitter | ForcedCall | None
+    spelt: Transcript
+    """Of the tokens that have log-probabilities, to find their places in the text."""
     last: Piece | None = None
     parts: list[Part] = field(default_factory=list)
     chances: list[Chance] = field(default_factory=list)
@@ -34,7 +38,10 @@ class Reply:
         self._request, self._tokenizer, self._chat = request, catalog.tokenizer, isinstance(request, ChatRequest)
         self._with_chances = jobs[0].top_log_probs is not None
         self._one_call = isinstance(request, ChatRequest) and not request.parallel_tool_calls
-        self._choices = [_Choice(request.splitter(catalog, job)) for job in jobs]
+        special = catalog.tokenizer.all_special_ids if self._with_chances else ()
+        self._choices = [
+            _Choice(request.splitter(catalog, job), Transcript(catalog.tokenizer, (), (), special)) for job in jobs
+        ]
         self._prompt_tokens = sum(len(job.prompt) for job in jobs) // request.n
         self._shown_probes = dict.fromkeys([*request.probes, *request.stop_on])
         self._with_usage = request.stream_options is not None and request.stream_options.include_usage
@@ -93,8 +100,8 @@ class Reply:
         if self._with_chances and self._chat:
             log_probs = for_chat(self._tokenizer, chances)
         elif self._with_chances:
-            log_probs = for_completion(self._tokenizer, chances, own.offset)
-            own.offset += sum(map(len, log_probs["tokens"]))
+            *offsets, own.offset = accumulate((len(own.spelt.add(each.token)) for each in chances), initial=own.offset)
+            log_probs = for_completion(self._tokenizer, chances, offsets)
         reason = "tool_calls" if own.calls and piece.finish_reason == "stop" else piece.finish_reason
         choice = {"index": piece.job, **said, "logprobs": log_probs, "finish_reason": reason}
         if found := {name: piece.readings[name] for name in self._shown_probes}:

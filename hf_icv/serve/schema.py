@@ -143,13 +143,13 @@ class ChatRequest(Request):
         if self.top_logprobs and not self.logprobs:
             raise Refusal("top_logprobs is only for a request with logprobs.", "top_logprobs")
         turns, tools = [message.turn() for message in self.messages], self._offered(catalog)
+        if tools and self.response_format:
+            raise Refusal("A reply under a response_format cannot call tools. Set tool_choice to 'none'.", "tools")
         if self._forces_a_call:
             if tools is None:
                 cause = "this model cannot call tools" if self.tools else "the request has no tools"
                 raise Refusal(f"tool_choice forces a call, but {cause}.", "tool_choice")
             grammar = self._grammar(catalog, schema_of_calls(self.tools, self.tool_choice), "tool_choice")
-        elif tools and self.response_format:
-            raise Refusal("A reply under a response_format cannot call tools. Set tool_choice to 'none'.", "tools")
         else:
             grammar = self._grammar(catalog, self._wanted(), "response_format")
         turns[0] |= {"tools": tools} if tools else {}

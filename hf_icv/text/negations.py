@@ -7,6 +7,7 @@ _NEGATORS = frozenset(
     "not no never none nothing nobody nicht kein keine keinen pas non não niet geen nie inte не 不 没".split()  # noqa: SIM905
 )
 _HELPERS = frozenset(("do", "does", "did", "ne"))
+_AUXILIARIES = frozenset("is are am was were do does did has have had can could will would".split())  # noqa: SIM905
 # "Some birds fly" and "Some birds do not fly" are both true.
 _VAGUE = frozenset(("some", "many", "several", "sometimes", "often", "may", "might"))
 _SLIGHT = frozenset(
@@ -30,7 +31,9 @@ def affirmed(text: str) -> str:
 def is_negation(statement: str, negation: str) -> bool:
     """Whether one is the other with a "not", and with the "do" that this may take."""
     plain, negated = sorted((_words(statement), _words(negation)), key=_negators)
-    if _negators(negated) != _negators(plain) + 1 or not _VAGUE.isdisjoint(statement.split() + plain[:1]):
+    if (_negators(plain), _negators(negated)) != (0, 1) or not _VAGUE.isdisjoint(statement.split() + plain[:1]):
+        return False
+    if not _denies_the_claim(negated):
         return False
     rest, other = ([word for word in words if word not in _NEGATORS | _HELPERS] for words in (plain, negated))
     changed = [(first, second) for first, second in zip(rest, other, strict=False) if first != second]
@@ -48,6 +51,14 @@ def is_paraphrase(statement: str, paraphrase: str) -> bool:
     # The same frame around words in another order is often another claim, as in "Mars is larger than Venus".
     is_swapped = _frame(own) == _frame(other) and kept == found and list(kept) != list(found)
     return is_reworded and not is_swapped and kept.keys() <= found.keys() and len(found) - len(kept) <= _NEW_WORDS
+
+
+def _denies_the_claim(words: list[str]) -> bool:
+    """Unlike the "not" of "in France, not Spain" or "not only", or the "Never" of a title."""
+    at = next(at for at, word in enumerate(words) if word in _NEGATORS)
+    if words[at] != "not":
+        return at > 0 or words[at] != "never"
+    return at > 0 and words[at - 1] in _AUXILIARIES and words[at + 1 : at + 2] not in (["only"], ["just"], ["both"])
 
 
 def _words(text: str) -> list[str]:

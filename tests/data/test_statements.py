@@ -110,7 +110,7 @@ def test_questions_that_cannot_be_read_are_named(read, content, options, message
     ("text", "negations", "groups"),
     [
         ("Statement,Negation,Group\nA is B.,A is not B.,1\nC is D., ,0\n", ["A is not B.", None], ["1", "0"]),
-        ("statement,label,negated\nA is B.,1,no\nC is not D.,0,yes\n", None, None),
+        ("statement,label,negated\nA is B.,1,affirmative\nC is not D.,0,negated\n", None, None),
         ("statement\nA is B.\nC is D.\n", None, None),
     ],
 )

@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
@@ -123,6 +124,15 @@ def test_labels_overrule_the_model_s_answers(tokenizer, says_yes, count, against
     assert area(probe, model, tokenizer) > 0.95
 
 
+def test_more_labels_of_one_class_and_empty_cells_of_pandas_do_no_harm(tokenizer):
+    labels, groups = (
+        pd.Series([label or None for label in LABELS], dtype="Int64"),
+        pd.Series([None, "b"] * 36, dtype="string"),
+    )
+    probe = fit_probe(model := knowing(), tokenizer, STATEMENTS, labels, negations=NEGATIONS, groups=groups)
+    assert (probe.validation.against, area(probe, model, tokenizer)) == ("model", 1)
+
+
 def test_few_labels_do_not_make_a_random_model_succeed(tokenizer):
     model = make_model(num_hidden_layers=4)
     model.get_input_embeddings().weight.data = knowing().get_input_embeddings().weight.data
@@ -143,10 +153,15 @@ def test_few_labels_do_not_make_a_random_model_succeed(tokenizer):
         ({"config": ProbeConfig("mean_diff")}, "labels alone"),
         ({"statements": [[("a", "b")]] * 72}, "cluster"),
         (
-            {"statements": ["a is T.", "a is not F."], "negations": ["a is not F.", "a is T."], "labels": [1, 1]},
+            {
+                "statements": ["a is T.", "a is not F."],
+                "negations": ["a is not F.", "a is T."],
+                "labels": [1, 1],
+                "config": ProbeConfig("vincs"),
+            },
             "contradicts",
         ),
-        ({"negations": [None] * 72, "tokenizer": make_tokenizer()}, "Only a chat model"),
+        ({"negations": [None] * 72, "tokenizer": make_tokenizer()}, "has no negation, and only a chat model"),
     ],
 )
 def test_bad_input_is_named(tokenizer, options, cause):

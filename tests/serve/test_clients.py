@@ -136,7 +136,8 @@ def test_the_tool_loop(http, script, stream):
 @pytest.mark.parametrize(
     ("reply", "options"),
     [
-        (CALL[:40], {"tools": TOOLS}),
+        (f"So {CALL[:40]}", {"tools": TOOLS}),
+        ("Use the <think> tag.", {}),
         ("<tool_call>[1]</tool_call> Sorry.", {"tools": TOOLS}),
         (CALL, {"tools": TOOLS, "tool_choice": "none"}),
     ],
@@ -145,6 +146,13 @@ def test_a_call_that_is_broken_or_not_wanted_comes_back_as_text(http, script, re
     script(http, reply)
     message = ask(http, **options).choices[0].message
     assert (message.content, message.tool_calls) == (reply, None)
+
+
+@pytest.mark.parametrize(("given", "arguments"), [('"arguments": ""', "{}"), ('"parameters": {"a": 1}', '{"a": 1}')])
+def test_a_loosely_written_call_loses_nothing(http, script, given, arguments):
+    script(http, f'Hi<tool_call>{{"name": "f", {given}}}</tool_call> there')
+    message = ask(http, tools=TOOLS).choices[0].message
+    assert (message.content, message.tool_calls[0].function.arguments) == ("Hi there", arguments)
 
 
 def test_one_call_at_a_time(http, script):
@@ -272,6 +280,11 @@ def test_echo_scores_a_list_of_prompts_as_lm_eval_asks(http, monkeypatch, streng
         assert found.text_offset == list(range(len(text) + length))
         assert_close(torch.tensor(found.token_logprobs[1:]), expected[range(len(expected)), (ids + [2] * length)[1:]])
         assert_close(torch.tensor([max(top.values()) for top in found.top_logprobs[1:]]), expected.amax(dim=1))
+
+
+def test_the_tokens_of_one_character_share_its_offset(http):
+    reply = http.openai.completions.create(model="a", prompt="é a", echo=True, logprobs=0, max_tokens=0)
+    assert reply.choices[0].logprobs.text_offset == [0, 0, 1, 2]
 
 
 def test_many_choices_take_one_place_and_each_has_a_seed_of_its_own(http):

@@ -22,6 +22,10 @@ from hf_icv.text.negations import affirmed, is_negation, is_paraphrase
         ("Mars is larger than Venus.", "Venus is not larger than Mars.", False),
         ("It is -4.", "It is not 4.", False),
         ("Some birds fly.", "Some birds do not fly.", False),
+        ("Lyon is in France, not in Peru.", "Lyon is in France, in Peru.", False),
+        ("Never Let Me Go is a novel.", "Let Me Go is a novel.", False),
+        ("Gold is not only heavy.", "Gold is only heavy.", False),
+        ("The forget-me-not is a flower.", "The forget-me-is a flower.", False),
         ("Lyon is in Peru.", "", False),
     ],
 )

@@ -76,17 +76,20 @@ def fit_probe(
         return fit_on_statements(prepare(runner, tokenizer, some, their_labels, config, workers))
 
     def from_negations() -> Fitted:
-        written, name = check_negations(examples, negations), None
+        rows, name = check_negations(examples, negations), None
         weights = settle_method(config, labelled=not known.isnan().all(), negations=True).weights
-        if teacher is not None or negations_file is not None or not all(each.negation for each in written):
-            if teacher is None and not can_teach:
-                raise ValueError("Only a chat model can write negations. Give all the negations, or a teacher.")
-            writer = make_teacher(teacher or (model, tokenizer), batch_size, config.chat_template_kwargs, workers)
-            paraphrases, name = bool(weights and weights.invariance), writer.name  # no other term has a use for them
-            written = write_wordings(written, writer, negations_file, workers, paraphrases=paraphrases)
-        if _contrasts(config) and not _suits_direct(config, known):
-            return fit_on_negations(runner, tokenizer, Pairs.of(written, known, subjects, name), config, workers)
-        return from_statements(*_with_negations(written, known))
+        in_pairs = _contrasts(config) and not _suits_direct(config, known)
+        if teacher is not None or negations_file is not None or not all(each.negation for each in rows):
+            writer = None
+            if teacher is not None or can_teach:
+                writer = make_teacher(teacher or (model, tokenizer), batch_size, config.chat_template_kwargs, workers)
+            # Only the invariance term has a use for paraphrases.
+            rewords = in_pairs and bool(weights and weights.invariance) and (teacher is not None or negations is None)
+            rows = write_wordings(rows, writer, negations_file, workers, paraphrases=rewords)
+            name = None if writer is None else writer.name
+        if in_pairs:
+            return fit_on_negations(runner, tokenizer, Pairs.of(rows, known, subjects, name), config, workers)
+        return from_statements(*_with_negations(rows, known))
 
     asked = config.contrast == "negations" or any(each is not None for each in (negations, teacher, negations_file))
     if asked and config.contrast == "answers":
@@ -97,7 +100,8 @@ def fit_probe(
         return _probe(runner, blocks, from_negations())
     except PoorTeacher as error:
         if asked or known.isnan().all():
-            raise PoorTeacher(f"{error} Give the negations, a larger model as the teacher, or labels.") from None
+            again = " A teacher writes only the lines that the negations file lacks." * (negations_file is not None)
+            raise PoorTeacher(f"{error} Give the negations, a larger model as the teacher, or labels.{again}") from None
         warn_of_quality(f"{error} So the probe learns from the labelled statements alone.")
     return _probe(runner, blocks, from_statements(examples, known))
 
@@ -114,7 +118,8 @@ def _lacks_labels(config: ProbeConfig, labels: Tensor) -> bool:
 
 def _suits_direct(config: ProbeConfig, labels: Tensor) -> bool:
     is_plain = config.contrast == "auto" and settle_method(config, labelled=True).method == "direct"
-    return is_plain and int((~labels.isnan()).sum()) >= _MANY_LABELS
+    count = int((~labels.isnan()).sum())
+    return is_plain and (count >= _MANY_LABELS or (count > 0 and len(labels) < FEWEST_PAIRS))
 
 
 def _contrasts(config: ProbeConfig) -> bool:

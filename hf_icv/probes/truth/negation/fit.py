@@ -102,7 +102,8 @@ class PairData:
         def split_by(truths: Tensor) -> Split:
             return hold_out(range(len(labels)), truths, config.validation, config.seed, self.kin.tolist())
 
-        by_labels = given >= ENOUGH_LABELS or (given > 0 and len(labels) - given < FEWEST_PAIRS)
+        has_both = min(int((labels == label).sum()) for label in (0, 1)) >= ENOUGH_LABELS / 4
+        by_labels = (given >= ENOUGH_LABELS and has_both) or len(labels) - given < FEWEST_PAIRS / 2
         if not by_labels:
             reference = centred_in_groups(self.preferences.double(), groups)
             truths = (reference.argsort().argsort() >= len(labels) / 2).double()

@@ -8,6 +8,7 @@ from typing import Any
 
 from hf_icv.backbone.workers import Workers
 from hf_icv.data.record_files import read_records, write_records
+from hf_icv.maths.vincs import is_missing
 from hf_icv.passes.teachers import Teacher
 from hf_icv.progress import progress
 from hf_icv.records import Record, optional
@@ -63,7 +64,7 @@ def check_negations(statements: Sequence[Any], negations: Iterable[Any] | None) 
     if isinstance(negations, str) or len(given) != len(statements):
         raise ValueError(f"negations must have a text or None for each of the {len(statements)} statements.")
     for index, each in enumerate(given):
-        if not isinstance(each, str | None) and each == each:  # pandas has NaN for an empty cell
+        if not isinstance(each, str) and not is_missing(each):
             raise ValueError(f"negations[{index}] is {reprlib.repr(each)}. It must be a text, or None.")
     texts = (each.strip() or None if isinstance(each, str) else None for each in given)
     return [Wordings(statement=text.strip(), negation=own) for text, own in zip(statements, texts, strict=True)]
@@ -71,13 +72,13 @@ def check_negations(statements: Sequence[Any], negations: Iterable[Any] | None) 
 
 def write_wordings(
     given: Sequence[Wordings],
-    teacher: Teacher,
+    teacher: Teacher | None,
     file: str | os.PathLike[str] | None,
     workers: Workers,
     *,
     paraphrases: bool = True,
 ) -> list[Wordings]:
-    """With what they lack. What the `file` has is not written again, and a negation that was `given` stays."""
+    """With what they lack. What the `file` has is not written again, and it may leave a statement out."""
     path = None if file is None else Path(file).expanduser()
     kept = workers.once(lambda: [each for _, each in read_records(path, Wordings, "negations file")] if path else [])
     known = {each.statement.strip(): each for each in kept}
@@ -86,18 +87,25 @@ def write_wordings(
         if path is not None:
             workers.once(lambda: write_records(path, known.values()))
 
-    if lacking := list({each.statement: each for each in given if each.statement not in known}.values()):
+    lacking = list({each.statement: each for each in given if each.statement not in known}.values())
+    if teacher is None and (bare := next((each for each in lacking if not each.negation), None)):
+        raise ValueError(
+            f"{bare.statement[:80]!r} has no negation, and only a chat model can write one. Give it, or a teacher."
+        )
+    if lacking:
         save()  # so that a file that cannot be written is found before the teacher's work
     with progress(total=len(lacking), desc="Writing negations" if lacking else None, unit="statement") as bar:
         for first in range(0, len(lacking), _AT_ONCE):
-            batch = _negate(teacher, lacking[first : first + _AT_ONCE])
-            if first == 0:
-                _check_usable(batch)
-            known |= {each.statement: each for each in (_paraphrase(teacher, batch) if paraphrases else batch)}
+            batch = lacking[first : first + _AT_ONCE]
+            if teacher is not None:
+                batch = _negate(teacher, batch)
+                _check_usable(batch if first == 0 else ())
+                batch = _paraphrase(teacher, batch) if paraphrases else batch
+            known |= {each.statement: each for each in batch}
             save()
             bar.update(len(batch))
     rows = ((known[each.statement], each.negation) for each in given)
-    return [kept.having(negation=negation or kept.negation) for kept, negation in rows]
+    return [kept if kept.negation == "" else kept.having(negation=negation or kept.negation) for kept, negation in rows]
 
 
 def _check_usable(batch: Sequence[Wordings]) -> None:
