@@ -132,7 +132,6 @@ class Benchmark:
     ) -> None:
         scores = READER.log_odds(readout, self.at(texts_of(tested), layer))
         self.results[name, count].append(scores)
-        torch.save(dict(self.results), self.out / f"{'-'.join(self.arguments.parts)}.pt")
         areas, error = aurocs(scores, tested), calibration_error(scores.sigmoid(), labels_of(tested).flatten())
         print(
             f"{name}, {count} labels: {areas.mean():.3f} at block {layer}, ECE {error:.2f}",
@@ -271,9 +270,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", default=["labels", "terms", "random"], help="All by default.")
     parser.add_argument("--splits", type=int, default=3)
-    parser.add_argument(
-        "--ccs", type=int, nargs="*", default=[0, COUNTS[-1]], help="The numbers of labels to try it with."
-    )
+    parser.add_argument("--ccs", type=int, nargs="*", default=[0], help="The numbers of labels to try it with.")
     parser.add_argument("--teacher", help="By default, the model itself.")
     add_model_options(parser)
     arguments = parser.parse_args()

@@ -25,7 +25,7 @@ def is_negated(text: str) -> bool:
 def affirmed(text: str) -> str:
     """Without its first "not". A small teacher cannot do this, and "does have" is as good as "has"."""
     spelt = re.sub(r"(?i)\b(cannot|can't|won't)|n't\b", lambda found: _SPELT_OUT[found[0].lower()], _straight(text))
-    return re.sub(r"(?i)\b(not|never|nicht|non|não|niet|nie|inte|не) | (not|nicht|niet)\b|不", "", spelt, count=1)
+    return re.sub(r"(?i)\b(not|never|nicht|non|não|niet|nie|inte|не)\s|\s(not|nicht|niet)\b|不", "", spelt, count=1)
 
 
 def is_negation(statement: str, negation: str) -> bool:
@@ -46,10 +46,11 @@ def is_negation(statement: str, negation: str) -> bool:
 def is_paraphrase(statement: str, paraphrase: str) -> bool:
     """Whether it keeps every telling word, in another wording. A small teacher likes to correct a false statement."""
     own, other = _words(statement), _words(paraphrase)
+    bare = _words(re.sub(r"\b(kind|type|sort) of\b", "", paraphrase))
     kept, found = _telling(own), _telling(other)
     is_reworded = own != other and _negators(own) == _negators(other)
     # The same frame around words in another order is often another claim, as in "Mars is larger than Venus".
-    is_swapped = _frame(own) == _frame(other) and kept == found and list(kept) != list(found)
+    is_swapped = _frame(own) == _frame(bare) and kept == _telling(bare) and list(kept) != list(_telling(bare))
     return is_reworded and not is_swapped and kept.keys() <= found.keys() and len(found) - len(kept) <= _NEW_WORDS
 
 

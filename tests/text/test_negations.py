@@ -45,6 +45,8 @@ def test_a_negation_changes_nothing_else(statement, negation, sound):
         ("Samarium has the symbol Pr.", "Sm is the symbol of samarium.", False),
         ("Mars is larger than Venus.", "Venus is larger than Mars.", False),
         ("Nike is known for shoes.", "Shoes are known for Nike.", False),
+        ("The rat is a mammal.", "A mammal is a kind of rat.", False),
+        ("The rat is a mammal.", "The rat is a kind of mammal.", True),
         ("Brahms was a composer.", "Brahms was a composer", False),
     ],
 )
