@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
@@ -37,6 +38,16 @@ def serve(
             "--fitting/--no-fitting", help="Let visitors make adapters. By default, only on loopback with no proxy."
         ),
     ] = None,
+    adapter_dir: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            file_okay=False,
+            writable=True,
+            resolve_path=True,
+            help="Keep the adapters that visitors make here, so that each finds their own after a restart.",
+        ),
+    ] = None,
     stop_on: Annotated[
         list[str] | None,
         Option(metavar="PROBE", help="End every reply in which this concept probe fires. May be repeated."),
@@ -70,10 +81,22 @@ def serve(
     log.setLevel(logging.INFO)
     with server.listen(host, port) as listener:
         access = guard.Access.of(listener.getsockname()[0], allow_host or [], allow_origin or [], api_key, fitting)
+        if adapter_dir is not None:
+            if not access.fitting:
+                raise BadParameter("--adapter-dir keeps the adapters that visitors make, so it needs --fitting here.")
+            adapter_dir.mkdir(parents=True, exist_ok=True)
         served = catalog.Catalog.load(
             ids or [], model, device, dtype, max_tokens, allow_other_model=allow_other_model, stop_on=stop_on or []
         )
-        server.serve(served, listener, access, max_requests=max_requests, batching=batching, cache_tokens=cache_tokens)
+        server.serve(
+            served,
+            listener,
+            access,
+            max_requests=max_requests,
+            batching=batching,
+            cache_tokens=cache_tokens,
+            adapter_dir=adapter_dir,
+        )
 
 
 class _Terminal(logging.Handler):

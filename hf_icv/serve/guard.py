@@ -15,7 +15,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hf_icv.serve.errors import Refusal
@@ -23,6 +23,10 @@ from hf_icv.serve.errors import Refusal
 MAX_BODY_BYTES = 2**20
 
 _CHALLENGE = {401: {"WWW-Authenticate": 'Basic realm="The password is the API key", charset="UTF-8"'}}
+_SIGN_IN = (
+    "This playground needs a key. Reload the page, and enter the key as the password, with any name. "
+    "Whoever started the server has it."
+)
 _AUTHORITY = re.compile(r"([\w.-]+|\[[0-9a-f:.]+\])(?::(\d{1,5}))?", re.ASCII)
 _URL = re.compile(r"([a-z][a-z0-9+.-]*)://([^/?#]*).*")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -217,6 +221,9 @@ class Check:
             if scope["type"] != "lifespan":
                 self.check(scope)
         except Refusal as refusal:
+            if refusal.status == 401 and "text/html" in Headers(scope=scope).get("accept", ""):
+                # What a browser shows to someone who cancels the sign-in.
+                return await PlainTextResponse(_SIGN_IN, 401, _CHALLENGE[401])(scope, receive, send)
             return await refuse(refusal)(scope, receive, send)
         return await self.app(scope, receive, send)
 

@@ -102,6 +102,7 @@ def serve(
     max_requests: int,
     batching: bool,
     cache_tokens: int | None = None,
+    adapter_dir: Path | None = None,
 ) -> None:
     engine = Engine(catalog, max_requests=max_requests, batching=batching, cache_tokens=cache_tokens)
     url = url_of(*listener.getsockname()[:2])
@@ -111,7 +112,7 @@ def serve(
         if find_spec("gradio"):
             from hf_icv.serve.playground.page import make_playground
 
-            playground = make_playground(catalog, engine, access, Path(scratch).resolve())
+            playground = make_playground(catalog, engine, access, Path(scratch).resolve(), adapter_dir)
             ready = f"The playground is at {url}, and the OpenAI API at {url}/v1"
         else:
             playground, ready = None, f"The OpenAI API is at {url}/v1\n{_NO_PLAYGROUND}"

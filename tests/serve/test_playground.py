@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import signal
 import subprocess
 import threading
 import zipfile
@@ -10,29 +11,34 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
+import openpyxl
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from transformers import AutoModelForCausalLM
 
 from hf_icv import SteeredModelForCausalLM, StepDecay
+from tests.support.answers import fit_answers
 from tests.support.concepts import as_chat
-from tests.support.serving import MARKUP, wait_until
+from tests.support.serving import MARKUP, serving, wait_until
 from tests.support.tiny import PAIRS
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 pytestmark = [pytest.mark.browser, pytest.mark.skipif(CHROMIUM is None, reason="needs chromium")]
 NEW, LENGTH = 12, "Longest reply, in tokens"
+CODE = "def f():\n    if x:\n        return 1"
 expect.set_options(timeout=120_000)
 
 
 class Visitor:
-    def __init__(self, browser, url, width):
-        self.page, self.troubles = browser.new_page(viewport={"width": width, "height": 900}), []
+    def __init__(self, browser, url, width=1280, **options):
+        self.page, self.troubles = browser.new_page(viewport={"width": width, "height": 900}, **options), []
         own = (url, "data:", "blob:")
         self.page.on("request", lambda request: request.url.startswith(own) or self.troubles.append(request.url))
         self.page.on("response", lambda response: response.ok or self.troubles.append(response.url))
         self.page.on("pageerror", self.troubles.append)
         self.page.goto(url)
+        expect(self.page.get_by_label("Your message")).to_be_visible()
+        self.opened_at = self.page.evaluate("scrollY")
         self.press("Sampling")
 
     def press(self, name, role="button"):
@@ -60,6 +66,13 @@ class Visitor:
 
     def sees(self, side, *replies):
         expect(self.said(side)).to_have_text([reply.strip() for reply in replies])
+
+    def choose(self, label, option):
+        self.page.get_by_label(label).click()
+        self.press(option, "option")
+
+    def upload(self, file):
+        self.page.locator("input[type=file]").last.set_input_files(file)
 
     def code(self, language):
         self.page.locator(f"#{language}").get_by_label("Copy").click()
@@ -107,8 +120,7 @@ def test_a_chat_with_its_sliders_and_the_code_that_repeats_it(visit, shelf, caps
     for name, value in strengths.items():
         me.set(name, value)
     me.press("Fade out")
-    me.page.get_by_label("Steering fades").click()
-    me.press("All at once", "option")
+    me.choose("Steering fades", "All at once")
     me.set("Over this many tokens", 3)
     expect(me.page.locator("#curve")).to_contain_text("fading")
     expect(me.page.locator("#curve .mark-line path[stroke]")).to_have_count(2)
@@ -117,6 +129,10 @@ def test_a_chat_with_its_sliders_and_the_code_that_repeats_it(visit, shelf, caps
     me.sees("steered", first)
     expect(me.page.locator("#reading-1")).to_contain_text("Probe")
 
+    me.page.reload()
+    me.sees("steered", first)
+    expect(me.slider("fading")).to_have_value("-1")
+    me.press("Sampling")
     me.send("And?")
     second = shelf.reply([*opening, turn(first), *as_chat("And?")], strengths, NEW, StepDecay(3))
     me.sees("steered", first, second)
@@ -146,10 +162,7 @@ def test_the_curve_follows_each_change(visit):
 
         wait_until(lambda: drawn() == list(shapes), seconds=30)
 
-    def fade(how):
-        me.page.get_by_label("Steering fades").click()
-        me.press(how, "option")
-
+    fade = partial(me.choose, "Steering fades")
     expect(me.page.locator("#curve .mark-line path[stroke]")).to_have_count(1)
     shows("flat")
     me.press("Fade out")
@@ -159,6 +172,12 @@ def test_the_curve_follows_each_change(visit):
     shows("flat")
     me.set("fading", -1)
     shows("flat", "flat")
+    lines, legend = (
+        me.page.locator(f"#curve {part} path[stroke]").evaluate_all("ps => ps.map(p => p.getAttribute('stroke'))")
+        for part in (".mark-line", ".role-legend-symbol")
+    )
+    assert len(set(lines)) == 2
+    assert set(lines) == set(legend)
     fade("As each adapter")
     shows("fades", "flat")
     me.set("plain", 0)
@@ -180,17 +199,22 @@ def test_visitors_are_apart_text_stays_text_and_mistakes_lose_nothing(visit, she
 
     other.press("Answer again")
     expect(other.page.get_by_role("alert").first).to_contain_text("nothing to answer again")
+    other.send("x" * 2**20)
+    expect(other.page.locator("#notice")).to_contain_text("Your message is over the limit")
     other.send("x" * 5000)
     expect(other.page.locator("#notice")).to_contain_text("the limit for both together is 4096")
     expect(other.page.get_by_label("Your message")).to_have_value("x" * 5000)
     other.send("Hi")
     other.sees("steered", shelf.reply(as_chat("Hi"), {"plain": 1}, NEW))
+    other.send("x" * 5000)
+    expect(other.page.locator("#notice")).to_contain_text("The chat is full")
     other.slider("plain").fill("")
     other.set("plain", 0)
     other.set("fading", 1)
     other.press("Apply to the last reply")
     other.sees("steered", shelf.reply(as_chat("Hi"), {"fading": 1}, NEW))
     assert other.page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert other.opened_at == 0
 
 
 def test_a_page_of_another_site_can_only_link_to_it(browser, server, tmp_path):
@@ -217,48 +241,64 @@ def test_a_page_of_another_site_can_only_link_to_it(browser, server, tmp_path):
         expect(page.locator("body")).to_contain_text('"ok"')
 
 
-def test_both_replies_stream_and_stop_frees_their_places(visit, server):
+def test_replies_stream_say_that_they_are_busy_stop_and_keep_their_indentation(visit, server):
     me = visit()
     me.send("Hi", length=1024)
     for side in ("unsteered", "steered"):
         expect(me.said(side)).to_have_text(re.compile(r"\S"))
+    me.page.get_by_label("Your message").fill("Too soon")
+    me.page.keyboard.press("Enter")
+    expect(me.page.locator("#notice")).to_contain_text("still being written")
     me.press("Stop")
     expect(me.page.locator("#reading-1")).to_contain_text("Probe")
     assert 0 < len(me.said("steered").inner_text()) < 1000
     wait_until(lambda: httpx.get(f"{server.url}/health").json()["replies"] == 0)
+    expect(me.page.get_by_label("Your message")).to_have_value("Too soon")
+
+    me.send(CODE)
+    expect(me.said("steered", "user")).to_have_count(2)
+    assert me.said("steered", "user").last.inner_text().strip() == CODE
 
 
 def test_an_adapter_from_a_file_is_tried_and_downloaded(visit, shelf, client, tmp_path):
-    me, status = visit(), "#status"
+    me = visit()
+    preview = me.page.locator("#preview")
     me.press("Make an adapter", "tab")
     me.press("From a file", "tab")
     me.page.get_by_role("checkbox", name="Be quick").check()
 
-    def upload(name, rows):
-        (tmp_path / name).write_text("\n".join(map(",".join, rows)))
-        me.page.locator("input[type=file]").last.set_input_files(tmp_path / name)
-        expect(me.page.get_by_role("link", name="B ⇣")).to_be_visible()
-        me.press("Make it from the file")
-
-    upload("odd.csv", [("<b>a</b>", "b", "c", "d"), ("1", "2", "3", "4")])
-    expect(me.page.locator(status)).to_contain_text(re.compile(r"^\s*odd\.csv.*<b>a</b>", re.S))
+    (tmp_path / "own.csv").write_text("Question,Plain reply,Wanted reply\n<b>a</b>,Bad.,Good!")
+    me.upload(tmp_path / "own.csv")
+    expect(preview).to_contain_text("<b>a</b>")
+    expect(me.page.get_by_label("Column for “Wanted reply”")).to_have_value("Wanted reply")
     me.page.get_by_role("button", name="Clear").click()
-    upload("pairs.csv", [("source", "target"), *PAIRS])
-    expect(me.page.locator(status)).to_contain_text("Your adapter is ready")
+
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["Notes"])
+    sheet = workbook.create_sheet("Mine")
+    for source, target in [("Dull", "Fun"), *PAIRS]:
+        sheet.append([target, source])
+    workbook.save(tmp_path / "pairs.xlsx")
+    me.upload(tmp_path / "pairs.xlsx")
+    me.choose("Sheet", "Mine")
+    expect(preview).to_contain_text(PAIRS[0][1])
+    me.press("Make it from the file")
+    expect(me.page.locator("#status")).to_contain_text("Choose the columns")
+    me.choose("Column for “Plain reply”", "Dull")
+    me.choose("Column for “Wanted reply”", "Fun")
+    me.press("Make it from the file")
+    expect(me.page.locator("#status")).to_contain_text("“my-adapter-1” is ready")
     with me.page.expect_download() as download:
         me.page.get_by_text("Download it").click()
     zipfile.ZipFile(download.value.path()).extractall(tmp_path)
     base = AutoModelForCausalLM.from_pretrained(shelf.folder / "base")
     expected = SteeredModelForCausalLM.from_demonstrations(base, shelf.tokenizer, PAIRS, method="mean")
-    made = SteeredModelForCausalLM.from_pretrained(base, tmp_path / "my-adapter")
-    assert (
-        made.steering_vector["default"]
-        .directions[1]
-        .allclose(expected.steering_vector["default"].directions[1], atol=1e-4)
-    )
+    made = SteeredModelForCausalLM.from_pretrained(base, tmp_path / "my-adapter-1")
+    directions = [each.steering_vector["default"].directions[1] for each in (made, expected)]
+    assert directions[0].allclose(directions[1], atol=1e-4)
 
     me.press("Try it")
-    expect(me.slider("Your adapter")).to_have_value("1")
+    expect(me.slider("my-adapter-1")).to_have_value("1")
     me.send("Hi")
     inputs = shelf.tokenizer.apply_chat_template(as_chat("Hi"), add_generation_prompt=True, return_tensors="pt")
     output = made.generate(**inputs, max_new_tokens=NEW, do_sample=False)
@@ -266,29 +306,91 @@ def test_an_adapter_from_a_file_is_tried_and_downloaded(visit, shelf, client, tm
     assert len(client.models.list().data) == 4
 
 
-def test_a_fit_shows_progress_and_can_be_cancelled_and_a_table_is_checked(visit):
-    me = visit()
-    status = me.page.locator("#status")
-    me.press("Make an adapter", "tab")
-    me.page.get_by_role("textbox", name="Instruction").fill("Shout.")
-    me.press("Make it from the instruction")
-    expect(status).to_contain_text(re.compile(r"\d+ of \d+"))
-    me.press("Cancel")
-    expect(status).to_contain_text("Cancelled")
-    expect(me.page.get_by_role("textbox", name="Instruction")).to_have_value("Shout.")
+@pytest.mark.filterwarnings("ignore::hf_icv.FitWarning")
+def test_work_outlives_a_reload_a_cut_and_a_restart(browser, shelf, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(shelf.folder / "base")
+    fit_answers(base, shelf.tokenizer).save_pretrained(tmp_path / "sure")
+    arguments = str(tmp_path / "sure"), "--adapter-dir", str(tmp_path / "kept"), "--api-key", "key", "--no-batching"
+    signed_in = {"http_credentials": {"username": "", "password": "key"}}
 
-    def type_in(row, column, text):
-        me.page.locator("#pairs").get_by_test_id(f"cell-{row}-{column}").last.click()
-        me.page.keyboard.press("Enter")
-        expect(me.page.locator("#pairs textarea")).to_be_focused()  # a frame later, and keys before that are lost
-        me.page.keyboard.type(text)
-        me.page.keyboard.press("Tab")
+    with serving(tmp_path / "log", *arguments) as server:
+        with browser.new_page() as stranger:
+            stranger.goto(server.url)
+            expect(stranger.locator("body")).to_contain_text("This playground needs a key.")
+        me = Visitor(browser, server.url, permissions=["clipboard-read", "clipboard-write"], **signed_in)
+        page, status, banner = me.page, me.page.locator("#status"), me.page.locator("#connection")
+        expect(page.get_by_text("No adapter is loaded yet")).to_be_visible()
 
-    me.press("From a table", "tab")
-    me.page.get_by_role("checkbox", name="Be quick").check()
-    type_in(0, 1, "Bad.")
-    me.press("Make it from the table")
-    expect(status).to_contain_text("Row 1 has an empty cell")
-    type_in(0, 2, "Good!")
-    me.press("Make it from the table")
-    expect(status).to_contain_text("Your adapter is ready")
+        def make(name, source):
+            page.get_by_label("Name of the new adapter").fill(name)
+            me.press(f"Make it from the {source}")
+
+        me.press("Make an adapter", "tab")
+        me.press("From a table", "tab")
+        page.get_by_role("checkbox", name="Be quick").check()
+        page.get_by_label("Plain reply 1").click()
+        page.keyboard.type("Bad.")
+        make("first", "table")
+        expect(status).to_contain_text("Row 1 has an empty cell")
+        page.get_by_label("Wanted reply 1").fill("Good!")
+        page.evaluate("text => navigator.clipboard.writeText(text)", 'No.\t"Yes,\n""yes""!"\r\nSad.\tGlad!\r\n')
+        page.get_by_label("Plain reply 2").press("ControlOrMeta+v")
+        expect(page.get_by_label("Wanted reply 3")).to_have_value("Glad!")
+        for name in ("first", "second"):
+            make(name, "table")
+            expect(status).to_contain_text(f"“{name}” is ready")
+
+        me.press("From an instruction", "tab")
+        page.get_by_role("textbox", name="Instruction").fill("Shout.")
+        make("third", "instruction")
+        expect(status.get_by_role("progressbar")).to_be_visible()
+        page.reload()
+        expect(status).to_contain_text("“third”")
+        expect(status.get_by_role("alert")).to_contain_text("probably not")  # a random model follows no instruction
+        assert "teacher" not in status.inner_text()
+        expect(page.get_by_role("textbox", name="Instruction")).to_have_value("Shout.")
+        me.press("Cancel")
+        expect(status).to_contain_text("Cancelled")
+        me.press("From a table", "tab")
+        for label, text in {"Plain reply 1": "Bad.", "Wanted reply 2": 'Yes,\n"yes"!'}.items():
+            expect(page.get_by_label(label)).to_have_value(text)
+
+        me.press("Chat", "tab")
+        me.press("Sampling")
+        expect(page.get_by_text("No adapter is loaded yet")).to_have_count(0)
+        me.send("Hi")
+        expect(page.locator("#reading-1")).to_contain_text(re.compile(r"\d+% likely to be right"))
+        reply = me.said("steered").inner_text()
+        assert reply != me.said("unsteered").inner_text()
+        page.context.set_offline(True)
+        expect(banner).to_contain_text("cannot be reached")
+        page.context.set_offline(False)
+        expect(banner).to_be_empty()
+        me.sees("steered", reply)
+
+        me.press("Make an adapter", "tab")
+        me.press("From an instruction", "tab")
+        make("third", "instruction")
+        expect(status.get_by_role("progressbar")).to_be_visible()
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(60) == 0
+        assert sorted(path.name for path in tmp_path.glob("kept/*/*")) == ["first", "second"]
+
+    with serving(tmp_path / "log", *arguments, "--port", server.url.rpartition(":")[2]), page:
+        expect(banner).to_contain_text("The server was restarted")
+        expect(me.slider("first")).to_have_value("0")
+        me.press("Sampling")
+        me.send("Hi")
+        me.sees("steered", reply)
+        me.press("Make an adapter", "tab")
+        page.once("dialog", lambda dialog: dialog.accept())
+        me.press("Delete it")
+        expect(page.get_by_role("radio")).to_have_count(1)
+
+        page.context.clear_cookies()  # and so as another visitor
+        page.reload()
+        me.press("Sampling")
+        me.send("Hi")
+        expect(page.locator("#reading-1")).to_contain_text("likely to be right")
+        expect(me.said("steered")).to_have_count(1)
+        expect(me.slider("first")).to_have_count(0)

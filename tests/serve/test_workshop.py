@@ -1,20 +1,62 @@
-import asyncio
+"""The playground's parts that need no browser."""
+
 import zipfile
+from dataclasses import replace
 
+import pytest
+
+from hf_icv import fit_probe
 from hf_icv.serve.catalog import Catalog
-from hf_icv.serve.playground.workshop import Fit, Workshop
-from tests.support.tiny import PAIRS
+from hf_icv.serve.errors import Refusal
+from hf_icv.serve.playground.collection import MOST_EACH, Collection
+from hf_icv.serve.playground.fit import Fit
+from hf_icv.serve.playground.markup import final_readings
+from hf_icv.serve.playground.pairs import Columns, Upload
+from tests.support.tiny import LABELS, STATEMENTS, steer
 
 
-def test_an_adapter_that_makes_room_for_a_newer_one_can_still_be_downloaded(model, tokenizer, tmp_path):
-    catalog, older, newer = Catalog.of(model, tokenizer), Fit(), Fit()
-    workshop = Workshop(catalog, tmp_path, kept=1)
+def test_adapters_make_room_come_back_and_keep_their_names(model, tokenizer, tmp_path):
+    served = Catalog.of(model, tokenizer).steered
+    collection, adapter = Collection(served, tmp_path / "kept", tmp_path / "downloads", kept=1), steer(model)
+    collection.save(older := collection.new("me", "Very loud"), adapter)
+    collection.save(newer := collection.new("me", ""), adapter)
+    for made in (older, newer, older):
+        collection.load(made)
+        assert list(served.steering_config) == [made.key]
+    assert "my-adapter-1/config.json" in zipfile.ZipFile(collection.archive(newer)).namelist()
+    assert collection.of("you") == []
+    assert collection.new("you", "Very loud").key != older.key
 
-    async def make(fit):
-        async for _ in workshop.run(fit, lambda: workshop.from_table([["", *pair] for pair in PAIRS], quick=True)):
-            pass
+    for name, cause in {"very LOUD": "already have", "../up": "A name has", "x" * 41: "A name has"}.items():
+        with pytest.raises(Refusal, match=cause):
+            collection.new("me", name)
+    collection.delete(older)
+    with pytest.raises(Refusal, match="cannot be loaded"):
+        collection.load(older)
+    for _ in range(MOST_EACH - 1):
+        collection.save(collection.new("me", ""), adapter)
+    with pytest.raises(Refusal, match="which is the limit"):
+        collection.new("me", "")
 
-    for fit in (older, newer):
-        asyncio.run(make(fit))
-    assert list(catalog.steered.steering_config) == [newer.name]
-    assert "my-adapter/config.json" in zipfile.ZipFile(workshop.archive(older.name)).namelist()
+
+def test_one_share_grows_through_the_stages_of_a_fit():
+    fit, shares = Fit("loud"), []
+    for line in ("Rewriting the answers: 5 of 10", "Training the adapter: 26 of 26", "Training the adapter: 0 of 8"):
+        fit.advance(line)
+        shares.append(fit.share)
+    assert shares == pytest.approx([0.4, 0.9, 0.9])
+
+
+def test_a_files_faults_are_told_without_flags_or_paths(tmp_path):
+    (file := tmp_path / "pairs.csv").write_text("Question,Plain reply,Wanted reply\nHow?,Bad.,Good!\n,No.,Yes!")
+    with pytest.raises(Refusal, match=r"^pairs\.csv, line 3: this row has no prompt, though others have\.$"):
+        Upload(str(file)).pairs()
+    assert Upload(str(file)).pairs(Columns(0, 3, 2)) == [("Good!", "Bad."), ("Yes!", "No.")]
+    assert len(Upload(str(file), has_headings=False).pairs(Columns(0, 2, 3))) == 3
+
+
+@pytest.mark.filterwarnings("ignore::hf_icv.FitWarning")
+def test_initials_end_no_sentence_for_the_truth_probe(model, tokenizer):
+    catalog = replace(Catalog.of(model, tokenizer), probes={"truth": fit_probe(model, tokenizer, STATEMENTS, LABELS)})
+    shown = final_readings(catalog, "Steered", [{"role": "assistant", "content": "J.K. Rowling did. Yes.\n2. No"}])
+    assert (shown.count("<li"), "J.K. Rowling did." in shown) == (3, True)

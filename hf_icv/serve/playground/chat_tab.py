@@ -1,18 +1,21 @@
 """The tab in which the two replies stand side by side."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
 from functools import partial
+from typing import Any
 
 import gradio as gr
 
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
-from hf_icv.serve.playground.controls import Controls, Values
+from hf_icv.serve.playground.browser import HOLD_BACK_LARGE_TEXTS, Values, text_of
+from hf_icv.serve.playground.collection import Collection
+from hf_icv.serve.playground.controls import Controls
 from hf_icv.serve.playground.conversation import SIDES, Conversation, Exchange, as_curl, as_python
-from hf_icv.serve.playground.markup import escaped, final_readings, live_readings, mistake, paragraph
+from hf_icv.serve.playground.markup import bubble, final_readings, live_readings, mistake, paragraph
+from hf_icv.serve.playground.visitors import Visitors
 
 _TITLES = ("Unsteered", "Steered")
 _ENDINGS = {
@@ -22,23 +25,33 @@ _ENDINGS = {
 
 
 class ChatTab:
-    def __init__(self, catalog: Catalog, engine: Engine, *, needs_key: bool) -> None:
-        self._catalog, self._engine, self._needs_key = catalog, engine, needs_key
-        self._state = gr.State(Conversation())
+    def __init__(
+        self, catalog: Catalog, engine: Engine, visitors: Visitors, collection: Collection, *, needs_key: bool
+    ) -> None:
+        self._catalog, self._engine, self._visitors, self._needs_key = catalog, engine, visitors, needs_key
         with gr.Row():
             with gr.Column(scale=3, min_width=280):
                 send, again, stop, clear = self._lay_out()
             with gr.Column(scale=1, min_width=280):
-                self.controls = Controls(catalog)
+                self.controls = Controls(catalog, collection)
 
-        inputs = {self._state, self._system, *self.controls.inputs}
-        outputs = [self._message, self._notice, self._python, self._curl, *self._chats, *self._readings]
-        on = partial(gr.on, outputs=outputs, show_progress="hidden")
-        on([send.click, self._message.submit], self._answer, {*inputs, self._message}, preprocess=False)
-        on([again.click, self.controls.apply.click], self._answer, inputs, preprocess=False)
-        on([clear.click, *(chat.clear for chat in self._chats)], self._clear, self._state)
+        self.kept: dict[str, Any] = {"message": self._message, "system": self._system, **self.controls.kept}
+        self.outputs = [self._message, self._notice, self._python, self._curl, *self._chats, *self._readings]
+        inputs = {self._system, *self.controls.inputs}
+        # By default, Gradio drops an event without a sign while the last one of its kind runs.
+        on = partial(gr.on, outputs=self.outputs, show_progress="hidden", trigger_mode="multiple")
+        answer_on = partial(on, fn=self._answer, js=HOLD_BACK_LARGE_TEXTS, preprocess=False)
+        answer_on([send.click, self._message.submit], inputs={*inputs, self._message})
+        answer_on([again.click, self.controls.apply.click], inputs=inputs)
+        on([clear.click, *(chat.clear for chat in self._chats)], self._clear)
         self.controls.apply.click(None, js="() => document.querySelector('#steered').scrollIntoView()")
-        stop.click(self._stop, self._state)
+        stop.click(self._stop)
+
+    async def resume(self, request: gr.Request) -> AsyncIterator[Values]:
+        """Show a page that has just loaded the visitor's chat, with any replies that are still being written."""
+        conversation = self._visitors.of(request).conversation
+        async for update in self._follow(conversation, conversation.follow(), request):
+            yield update
 
     def _lay_out(self) -> list[gr.Button]:
         chats = self._catalog.chats
@@ -47,7 +60,6 @@ class ChatTab:
         self._message = gr.Textbox(
             label="Your message" if chats else "A text for the model to continue",
             placeholder="What is the capital of Australia?" if chats else "The hotel was",
-            autofocus=True,
         )
         with gr.Row():
             buttons = [gr.Button("Send", variant="primary", min_width=120)]
@@ -64,48 +76,66 @@ class ChatTab:
 
     async def _answer(self, values: Values, request: gr.Request) -> AsyncIterator[Values]:
         """Answer the message, or the last one again if the event has none."""
-        question = (values[self._message] or "") if self._message in values else None
-        conversation: Conversation = values[self._state]
-        at_first: Values = self._blank() | ({self._message: ""} if question else {})
+        conversation = self._visitors.of(request).conversation
         try:
-            system, options = values[self._system] or "", self.controls.options(values)
-            async with aclosing(conversation.ask(self._catalog, self._engine, question, system, options)) as growing:
-                async for _ in growing:
-                    yield at_first | self._shown(conversation) | self._live_readings(conversation)
-                    at_first = {}
+            question = text_of(values[self._message], "Your message") if self._message in values else None
+            system = text_of(values[self._system], "The system prompt")
+            options = await asyncio.to_thread(self.controls.options, values)  # which may load an adapter
         except Refusal as refusal:
-            typed = {self._message: question} if question else {}
-            yield self._shown(conversation) | typed | {self._notice: mistake(refusal)}
+            yield {self._notice: mistake(refusal)}
             return
-        yield self._shown(conversation) | self._live_readings(conversation)
+        growing = conversation.ask(self._catalog, self._engine, question, system, options)
+        async for update in self._follow(conversation, growing, request, question):
+            yield update
+
+    async def _follow(
+        self,
+        conversation: Conversation,
+        growing: AsyncGenerator[None, None],
+        request: gr.Request,
+        typed: str | None = None,
+    ) -> AsyncIterator[Values]:
+        """What was `typed` leaves its box once the replies begin, and comes back if they fail."""
+        at_first = self._blank() | {self._notice: paragraph("Writing …")} | ({self._message: ""} if typed else {})
+        try:
+            async for _ in growing:
+                yield at_first | self._shown(conversation) | self._live_readings(conversation)
+                at_first = {}
+        except Refusal as refusal:
+            returned = {self._message: typed} if typed and not at_first else {}
+            yield self._shown(conversation) | returned | {self._notice: mistake(refusal)}
+            return
         for last in conversation.exchanges[-1:]:
             site = request.headers.get("origin") or str(request.base_url).rstrip("/")  # a proxy may replace Host
             url, key = f"{site}/v1", self._needs_key
             chats = list(map(conversation.turns, SIDES))
+            ending = " ".join(text for why, text in _ENDINGS.items() if why in last.finish_reasons)
+            code = {
+                self._python: as_python(url, last.request, needs_key=key),
+                self._curl: as_curl(url, last.request, needs_key=key),
+            }
+            yield (
+                self._shown(conversation) | self._live_readings(conversation) | code | {self._notice: paragraph(ending)}
+            )
             found = [
                 live + await asyncio.to_thread(final_readings, self._catalog, title, chat)
                 for live, title, chat in zip(self._live(last), _TITLES, chats, strict=True)
             ]
             if any(last is each for each in conversation.exchanges[-1:]):  # and not cleared or replaced since
-                yield dict(zip(self._readings, found, strict=True)) | {
-                    self._python: as_python(url, last.request, needs_key=key),
-                    self._curl: as_curl(url, last.request, needs_key=key),
-                    self._notice: paragraph(
-                        " ".join(text for why, text in _ENDINGS.items() if why in last.finish_reasons)
-                    ),
-                }
+                yield dict(zip(self._readings, found, strict=True))
+        yield {self._notice: gr.skip()}  # Gradio sends the last update twice, and it may be stale by then
 
-    async def _stop(self, conversation: Conversation) -> None:
-        conversation.stop()
+    async def _stop(self, request: gr.Request) -> None:
+        self._visitors.of(request).conversation.stop()
 
-    async def _clear(self, conversation: Conversation) -> Values:
+    async def _clear(self, request: gr.Request) -> Values:
+        conversation = self._visitors.of(request).conversation
         conversation.clear()
         return self._shown(conversation) | self._blank()
 
     def _shown(self, conversation: Conversation) -> Values:
-        """A chatbot takes its text for HTML, even with Markdown off."""
         return {
-            self._chats[side]: [turn | {"content": escaped(turn["content"])} for turn in conversation.turns(side)]
+            self._chats[side]: [turn | {"content": bubble(turn["content"])} for turn in conversation.turns(side)]
             for side in SIDES
         }
 

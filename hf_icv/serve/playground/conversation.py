@@ -41,16 +41,20 @@ class Exchange:
 @dataclass
 class Conversation:
     exchanges: list[Exchange] = field(default_factory=list)
-    _writing: list[asyncio.Task[None]] = field(default_factory=list)
-    _busy: bool = False
+    _writing: asyncio.Task[None] | None = None
+    _preparing: bool = False
+
+    @property
+    def busy(self) -> bool:
+        return self._preparing or (self._writing is not None and not self._writing.done())
 
     def turns(self, side: int) -> list[dict[str, str]]:
         return _turns(self.exchanges, side)
 
     def stop(self) -> None:
         """Keep what has been written."""
-        for task in self._writing:
-            task.cancel()
+        if self._writing is not None:
+            self._writing.cancel()
 
     def clear(self) -> None:
         self.stop()
@@ -59,14 +63,14 @@ class Conversation:
     async def ask(
         self, catalog: Catalog, engine: Engine, question: str | None, system: str, options: dict[str, Any]
     ) -> AsyncGenerator[None, None]:
-        """Yields as the replies grow. `None` asks the last question again. After a failure, all is as it was."""
-        if self._busy:
+        """Start the replies, and `follow` them. `None` asks the last question again. A failure changes nothing."""
+        if self.busy:
             raise Refusal("The last replies are still being written. Wait for them, or press Stop.")
         if question is None and not self.exchanges:
             raise Refusal("There is nothing to answer again yet. Send a message first.")
         if question is not None and not question.strip():
             raise Refusal("Type a message first.")
-        before, self._busy = self.exchanges, True
+        before, self._preparing = self.exchanges, True
         earlier, new = (before, Exchange(question)) if question else (before[:-1], Exchange(before[-1].question))
         options = options | ({"probes": list(catalog.concepts)} if catalog.concepts else {})
         try:
@@ -75,24 +79,41 @@ class Conversation:
             # By way of the API's own request, so that sending it there gives the same reply.
             read = partial((ChatRequest if catalog.chats else CompletionRequest).read, catalog)
             jobs = [(await engine.prepare(read, json.dumps(body).encode()))[1] for body in bodies]
-            self.exchanges = [*earlier, new]
-            self._writing = [asyncio.create_task(_write(engine, jobs[side], new, side)) for side in SIDES]
-            while sum(map(_is_running, self._writing)):
-                yield
-                await asyncio.sleep(_REFRESH_SECONDS)
-        except Exception:
-            self.exchanges = before
-            raise
+        except Refusal as refusal:
+            if refusal.code != "context_length_exceeded":
+                raise
+            raise Refusal(_no_room(refusal, is_first=not earlier)) from refusal
         finally:
-            self.stop()
-            self._busy = False
+            self._preparing = False
+        self.exchanges = [*earlier, new]
+        self._writing = asyncio.create_task(self._write_both(engine, jobs, new, before))
+        async for _ in self.follow():
+            yield
+
+    async def follow(self) -> AsyncGenerator[None, None]:
+        """Yields as the replies grow. They go on if nobody follows them, so that a reloaded page finds them whole."""
+        if (writing := self._writing) is None or writing.done():
+            return
+        while not writing.done():
+            yield
+            await asyncio.sleep(_REFRESH_SECONDS)
+        if not writing.cancelled():
+            writing.result()
+
+    async def _write_both(self, engine: Engine, jobs: list[Job], new: Exchange, before: list[Exchange]) -> None:
+        try:
+            async with asyncio.TaskGroup() as writers:
+                for side in SIDES:
+                    writers.create_task(_write(engine, jobs[side], new, side))
+        except ExceptionGroup as failures:
+            self.exchanges = before
+            raise failures.exceptions[0] from None
 
 
-def _is_running(task: asyncio.Task[None]) -> bool:
-    """Raises what the task raised."""
-    if task.done() and not task.cancelled():
-        task.result()
-    return not task.done()
+def _no_room(refusal: Refusal, *, is_first: bool) -> str:
+    if is_first:
+        return f"Your message is too long for the model. {refusal}"
+    return "The chat is full, so the model has no room for this message and its reply. Press Clear to start a new one."
 
 
 def _turns(exchanges: list[Exchange], side: int) -> list[dict[str, str]]:

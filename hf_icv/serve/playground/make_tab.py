@@ -1,7 +1,8 @@
-"""The tab in which a visitor makes an adapter."""
+"""The tab in which a visitor makes adapters, and finds those that they have made."""
 
+import asyncio
+import json
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
 from functools import partial
 from typing import Any
 
@@ -9,95 +10,187 @@ import gradio as gr
 
 from hf_icv.model.generator import SteeredGenerator
 from hf_icv.serve.catalog import Catalog
-from hf_icv.serve.playground.controls import Controls, Values
+from hf_icv.serve.errors import Refusal
+from hf_icv.serve.playground.browser import HOLD_BACK_LARGE_TEXTS, Values, script, text_of
+from hf_icv.serve.playground.collection import Made
+from hf_icv.serve.playground.controls import Controls
+from hf_icv.serve.playground.file_form import FileForm
+from hf_icv.serve.playground.fit import Fit
 from hf_icv.serve.playground.markup import mistake, paragraph
-from hf_icv.serve.playground.workshop import FOLDER, MOST_PAIRS, Fit, Workshop
+from hf_icv.serve.playground.pairs import HEADINGS
+from hf_icv.serve.playground.visitors import Visitor, Visitors
+from hf_icv.serve.playground.workshop import MOST_PAIRS, Workshop
 
+Maker = Callable[[], SteeredGenerator]
+
+_REFRESH_SECONDS = 0.3
+_WAIT = "This takes some minutes without a GPU. You can chat, or close the page, meanwhile."
 _INSTRUCTION = "Say how the model should answer. It practises with that in its prompt, and then does so without it."
-_TABLE = "Show a reply as it is, and as you want it. A dozen rows work well. The questions may all be left out."
-_FILE = (
-    f"A spreadsheet or a JSON file of up to {MOST_PAIRS} rows and 1 MiB, with the columns source and target, and "
-    "perhaps prompt."
+_TABLE = (
+    "Show a reply as it is, and as you want it. Type the rows, or paste them from a spreadsheet. A dozen work well. "
+    "The questions may all be left out."
 )
+_EMPTY_TABLE = "<table><caption></caption><thead><tr><th></th>{}</tr></thead><tbody></tbody></table>".format(
+    "".join(f'<th scope="col">{heading}</th>' for heading in HEADINGS)
+)
+_FILE = f"A spreadsheet or a JSON file of up to {MOST_PAIRS} rows and 1 MiB."
 _READY = (
-    "Your adapter is ready, and has a slider in the chat. To keep it, download and unzip it. Then "
-    f"`hf-icv chat {FOLDER}` and `hf-icv serve {FOLDER}` take it, as does from_pretrained."
+    "Your adapter “{name}” is ready, and has a slider in the chat. To use it elsewhere, download and unzip it, and "
+    "run: hf-icv chat {name}"
+)
+_WEAK = "Your adapter “{name}” has probably not learnt what you wanted. It has a slider in the chat all the same."
+_FAILING = "This adapter will probably not learn what you want, so you may as well cancel it."
+_ADVICE = (
+    "Ask for one simple change that shows in every reply, or give a dozen pairs that differ in that alone. "
+    "If pairs have failed, tick “Be quick”, which learns from them directly."
 )
 
 
 class MakeTab:
-    def __init__(self, catalog: Catalog, workshop: Workshop, controls: Controls, tabs: gr.Tabs) -> None:
-        self._workshop, self._controls = workshop, controls
-        self._fits = gr.State(list[Fit]())
-        gr.HTML(paragraph("This takes some minutes without a GPU. You can go on chatting meanwhile.", "lead"))
+    def __init__(
+        self, catalog: Catalog, workshop: Workshop, visitors: Visitors, controls: Controls, tabs: gr.Tabs
+    ) -> None:
+        self._workshop, self._collection = workshop, workshop.collection
+        self._visitors, self._controls, self._tabs = visitors, controls, tabs
+        gr.HTML(paragraph(_WAIT, "lead"))
+        self._name = gr.Textbox(label="Name of the new adapter", placeholder="Optional", max_lines=1)
         with gr.Tab("From an instruction", visible=catalog.chats):
-            instruction = gr.Textbox(label="Instruction", info=_INSTRUCTION, placeholder="Answer in bullet points.")
+            self._instruction = gr.Textbox(
+                label="Instruction", info=_INSTRUCTION, placeholder="Answer in bullet points."
+            )
             by_instruction = gr.Button("Make it from the instruction", variant="primary")
         with gr.Tab("From a table"):
             gr.HTML(paragraph(_TABLE))
-            table = gr.Dataframe(
-                [["", "", ""]] * 12,
-                headers=["Question", "Plain reply", "Wanted reply"],
-                type="array",
-                wrap=True,
-                interactive=True,
-                elem_id="pairs",
-            )
-            quick_table, by_table = _quick_and_start("table")
+            self._table = gr.HTML("[]", html_template=_EMPTY_TABLE, js_on_load=script("table.js"), elem_id="pairs")
+            self._quick_table, by_table = _quick_and_start("table")
         with gr.Tab("From a file"):
             gr.HTML(paragraph(_FILE))
-            file = gr.File(label="Pairs", height=140)
-            quick_file, by_file = _quick_and_start("file")
+            self._file = FileForm()
+            self._quick_file, by_file = _quick_and_start("file")
+        self._refusal = gr.HTML(elem_id="refusal")
         self._status = gr.HTML(elem_id="status")
-        with gr.Row():
-            self._cancel = gr.Button("Cancel", variant="stop", visible=False)
-            self._try = gr.Button("Try it", variant="primary", visible=False)
-            self._download = gr.DownloadButton("Download it", visible=False)
+        self._cancel = gr.Button("Cancel", variant="stop", visible=False)
+        with gr.Column(visible=False) as self._shelf:
+            self._chosen = gr.Radio(label="Your adapters", interactive=True)
+            with gr.Row():
+                try_it = gr.Button("Try it", variant="primary")
+                self._download = gr.DownloadButton("Download it")
+                delete = gr.Button("Delete it")
 
-        self._start_on(by_instruction, workshop.from_instruction, instruction)
-        self._start_on(by_table, workshop.from_table, table, quick_table)
-        self._start_on(by_file, workshop.from_file, file, quick_file)
-        self._cancel.click(_cancel, self._fits)
-        self._try.click(lambda: gr.Tabs(selected="chat"), outputs=tabs)
+        self.kept: dict[str, Any] = {"name": self._name, "instruction": self._instruction}
+        self.outputs = [self._refusal, self._status, self._cancel, self._shelf, self._chosen, self._download]
+        self.outputs += [tabs, *controls.outputs]
+        self._start_on(by_instruction, self._from_instruction, self._instruction)
+        self._start_on(by_table, self._from_table, self._table, self._quick_table)
+        self._start_on(by_file, self._from_file, *self._file.inputs, self._quick_file)
+        self._cancel.click(self._cancel_fit)
+        on = partial(gr.on, inputs=self._chosen, outputs=self.outputs, preprocess=False, show_progress="hidden")
+        on(self._chosen.input, self._choose)
+        on(try_it.click, self._try)
+        on(delete.click, self._delete, js="name => confirm(`Delete ${name} for good?`) ? name : null")
 
-    def _start_on(self, button: gr.Button, method: Callable[..., SteeredGenerator], *fields: Any) -> None:
-        async def make(fits: list[Fit], *given: Any) -> AsyncIterator[Values]:
-            fits.append(fit := Fit())
+    async def resume(self, request: gr.Request) -> AsyncIterator[Values]:
+        """Show a page that has just loaded the visitor's adapters, and their fit."""
+        visitor = self._visitors.of(request)
+        yield self._listed(visitor) | self._controls.offer(self._collection.of(visitor.id))
+        if (fit := visitor.fit) is not None and fit.ended:
+            yield {self._status: _status(fit)}
+        elif fit is not None:
+            yield {self._tabs: gr.Tabs(selected="make")}
+            async for update in self._follow(visitor, fit):
+                yield update
+
+    def _from_instruction(self, values: Values) -> Maker:
+        return partial(self._workshop.from_instruction, text_of(values[self._instruction], "The instruction"))
+
+    def _from_table(self, values: Values) -> Maker:
+        rows = json.loads(text_of(values[self._table], "The table"))
+        return partial(self._workshop.from_table, rows, values[self._quick_table])
+
+    def _from_file(self, values: Values) -> Maker:
+        upload, columns = self._file.chosen(values)
+        return partial(self._workshop.from_file, upload, values[self._quick_file], columns)
+
+    def _start_on(self, button: gr.Button, read: Callable[[Values], Maker], *fields: Any) -> None:
+        async def make(values: Values, request: gr.Request) -> AsyncIterator[Values]:
+            visitor = self._visitors.of(request)
             try:
-                async with aclosing(self._workshop.run(fit, partial(method, *given))) as working:
-                    async for _ in working:
-                        yield {
-                            self._status: paragraph(f"{fit.progress} …", "lead"),
-                            self._cancel: gr.update(visible=True),
-                        }
-                outcome = self._outcome(fit)
-            except (ValueError, OverflowError) as error:
-                outcome = {self._status: mistake(error)}
-            finally:
-                fits[:] = [other for other in fits if other is not fit]
-            yield outcome | {self._cancel: gr.update(visible=bool(fits))}
+                made = self._collection.new(visitor.id, text_of(values[self._name], "The name"))
+                visitor.fit = fit = self._workshop.start(made, read(values))
+            except Refusal as refusal:
+                yield {self._refusal: mistake(refusal)}
+                return
+            async for update in self._follow(visitor, fit):
+                yield update
 
-        controls = self._controls
-        outputs = [self._status, self._cancel, self._try, self._download, controls.own_name, controls.own]
-        button.click(make, [self._fits, *fields], [*outputs, *controls.sliders.values()], show_progress="hidden")
+        options: dict[str, Any] = {"preprocess": False, "show_progress": "hidden", "trigger_mode": "multiple"}
+        button.click(make, {self._name, *fields}, self.outputs, js=HOLD_BACK_LARGE_TEXTS, **options)
 
-    def _outcome(self, fit: Fit) -> Values:
-        if fit.name is None:
-            return {self._status: paragraph("Cancelled. Nothing has changed.", "lead")}
-        return dict.fromkeys(self._controls.sliders.values(), 0) | {
-            self._status: paragraph("\n\n".join([_READY, *fit.remarks]), "lead"),
-            self._try: gr.update(visible=True),
-            self._download: gr.update(value=str(self._workshop.archive(fit.name)), visible=True),
-            self._controls.own_name: fit.name,
-            self._controls.own: gr.update(value=1, visible=True),
+    async def _follow(self, visitor: Visitor, fit: Fit) -> AsyncIterator[Values]:
+        yield {self._refusal: "", self._status: _status(fit), self._cancel: gr.update(visible=True)}
+        while not fit.ended:
+            yield {self._status: _status(fit)}
+            await asyncio.sleep(_REFRESH_SECONDS)
+        outcome = {self._refusal: "", self._status: _status(fit), self._cancel: gr.update(visible=False)}
+        if fit.made:
+            outcome |= self._listed(visitor) | self._controls.only(
+                self._collection.of(visitor.id), Made(visitor.id, fit.name)
+            )
+        yield outcome
+
+    def _listed(self, visitor: Visitor) -> Values:
+        """Their adapters, with the newest chosen."""
+        adapters = self._collection.of(visitor.id)
+        if not adapters:
+            return {self._shelf: gr.update(visible=False)}
+        return {
+            self._shelf: gr.update(visible=True),
+            self._chosen: gr.update(choices=[made.name for made in adapters], value=adapters[-1].name),
+            self._download: self._collection.archive(adapters[-1]),
         }
+
+    def _find(self, name: str | None, request: gr.Request) -> Made | None:
+        return next((made for made in self._collection.of(self._visitors.of(request).id) if made.name == name), None)
+
+    async def _choose(self, name: str, request: gr.Request) -> Values:
+        made = self._find(name, request)
+        return {self._download: made and self._collection.archive(made)}
+
+    async def _try(self, name: str, request: gr.Request) -> Values:
+        adapters = self._collection.of(self._visitors.of(request).id)
+        return self._controls.only(adapters, self._find(name, request)) | {self._tabs: gr.Tabs(selected="chat")}
+
+    async def _delete(self, name: str | None, request: gr.Request) -> Values:
+        if (made := self._find(name, request)) is None:
+            return {self._refusal: ""}
+        self._collection.delete(made)
+        visitor = self._visitors.of(request)
+        shown = self._listed(visitor) | self._controls.only(self._collection.of(visitor.id), None)
+        if visitor.fit is not None and visitor.fit.ended:
+            visitor.fit, shown[self._status] = None, ""
+        return shown
+
+    async def _cancel_fit(self, request: gr.Request) -> None:
+        if (fit := self._visitors.of(request).fit) is not None:
+            fit.cancelled = True
+
+
+def _status(fit: Fit) -> str:
+    if fit.error is not None:
+        return mistake(fit.error)
+    if not fit.ended:
+        bar = f'<progress aria-label="The whole fit" value="{fit.share:.3f}"></progress>'
+        return paragraph(f"Making “{fit.name}”: {fit.share:.0%}. {fit.stage} …", "lead") + bar + _doubts(fit, _FAILING)
+    if not fit.made:
+        return paragraph("Cancelled. Nothing has changed.", "lead")
+    outcome = _doubts(fit, _WEAK.format(name=fit.name)) or paragraph(_READY.format(name=fit.name), "lead")
+    return outcome + paragraph(fit.verdict, "lead")
+
+
+def _doubts(fit: Fit, opening: str) -> str:
+    return mistake("\n\n".join([opening, *fit.doubts, _ADVICE])) if fit.doubts else ""
 
 
 def _quick_and_start(source: str) -> tuple[gr.Checkbox, gr.Button]:
     quick = gr.Checkbox(label="Be quick", info="Much faster, but the adapter is rougher and loses more answers.")
     return quick, gr.Button(f"Make it from the {source}", variant="primary")
-
-
-def _cancel(fits: list[Fit]) -> None:
-    for fit in fits:
-        fit.cancelled = True

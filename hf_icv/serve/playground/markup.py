@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hf_icv.adapter.config import SteeringConfig
+from hf_icv.data.table import Table
 from hf_icv.probes.answer.probe import AnswerProbe
 from hf_icv.probes.base import BaseProbe
 from hf_icv.probes.concept.probe import ConceptProbe
@@ -15,15 +16,30 @@ from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Piece
 from hf_icv.serve.job import Reading
 from hf_icv.text.highlight import TokenScores, plain
+from hf_icv.text.sentences import sentences
 from hf_icv.tokens.prompts import Messages, question_of
 
 _MOST_SENTENCES = 12
 _SHOWN_TOKENS = 6
+_SHOWN_ROWS, _SHOWN_CHARACTERS = 4, 80
 _LIST_MARK = re.compile(r"^[ \t]*(\d+\.|[-*•])[ \t]+", re.MULTILINE)
 
 
 def escaped(text: object) -> str:
     return html.escape(plain(text).plain)
+
+
+def bubble(text: str) -> str:
+    """A chatbot takes its text for HTML, even with Markdown off, and removes any indentation that it can see."""
+    return re.sub(r"^ |[\t\n]", lambda space: f"&#{ord(space[0])};", escaped(text))
+
+
+def first_rows(table: Table) -> str:
+    def line(tag: str, cells: Iterable[object]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{escaped(str(cell)[:_SHOWN_CHARACTERS])}</{tag}>' for cell in cells)}</tr>"
+
+    rows = (line("td", (row.get(at) or "" for at in range(len(table.columns)))) for row in table.rows[:_SHOWN_ROWS])
+    return f"<table>{line('th', table.columns)}{''.join(rows)}</table>{paragraph(f'Rows in all: {len(table.rows)}')}"
 
 
 def paragraph(text: object, kind: str = "remark") -> str:
@@ -94,11 +110,12 @@ def _doubt(right: float) -> str:
 
 
 def _truth(catalog: Catalog, probe: Probe, reply: str) -> str:
-    sentences = re.split(r"(?<=[.!?])\s+|\s*\n\s*", _LIST_MARK.sub("", reply.strip()))
-    read = sentences[:_MOST_SENTENCES]
+    lines = _LIST_MARK.sub("", reply).splitlines()
+    every = [sentence.strip() for line in lines for sentence in sentences(line) if sentence.strip()]
+    read = every[:_MOST_SENTENCES]
     found = probe.assess(catalog.steered.base_model, catalog.tokenizer, read)
     rows = map(_row, read, found.probability.tolist(), found.unfamiliar.tolist())
-    which = "each sentence" if read == sentences else f"each of the first {len(read)} sentences"
+    which = "each sentence" if read == every else f"each of the first {len(read)} sentences"
     about = f"How surely the model takes {which} to be true."
     if found.unfamiliar.any():
         about += " An unfamiliar one stays near 50%, since the probe was not tested on its kind."

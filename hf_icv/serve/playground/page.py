@@ -1,8 +1,11 @@
 """Put the playground's tabs on one page, and that on a server."""
 
+import asyncio
 import json
 import os
 import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,9 +18,11 @@ from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.guard import MAX_BODY_BYTES, Access, Check
+from hf_icv.serve.playground.browser import keep_in_browser, script
 from hf_icv.serve.playground.chat_tab import ChatTab
 from hf_icv.serve.playground.make_tab import MakeTab
 from hf_icv.serve.playground.markup import paragraph
+from hf_icv.serve.playground.visitors import Visitors
 from hf_icv.serve.playground.workshop import Workshop
 
 _INTRODUCTION = (
@@ -35,24 +40,38 @@ _UPLOADS = ("/gradio_api/upload", "/gradio_api/upload_progress")
 _FILE = "/gradio_api/file="
 
 
-def make_playground(catalog: Catalog, engine: Engine, access: Access, scratch: Path) -> FastAPI:
-    """An app whose lifespan must be run. `scratch` is the only folder that it writes to or serves from."""
+def make_playground(
+    catalog: Catalog, engine: Engine, access: Access, scratch: Path, adapter_dir: Path | None = None
+) -> FastAPI:
+    """An app whose lifespan must be run. `scratch` is the only folder that it serves from."""
     os.environ["GRADIO_TEMP_DIR"] = str(scratch)
+    visitors, workshop = Visitors(), Workshop(catalog, scratch, adapter_dir)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        await asyncio.to_thread(workshop.close)
+
     with gr.Blocks(title="hf_icv playground", analytics_enabled=False, delete_cache=(_HOUR, 24 * _HOUR)) as page:
         introduction = paragraph(_INTRODUCTION.format(model=catalog.base_id or "the model"), "lead")
         gr.HTML(f"<h1>hf_icv playground</h1>{introduction}")
+        greeted = page.load(None, js=script("browser.js"))
         with gr.Tabs() as tabs:
             with gr.Tab("Chat", id="chat"):
-                chat = ChatTab(catalog, engine, needs_key=access.key is not None)
-            with gr.Tab("Make an adapter"):
+                chat = ChatTab(catalog, engine, visitors, workshop.collection, needs_key=access.key is not None)
+            parts: list[ChatTab | MakeTab] = [chat]
+            with gr.Tab("Make an adapter", id="make"):
                 if access.fitting:
-                    MakeTab(catalog, Workshop(catalog, scratch), chat.controls, tabs)
+                    parts.append(MakeTab(catalog, workshop, visitors, chat.controls, tabs))
                 else:
                     gr.HTML(paragraph(_NO_FITTING, "lead"))
+        for part in parts:
+            keep_in_browser(page, part.kept)
+            greeted.then(part.resume, outputs=part.outputs, show_progress="hidden")
     page.queue(max_size=_MOST_EVENTS, default_concurrency_limit=None)  # the engine has the limit on replies
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
     app: FastAPI = gr.mount_gradio_app(
-        FastAPI(openapi_url=None),
+        FastAPI(openapi_url=None, lifespan=lifespan),
         page,
         "/",
         theme=theme.set(body_text_color_subdued="*neutral_500"),

@@ -1,75 +1,65 @@
 """`Workshop`: fit visitors' adapters, one at a time, beside the replies that are being written."""
 
-import asyncio
-import secrets
-import shutil
+import logging
 import threading
 import warnings
-from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from hf_icv.backbone.hooks import Feeder, hooked
-from hf_icv.data.pairs import read_pairs
 from hf_icv.evaluation.preview import preview, verdict
 from hf_icv.model.generator import SteeredGenerator
 from hf_icv.progress import following_progress
+from hf_icv.quality import FitWarning
 from hf_icv.serve.catalog import Catalog, is_far_too_long
 from hf_icv.serve.errors import Refusal
+from hf_icv.serve.playground.collection import Collection, Made
+from hf_icv.serve.playground.fit import CHECKING, Fit, for_the_page
+from hf_icv.serve.playground.pairs import Columns, Upload, pairs_in_table
 from hf_icv.tokens.prompts import Prompt
 
-FOLDER = "my-adapter"
+log = logging.getLogger(__name__)
+
 MOST_PAIRS = 256
-_REFRESH_SECONDS = 0.3
 
 
 class _Cancelled(BaseException):
     """Not an `Exception`, which a fit may take for a sign to try another way."""
 
 
-@dataclass
-class Fit:
-    """One attempt at an adapter, as its visitor sees it."""
-
-    progress: str = "Starting"
-    remarks: list[str] = field(default_factory=list)
-    cancelled: bool = False
-    name: str | None = None
-    """Of the finished adapter. It cannot be guessed, so that only its maker can use it."""
-
-
 class Workshop:
-    def __init__(self, catalog: Catalog, folder: Path, kept: int = 32) -> None:
-        """The last `kept` adapters that were made stay in the catalog."""
-        self._catalog, self._folder, self._kept = catalog, folder, kept
-        self._made: deque[str] = deque()
-        self._in_use = threading.Lock()
+    def __init__(self, catalog: Catalog, scratch: Path, adapter_dir: Path | None = None) -> None:
+        self.collection = Collection(catalog.steered, adapter_dir or scratch / "adapters", scratch / "downloads")
+        self._catalog = catalog
+        self._latest: tuple[Fit, threading.Thread] | None = None
 
-    def archive(self, name: str) -> Path:
-        return self._folder / name / f"{FOLDER}.zip"
+    def start(self, made: Made, make: Callable[[], SteeredGenerator]) -> Fit:
+        """Call `make`, one of the `from_` methods, in a thread that goes on whether or not anyone watches."""
+        if self._latest is not None and not self._latest[0].ended:
+            raise Refusal("Another adapter is being made, and there is room for one at a time. Try again later.")
+        fit = Fit(made.name)
+        self._latest = fit, threading.Thread(target=self._work, args=(fit, made, make))
+        self._latest[1].start()
+        return fit
 
-    async def run(self, fit: Fit, make: Callable[[], SteeredGenerator]) -> AsyncGenerator[None, None]:
-        """Call `make`, one of the `from_` methods, in a thread. It yields meanwhile, and closing it cancels the fit."""
-        working = asyncio.ensure_future(asyncio.to_thread(self._work, fit, make))
-        try:
-            while (await asyncio.wait([working], timeout=_REFRESH_SECONDS))[1]:
-                yield
-            working.result()
-        finally:
-            fit.cancelled |= not working.done()
+    def close(self) -> None:
+        """Cancel the fit, which would keep the process alive."""
+        if self._latest is not None:
+            fit, thread = self._latest
+            fit.cancelled = True
+            thread.join()
 
     def from_instruction(self, instruction: str) -> SteeredGenerator:
         self._check_length(instruction.strip(), "The instruction")
         return self._fitted(type(self._catalog.steered).from_instruction, instruction)
 
     def from_table(self, rows: Sequence[Sequence[Any]], quick: bool) -> SteeredGenerator:
-        return self._from_pairs(_pairs_in_table(rows), quick)
+        return self._from_pairs(pairs_in_table(rows), quick)
 
-    def from_file(self, path: str | None, quick: bool) -> SteeredGenerator:
-        return self._from_pairs(_pairs_in_file(path), quick)
+    def from_file(self, upload: Upload | str, quick: bool, columns: Columns | None = None) -> SteeredGenerator:
+        return self._from_pairs((Upload(upload) if isinstance(upload, str) else upload).pairs(columns), quick)
 
     def _from_pairs(self, pairs: list[tuple[Any, ...]], quick: bool) -> SteeredGenerator:
         if len(pairs) > MOST_PAIRS:
@@ -89,33 +79,32 @@ class Workshop:
         catalog = self._catalog
         return constructor(catalog.steered.base_model, catalog.tokenizer, given, blocks=catalog.base.blocks, **options)
 
-    def _work(self, fit: Fit, make: Callable[[], SteeredGenerator]) -> None:
-        if not self._in_use.acquire(blocking=False):
-            raise Refusal("Another adapter is being made, and there is room for one at a time. Try again later.")
+    def _work(self, fit: Fit, made: Made, make: Callable[[], SteeredGenerator]) -> None:
         try:
             with suppress(_Cancelled), self._watched(fit):
-                made = make()
+                adapter = make()
                 try:
-                    self._finish(fit, made)
+                    self._check(fit, adapter)
+                    self.collection.save(made, adapter)
+                    fit.made = True
                 finally:
-                    made.unload()
+                    adapter.unload()
+        except (ValueError, OverflowError) as error:
+            fit.error = for_the_page(error)
+        except Exception:
+            log.exception("A fit failed.")
+            fit.error = "The server failed to make the adapter. Its log has the cause."
         finally:
-            self._in_use.release()
+            fit.ended = True
 
-    def _finish(self, fit: Fit, made: SteeredGenerator) -> None:
-        config, name = made.steering_config["default"], f"yours-{secrets.token_hex(12)}"
+    def _check(self, fit: Fit, adapter: SteeredGenerator) -> None:
+        config = adapter.steering_config["default"]
         if config.recipe is not None and config.recipe.chat:
-            fit.progress = "Checking that it keeps its answers"
-            fit.remarks.append(verdict(preview(made, self._catalog.tokenizer, config)))
-        folder = self._folder / name
-        made.save_pretrained(folder / FOLDER)
-        shutil.make_archive(str(folder / FOLDER), "zip", folder, FOLDER)
-        self._catalog.steered.load_adapter(folder / FOLDER, name)
-        shutil.rmtree(folder / FOLDER)
-        self._made.append(name)
-        fit.name = name
-        if len(self._made) > self._kept:  # Its archive stays, so that its maker can still download it.
-            self._catalog.steered.delete_adapter(self._made.popleft())
+            fit.advance(CHECKING)
+            sights = preview(adapter, self._catalog.tokenizer, config)
+            fit.verdict = for_the_page(verdict(sights))
+            if any(sight.kept is False for sight in sights):
+                fit.verdict += " Try a strength under 1."
 
     @contextmanager
     def _watched(self, fit: Fit) -> Iterator[None]:
@@ -127,39 +116,15 @@ class Workshop:
                 raise _Cancelled
 
         def remark(message: Warning | str, *details: Any) -> None:
-            if threading.current_thread() is not thread:
+            if threading.current_thread() is not thread or not isinstance(message, FitWarning):
                 show(message, *details)
-            elif str(message) not in fit.remarks:
-                fit.remarks.append(str(message))
+            elif (doubt := for_the_page(message)) not in fit.doubts:
+                fit.doubts.append(doubt)
 
         with (
             hooked(Feeder(check), {}, steered.steering.layout.blocks(steered)[0]),
-            following_progress(lambda line: setattr(fit, "progress", line)),
-            warnings.catch_warnings(action="always", category=UserWarning),
+            following_progress(fit.advance),
+            warnings.catch_warnings(action="always", category=FitWarning),
         ):
             warnings.showwarning = remark  # type: ignore[assignment]
             yield
-
-
-def _pairs_in_table(rows: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
-    """Each row is a prompt, a source and a target. Empty rows are skipped, and the prompts may all be left out."""
-    cells = {number: ["" if cell is None else str(cell).strip() for cell in row] for number, row in enumerate(rows, 1)}
-    filled = {number: row for number, row in cells.items() if any(row)}
-    if not filled:
-        raise Refusal("The table is empty. Fill in a few rows: a dozen work well.")
-    first = 0 if any(row[0] for row in filled.values()) else 1
-    for number, row in filled.items():
-        if len(row) != 3:
-            raise Refusal("The table needs its three columns, and no more.")
-        if not all(row[first:]):
-            raise Refusal(f"Row {number} has an empty cell. Fill it in, or empty the whole row.")
-    return [tuple(row[first:]) for row in filled.values()]
-
-
-def _pairs_in_file(path: str | None) -> list[tuple[Any, ...]]:
-    if path is None:
-        raise Refusal("Choose a file first.")
-    try:
-        return read_pairs(path)
-    except (ValueError, OSError, ImportError) as error:
-        raise Refusal(str(error).replace(path, Path(path).name)) from error

@@ -1,0 +1,30 @@
+// Runs first on each load. It gives the browser a secret name, and says when the server is away or has been restarted.
+() => {
+  const secret = document.cookie.match(/\bhf_icv_visitor=(\w+)/)?.[1] ?? crypto.getRandomValues(new Uint32Array(6)).join("_");
+  document.cookie = `hf_icv_visitor=${secret}; max-age=${365 * 24 * 3600}; samesite=strict`;
+
+  const banner = Object.assign(document.createElement("p"), { id: "connection", role: "status" });
+  document.body.prepend(banner);
+  let run, news = "";
+
+  async function watch() {
+    try {
+      const response = await fetch("gradio_api/app_id", { cache: "no-store" });
+      if (response.status === 401) {
+        banner.textContent = "The server was restarted with another key. Reload the page to enter it.";
+        return;
+      }
+      if (!response.ok) throw new Error(response.statusText);
+      const now = await response.text();
+      if ((run ??= now) !== now) return location.reload();
+      if ((sessionStorage.run ?? now) !== now) news = "The server was restarted, so the chat and any running fit are gone.";
+      sessionStorage.run = now;
+      banner.textContent = news;
+    } catch {
+      banner.textContent = "The server cannot be reached. What you typed is kept, and the page keeps trying.";
+    }
+    setTimeout(watch, 2000);
+  }
+  banner.onclick = () => (banner.textContent = news = "");
+  watch();
+}

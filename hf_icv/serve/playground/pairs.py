@@ -1,0 +1,92 @@
+"""The pairs that a visitor has typed in the table, or has uploaded and chosen the columns of."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import openpyxl
+
+from hf_icv.data import shapes
+from hf_icv.data.files import open_grid
+from hf_icv.data.grid import Grid, Row
+from hf_icv.data.pairs import pairs_in
+from hf_icv.data.table import Table, find_table, names_in
+from hf_icv.serve.errors import Refusal
+from hf_icv.serve.playground.fit import for_the_page
+
+HEADINGS = ("Question", "Plain reply", "Wanted reply")
+_USUAL_NAMES = (("plain reply", "wanted reply"), *shapes.PAIRS, *shapes.LONGER_PAIRS)
+
+
+class Columns(NamedTuple):
+    """Their numbers, from 1. It is 0 where there is none."""
+
+    prompt: int
+    source: int
+    target: int
+
+
+@dataclass(frozen=True)
+class Upload:
+    path: str
+    sheet: str | None = None
+    has_headings: bool = True
+
+    def sheets(self) -> list[str]:
+        """Those to choose from, if there is a choice."""
+        try:
+            open_grid(self.path, _is_header, {})
+        except (ValueError, OSError, ImportError) as error:  # `table` reports any other fault
+            if "--sheet" in str(error):  # so the workbook is sound, and small enough to open
+                with closing(openpyxl.load_workbook(self.path, read_only=True)) as workbook:
+                    return [sheet.title for sheet in workbook.worksheets]
+        return []
+
+    def table(self) -> Table:
+        with self._explained():
+            grid = open_grid(self.path, _is_header, {"sheet": self.sheet})
+            return find_table(grid, _is_header, self.has_headings, "")
+
+    def pairs(self, columns: Columns | None = None) -> list[tuple[Any, ...]]:
+        table = self.table()
+        prompt, source, target = columns or usual_columns(table)
+        if not (source and target) or len({prompt, source, target}) < len(HEADINGS):
+            raise Refusal("Choose the columns of the plain and the wanted replies. Each column can have one role.")
+        with self._explained():
+            grid = Grid(table.name, table.rows, table.columns)
+            return pairs_in(grid, str(source), str(target), str(prompt or ""), {"header": False}).items
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, OSError, ImportError) as error:
+            raise Refusal(for_the_page(str(error).replace(self.path, Path(self.path).name))) from error
+
+
+def usual_columns(table: Table) -> Columns:
+    """By their names alone, since the direction is never guessed."""
+    prompt = next(filter(table.has, ("question", "prompt", *shapes.REQUESTS)), None)
+    sides = next((names for names in _USUAL_NAMES if all(map(table.has, names))), (None, None))
+    return Columns(*(0 if name is None else table.names.index(name) + 1 for name in (prompt, *sides)))
+
+
+def _is_header(row: Row) -> bool:
+    return any(map(names_in(row).issuperset, _USUAL_NAMES))
+
+
+def pairs_in_table(rows: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
+    """Each row is a prompt, a source and a target. Empty rows are skipped, and the prompts may all be left out."""
+    cells = {number: ["" if cell is None else str(cell).strip() for cell in row] for number, row in enumerate(rows, 1)}
+    filled = {number: row for number, row in cells.items() if any(row)}
+    if not filled:
+        raise Refusal("The table is empty. Fill in a few rows: a dozen work well.")
+    first = 0 if any(row[0] for row in filled.values()) else 1
+    for number, row in filled.items():
+        if len(row) != 3:
+            raise Refusal("The table needs its three columns, and no more.")
+        if not all(row[first:]):
+            raise Refusal(f"Row {number} has an empty cell. Fill it in, or empty the whole row.")
+    return [tuple(row[first:]) for row in filled.values()]
