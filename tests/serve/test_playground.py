@@ -68,8 +68,9 @@ class Visitor:
         expect(self.said(side)).to_have_text([reply.strip() for reply in replies])
 
     def choose(self, label, option):
-        self.page.get_by_label(label).click()
+        self.page.get_by_role("combobox", name=label).click()
         self.press(option, "option")
+        expect(self.page.get_by_role("option")).to_have_count(0)
 
     def upload(self, file):
         self.page.locator("input[type=file]").last.set_input_files(file)
@@ -97,6 +98,17 @@ def visit(browser, server):
         visitor.page.close()
     assert [trouble for visitor in visitors for trouble in visitor.troubles] == []
     assert "Traceback" not in server.log.read_text()[logged:]
+
+
+def cancel_each_sign_in(page):
+    network, cancel = page.context.new_cdp_session(page), {"authChallengeResponse": {"response": "CancelAuth"}}
+
+    def answer(method, options, event):
+        network.send(method, {"requestId": event["requestId"], **options})
+
+    network.on("Fetch.requestPaused", lambda event: answer("Fetch.continueRequest", {}, event))
+    network.on("Fetch.authRequired", lambda event: answer("Fetch.continueWithAuth", cancel, event))
+    network.send("Fetch.enable", {"handleAuthRequests": True, "patterns": [{"resourceType": "Document"}]})
 
 
 def turn(reply):
@@ -315,6 +327,7 @@ def test_work_outlives_a_reload_a_cut_and_a_restart(browser, shelf, tmp_path):
 
     with serving(tmp_path / "log", *arguments) as server:
         with browser.new_page() as stranger:
+            cancel_each_sign_in(stranger)
             stranger.goto(server.url)
             expect(stranger.locator("body")).to_contain_text("This playground needs a key.")
         me = Visitor(browser, server.url, permissions=["clipboard-read", "clipboard-write"], **signed_in)
