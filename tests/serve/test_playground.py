@@ -211,7 +211,7 @@ def test_visitors_are_apart_text_stays_text_and_mistakes_lose_nothing(visit, she
 
     other.press("Answer again")
     expect(other.page.get_by_role("alert").first).to_contain_text("nothing to answer again")
-    other.send("x" * 2**20)
+    other.send("x" * 500_000)
     expect(other.page.locator("#notice")).to_contain_text("Your message is over the limit")
     other.send("x" * 5000)
     expect(other.page.locator("#notice")).to_contain_text("the limit for both together is 4096")
@@ -318,6 +318,7 @@ def test_an_adapter_from_a_file_is_tried_and_downloaded(visit, shelf, client, tm
     assert len(client.models.list().data) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::hf_icv.FitWarning")
 def test_work_outlives_a_reload_a_cut_and_a_restart(browser, shelf, tmp_path):
     base = AutoModelForCausalLM.from_pretrained(shelf.folder / "base")
@@ -356,12 +357,13 @@ def test_work_outlives_a_reload_a_cut_and_a_restart(browser, shelf, tmp_path):
         me.press("From an instruction", "tab")
         page.get_by_role("textbox", name="Instruction").fill("Shout.")
         make("third", "instruction")
-        expect(status.get_by_role("progressbar")).to_be_visible()
+        expect(status).to_contain_text("will probably not learn")  # a random model follows no instruction
         page.reload()
-        expect(status).to_contain_text("“third”")
-        expect(status.get_by_role("alert")).to_contain_text("probably not")  # a random model follows no instruction
+        me.press("Make an adapter", "tab")
+        expect(status).to_contain_text("“third” has probably not learnt")
         assert "teacher" not in status.inner_text()
         expect(page.get_by_role("textbox", name="Instruction")).to_have_value("Shout.")
+        make("fourth", "instruction")
         me.press("Cancel")
         expect(status).to_contain_text("Cancelled")
         me.press("From a table", "tab")
@@ -383,11 +385,11 @@ def test_work_outlives_a_reload_a_cut_and_a_restart(browser, shelf, tmp_path):
 
         me.press("Make an adapter", "tab")
         me.press("From an instruction", "tab")
-        make("third", "instruction")
+        make("fourth", "instruction")
         expect(status.get_by_role("progressbar")).to_be_visible()
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0
-        assert sorted(path.name for path in tmp_path.glob("kept/*/*")) == ["first", "second"]
+        assert sorted(path.name for path in tmp_path.glob("kept/*/*")) == ["first", "second", "third"]
 
     with serving(tmp_path / "log", *arguments, "--port", server.url.rpartition(":")[2]), page:
         expect(banner).to_contain_text("The server was restarted")
@@ -398,7 +400,7 @@ def test_work_outlives_a_reload_a_cut_and_a_restart(browser, shelf, tmp_path):
         me.press("Make an adapter", "tab")
         page.once("dialog", lambda dialog: dialog.accept())
         me.press("Delete it")
-        expect(page.get_by_role("radio")).to_have_count(1)
+        expect(page.get_by_role("radio")).to_have_count(2)
 
         page.context.clear_cookies()  # and so as another visitor
         page.reload()

@@ -1,14 +1,18 @@
 """The playground's parts that need no browser."""
 
+import asyncio
 import zipfile
+from contextlib import aclosing, closing
 from dataclasses import replace
 
 import pytest
 
 from hf_icv import fit_probe
 from hf_icv.serve.catalog import Catalog
+from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.playground.collection import MOST_EACH, Collection
+from hf_icv.serve.playground.conversation import Conversation
 from hf_icv.serve.playground.fit import Fit
 from hf_icv.serve.playground.markup import final_readings
 from hf_icv.serve.playground.pairs import Columns, Upload
@@ -37,6 +41,20 @@ def test_adapters_make_room_come_back_and_keep_their_names(model, tokenizer, tmp
         collection.save(collection.new("me", ""), adapter)
     with pytest.raises(Refusal, match="which is the limit"):
         collection.new("me", "")
+
+
+def test_replies_go_on_when_their_page_has_gone(model, tokenizer):
+    catalog, conversation = Catalog.of(model, tokenizer), Conversation()
+
+    async def leave_and_come_back(engine):
+        async with aclosing(conversation.ask(catalog, engine, "Once", "", {"max_tokens": 8})) as page:
+            await anext(page)
+        async for _ in conversation.follow():
+            pass
+
+    with closing(Engine(catalog, max_requests=2, batching=False)) as engine:
+        asyncio.run(leave_and_come_back(engine))
+    assert [side[-1].finish_reason in ("stop", "length") for side in conversation.exchanges[0].pieces] == [True, True]
 
 
 def test_one_share_grows_through_the_stages_of_a_fit():

@@ -96,7 +96,6 @@ class MakeTab:
         if (fit := visitor.fit) is not None and fit.ended:
             yield {self._status: _status(fit)}
         elif fit is not None:
-            yield {self._tabs: gr.Tabs(selected="make")}
             async for update in self._follow(visitor, fit):
                 yield update
 

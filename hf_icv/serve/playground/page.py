@@ -22,7 +22,7 @@ from hf_icv.serve.playground.browser import keep_in_browser, script
 from hf_icv.serve.playground.chat_tab import ChatTab
 from hf_icv.serve.playground.make_tab import MakeTab
 from hf_icv.serve.playground.markup import paragraph
-from hf_icv.serve.playground.visitors import Visitors
+from hf_icv.serve.playground.visitors import GiveCookie, Visitors
 from hf_icv.serve.playground.workshop import Workshop
 
 _INTRODUCTION = (
@@ -55,19 +55,19 @@ def make_playground(
     with gr.Blocks(title="hf_icv playground", analytics_enabled=False, delete_cache=(_HOUR, 24 * _HOUR)) as page:
         introduction = paragraph(_INTRODUCTION.format(model=catalog.base_id or "the model"), "lead")
         gr.HTML(f"<h1>hf_icv playground</h1>{introduction}")
-        greeted = page.load(None, js=script("browser.js"))
+        page.load(None, js=script("connection.js"))
         with gr.Tabs() as tabs:
             with gr.Tab("Chat", id="chat"):
                 chat = ChatTab(catalog, engine, visitors, workshop.collection, needs_key=access.key is not None)
             parts: list[ChatTab | MakeTab] = [chat]
-            with gr.Tab("Make an adapter", id="make"):
+            with gr.Tab("Make an adapter"):
                 if access.fitting:
                     parts.append(MakeTab(catalog, workshop, visitors, chat.controls, tabs))
                 else:
                     gr.HTML(paragraph(_NO_FITTING, "lead"))
         for part in parts:
             keep_in_browser(page, part.kept)
-            greeted.then(part.resume, outputs=part.outputs, show_progress="hidden")
+            page.load(part.resume, outputs=part.outputs, show_progress="hidden")
     page.queue(max_size=_MOST_EVENTS, default_concurrency_limit=None)  # the engine has the limit on replies
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
     app: FastAPI = gr.mount_gradio_app(
@@ -84,6 +84,7 @@ def make_playground(
         mcp_server=False,
         enable_monitoring=False,
     )
+    app.add_middleware(GiveCookie)
     app.add_middleware(Check, partial(_fence, folder=scratch, uploads=access.fitting))
     return app
 

@@ -1,8 +1,5 @@
-// Runs first on each load. It gives the browser a secret name, and says when the server is away or has been restarted.
+// Says when the server is away, or has been restarted.
 () => {
-  const secret = document.cookie.match(/\bhf_icv_visitor=(\w+)/)?.[1] ?? crypto.getRandomValues(new Uint32Array(6)).join("_");
-  document.cookie = `hf_icv_visitor=${secret}; max-age=${365 * 24 * 3600}; samesite=strict`;
-
   const banner = Object.assign(document.createElement("p"), { id: "connection", role: "status" });
   document.body.prepend(banner);
   let run, news = "";
