@@ -3,14 +3,13 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from functools import partial
-from typing import Any
 
 import gradio as gr
 
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
-from hf_icv.serve.playground.browser import HOLD_BACK_LARGE_TEXTS, Values, text_of
+from hf_icv.serve.playground.browser import HOLD_BACK_LARGE_TEXTS, Values, keep_in_browser, text_of
 from hf_icv.serve.playground.collection import Collection
 from hf_icv.serve.playground.controls import Controls
 from hf_icv.serve.playground.conversation import SIDES, Conversation, Exchange, as_curl, as_python
@@ -35,11 +34,10 @@ class ChatTab:
             with gr.Column(scale=1, min_width=280):
                 self.controls = Controls(catalog, collection)
 
-        self.kept: dict[str, Any] = {"message": self._message, "system": self._system, **self.controls.kept}
-        self.outputs = [self._message, self._notice, self._python, self._curl, *self._chats, *self._readings]
+        self._outputs = [self._message, self._notice, self._python, self._curl, *self._chats, *self._readings]
         inputs = {self._system, *self.controls.inputs}
         # By default, Gradio drops an event without a sign while the last one of its kind runs.
-        on = partial(gr.on, outputs=self.outputs, show_progress="hidden", trigger_mode="multiple")
+        on = partial(gr.on, outputs=self._outputs, show_progress="hidden", trigger_mode="multiple")
         answer_on = partial(on, fn=self._answer, js=HOLD_BACK_LARGE_TEXTS, preprocess=False)
         answer_on([send.click, self._message.submit], inputs={*inputs, self._message})
         answer_on([again.click, self.controls.apply.click], inputs=inputs)
@@ -47,8 +45,12 @@ class ChatTab:
         self.controls.apply.click(None, js="() => document.querySelector('#steered').scrollIntoView()")
         stop.click(self._stop)
 
-    async def resume(self, request: gr.Request) -> AsyncIterator[Values]:
-        """Show a page that has just loaded the visitor's chat, with any replies that are still being written."""
+    def resume_on(self, page: gr.Blocks) -> None:
+        """Show a page that loads the visitor's chat, with any replies that are still being written."""
+        keep_in_browser(page, {"message": self._message, "system": self._system, **self.controls.kept})
+        page.load(self._resume, outputs=self._outputs, show_progress="hidden")
+
+    async def _resume(self, request: gr.Request) -> AsyncIterator[Values]:
         conversation = self._visitors.of(request).conversation
         async for update in self._follow(conversation, conversation.follow(), request):
             yield update

@@ -11,7 +11,7 @@ import gradio as gr
 from hf_icv.model.generator import SteeredGenerator
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.errors import Refusal
-from hf_icv.serve.playground.browser import HOLD_BACK_LARGE_TEXTS, Values, script, text_of
+from hf_icv.serve.playground.browser import HOLD_BACK_LARGE_TEXTS, Values, keep_in_browser, script, text_of
 from hf_icv.serve.playground.collection import Made
 from hf_icv.serve.playground.controls import Controls
 from hf_icv.serve.playground.file_form import FileForm
@@ -77,25 +77,32 @@ class MakeTab:
                 self._download = gr.DownloadButton("Download it")
                 delete = gr.Button("Delete it")
 
-        self.kept: dict[str, Any] = {"name": self._name, "instruction": self._instruction}
-        self.outputs = [self._refusal, self._status, self._cancel, self._shelf, self._chosen, self._download]
-        self.outputs += [tabs, *controls.outputs]
+        self._outputs = [self._refusal, self._status, self._cancel, self._shelf, self._chosen, self._download]
+        self._outputs += [tabs, *controls.outputs]
         self._start_on(by_instruction, self._from_instruction, self._instruction)
         self._start_on(by_table, self._from_table, self._table, self._quick_table)
         self._start_on(by_file, self._from_file, *self._file.inputs, self._quick_file)
         self._cancel.click(self._cancel_fit)
-        on = partial(gr.on, inputs=self._chosen, outputs=self.outputs, preprocess=False, show_progress="hidden")
+        on = partial(gr.on, inputs=self._chosen, outputs=self._outputs, preprocess=False, show_progress="hidden")
         on(self._chosen.input, self._choose)
         on(try_it.click, self._try)
         on(delete.click, self._delete, js="name => confirm(`Delete ${name} for good?`) ? name : null")
 
-    async def resume(self, request: gr.Request) -> AsyncIterator[Values]:
-        """Show a page that has just loaded the visitor's adapters, and their fit."""
+    def resume_on(self, page: gr.Blocks) -> None:
+        """Show a page that loads the visitor's adapters, and then their fit."""
+        keep_in_browser(page, {"name": self._name, "instruction": self._instruction})
+        listed = page.load(self._offer, outputs=self._outputs, show_progress="hidden")
+        listed.then(self._resume, outputs=self._outputs, show_progress="hidden")
+
+    async def _offer(self, request: gr.Request) -> Values:
         visitor = self._visitors.of(request)
-        yield self._listed(visitor) | self._controls.offer(self._collection.of(visitor.id))
-        if (fit := visitor.fit) is not None and fit.ended:
-            yield {self._status: _status(fit)}
-        elif fit is not None:
+        return self._listed(visitor) | self._controls.offer(self._collection.of(visitor.id))
+
+    async def _resume(self, request: gr.Request) -> AsyncIterator[Values]:
+        visitor = self._visitors.of(request)
+        if (fit := visitor.fit) is None or fit.ended:
+            yield {self._status: "" if fit is None else _status(fit)}
+        else:
             async for update in self._follow(visitor, fit):
                 yield update
 
@@ -123,12 +130,13 @@ class MakeTab:
                 yield update
 
         options: dict[str, Any] = {"preprocess": False, "show_progress": "hidden", "trigger_mode": "multiple"}
-        button.click(make, {self._name, *fields}, self.outputs, js=HOLD_BACK_LARGE_TEXTS, **options)
+        button.click(make, {self._name, *fields}, self._outputs, js=HOLD_BACK_LARGE_TEXTS, **options)
 
     async def _follow(self, visitor: Visitor, fit: Fit) -> AsyncIterator[Values]:
-        yield {self._refusal: "", self._status: _status(fit), self._cancel: gr.update(visible=True)}
+        yield {self._refusal: ""}
         while not fit.ended:
-            yield {self._status: _status(fit)}
+            # Each time, since Gradio loses a `gr.update` when the next step arrives before it has been applied.
+            yield {self._status: _status(fit), self._cancel: gr.update(visible=True)}
             await asyncio.sleep(_REFRESH_SECONDS)
         outcome = {self._refusal: "", self._status: _status(fit), self._cancel: gr.update(visible=False)}
         if fit.made:
