@@ -66,6 +66,7 @@ nav:
       - answers.md
       - sharing.md
       - serving.md
+      - playground.md
       - export.md
       - command-line.md
       - quirky.md
