@@ -94,9 +94,9 @@ def test_lm_eval_gives_our_log_likelihoods(saved_model, base_folder, tokenizer, 
         "doc_to_target": "answer",
     }
 
-    def samples(model, **arguments):
+    def samples(kind, **arguments):
         options = {"task_manager": TaskManager(include_defaults=False), "device": "cpu", "bootstrap_iters": 0}
-        return lm_eval.simple_evaluate(model, arguments, [dict(task)], batch_size=2, **options)["samples"]["rewrites"]
+        return lm_eval.simple_evaluate(kind, arguments, [dict(task)], batch_size=2, **options)["samples"]["rewrites"]
 
     local = {"pretrained": str(base_folder), "dtype": "float32"}
     results = {"a": samples("steered", steer_path=str(tmp_path / "a.pt"), **local), "__base__": samples("hf", **local)}
