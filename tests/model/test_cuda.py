@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from hf_icv.serve.engine import Engine
 from hf_icv.serve.job import Sampling
 from tests.support.answers import quiz, talkative
 from tests.support.concepts import as_chat, fit_digits, texts_and_labels
+from tests.support.facts import facts, knowing
 from tests.support.oracles import cosine
 from tests.support.tiny import (
     LABELS,
@@ -91,6 +93,12 @@ def test_training(kind, short_practice, tmp_path):
     assert_close(generate(steered, inputs.to("cuda"))[1].cpu(), opened, 1e-2)
 
 
+def test_a_probe_from_negations():
+    tokenizer, (statements, negations, labels) = make_tokenizer(chat=True), facts(92)
+    probe = fit_probe(model := knowing().cuda(), tokenizer, statements[20:], negations=negations[20:])
+    assert (probe.score(model, tokenizer, statements[:20]) > 0.5).tolist() == labels[:20]
+
+
 def test_a_concept_probe():
     tokenizer, (texts, _) = make_tokenizer(chat=True), texts_and_labels(10, seed=1)
     models = [make_model().to(device) for device in DEVICES]
@@ -133,9 +141,13 @@ def test_continuous_batching():
 
 
 def test_the_server_s_engine():
+    log_probs = []
+
     async def reply(catalog, engine, strength):
         job = catalog.job("abc ab", {"a": strength}, Sampling(temperature=0), max_new_tokens=8)
-        return "".join([piece.text async for piece in engine.stream(job)])
+        pieces = [piece async for piece in engine.stream(replace(job, echo="", top_log_probs=1))]
+        log_probs.extend(each.log_prob or 0 for piece in pieces for each in piece.chances if strength == 1)
+        return "".join(piece.text for piece in pieces)
 
     async def replies(device):
         catalog = Catalog.of(make_model().to(device), make_tokenizer(), max_tokens=64)
@@ -146,3 +158,4 @@ def test_the_server_s_engine():
     expected, found = (asyncio.run(replies(device)) for device in DEVICES)
     assert found == expected
     assert len(set(found[1])) == 3
+    assert_close(*torch.tensor(log_probs).view(2, 14), 1e-3)

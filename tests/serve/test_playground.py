@@ -214,7 +214,7 @@ def test_visitors_are_apart_text_stays_text_and_mistakes_lose_nothing(visit, she
     other.send("x" * 500_000)
     expect(other.page.locator("#notice")).to_contain_text("Your message is over the limit")
     other.send("x" * 5000)
-    expect(other.page.locator("#notice")).to_contain_text("the limit for both together is 4096")
+    expect(other.page.locator("#notice")).to_contain_text("its reply together is 4096")
     expect(other.page.get_by_label("Your message")).to_have_value("x" * 5000)
     other.send("Hi")
     other.sees("steered", shelf.reply(as_chat("Hi"), {"plain": 1}, NEW))
