@@ -22,14 +22,13 @@ from benchmarks import peers
 from benchmarks.manners import pairs_of
 from benchmarks.tasks import MEDIUM, SMALL, TASKS, YELP_HELP, load
 from hf_icv import (
+    ConceptProbe,
     ExponentialDecay,
     ProbeMonitor,
     SteeredModelForCausalLM,
     SteeringConfig,
     VincsFitter,
-    fit_concept_probe,
     fit_icv,
-    read_statements,
 )
 from hf_icv.fit import trainees
 from hf_icv.passes.capture import capture
@@ -143,8 +142,10 @@ def decoding(yelp: Path, rounds: int = 40, tokens: int = 8) -> None:
 
 def monitoring(yelp: Path, rounds: int = 24, tokens: int = 24) -> None:
     """As `decoding`, with four probes at blocks of their own."""
-    (model, tokenizer), medical = load(MEDIUM), read_statements(Path(__file__).parents[1] / "examples/data/medical.csv")
-    probes = {str(n): fit_concept_probe(model, tokenizer, *medical, name="medical", layers=[n]) for n in (4, 8, 12, 16)}
+    (model, tokenizer), probes = load(MEDIUM), {}
+    for layer in (4, 8, 12, 16):
+        probe = probes[str(layer)] = ConceptProbe.from_pretrained(Path(__file__).parents[1] / "model_cards/medical")
+        probe.stored = probe.stored.having(layer=layer)
     inputs, times = tokenizer("Well", return_tensors="pt"), defaultdict(list)
     for _ in range(rounds):
         for name in ("bare", "four probes", "bare again"):

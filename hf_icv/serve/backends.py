@@ -27,7 +27,8 @@ from hf_icv.serve.job import Job, Reading, Readings
 
 log = logging.getLogger(__name__)
 
-_HOST_SHARE, _DEVICE_SHARE = 0.25, 0.5  # of the free memory, for the cache. Fits and probes need room too.
+# Of the free memory, for the cache, which gets a quarter more for the scheduler. Fits and probes need room too.
+_HOST_SHARE, _DEVICE_SHARE = 0.2, 0.4
 _PASS_TOKENS = 512
 _PLAIN: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0}  # a `Writer` sees to both
 # Settings of a generation config that change which token `generate` picks, and that a batch would ignore.
