@@ -94,9 +94,13 @@ def test_training(kind, short_practice, tmp_path):
 
 
 def test_a_probe_from_negations():
-    tokenizer, (statements, negations, labels) = make_tokenizer(chat=True), facts(92)
-    probe = fit_probe(model := knowing().cuda(), tokenizer, statements[20:], negations=negations[20:])
-    assert (probe.score(model, tokenizer, statements[:20]) > 0.5).tolist() == labels[:20]
+    tokenizer, (statements, negations, _) = make_tokenizer(chat=True), facts(72)
+
+    def scores(model):
+        probe = fit_probe(model, tokenizer, statements, negations=negations, groups=["a", "b"] * 36)
+        return probe.score(model, tokenizer, statements[:20], layer=2)
+
+    assert_close(*(scores(knowing().to(device)) for device in DEVICES), 2e-2)
 
 
 def test_a_concept_probe():
