@@ -186,7 +186,7 @@ class ContrastStatistics:
         return torch.stack(list(moments.means.values()))
 
     def _shares(self) -> Tensor:
-        return self.signed_gaps.new_tensor([weight / self.weight for weight in self.common.weights.values()])
+        return self.signed_gaps.new_tensor(list(self.common.weights.values())) / self.weight
 
     def _by_share(self, means: Tensor) -> Tensor:
         """Scaled so that their products sum to a mean over the examples."""

@@ -32,6 +32,7 @@ _LABELS = frozenset(
 )
 # OpenAI's client adds the first three to a message that it has parsed or streamed, and sends them back.
 _LEFTOVERS = frozenset(("parsed", "parsed_arguments", "index", "cache_control"))
+_IGNORED = _LABELS | _LEFTOVERS
 _AS_THEY_ARE = frozenset(("steering", "parameters", "schema", "chat_template_kwargs"))
 
 _Item = TypeVar("_Item")
@@ -63,9 +64,7 @@ def _without_idle(given: Any) -> Any:
 
 
 def _is_idle(name: str, value: Any) -> bool:
-    return name in _LABELS | _LEFTOVERS or any(
-        type(value) is type(idle) and value == idle for idle in _IDLE.get(name, ())
-    )
+    return name in _IGNORED or any(type(value) is type(idle) and value == idle for idle in _IDLE.get(name, ()))
 
 
 def _explained(error: ValidationError) -> Refusal:

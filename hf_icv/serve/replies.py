@@ -35,7 +35,7 @@ class Reply:
     """Give it each piece by `add` and then ask for the `whole`, or take the `chunks` of each."""
 
     def __init__(self, catalog: Catalog, request: Request, jobs: Sequence[Job]) -> None:
-        self._request, self._tokenizer, self._chat = request, catalog.tokenizer, isinstance(request, ChatRequest)
+        self._tokenizer, self._chat = catalog.tokenizer, isinstance(request, ChatRequest)
         self._with_chances = jobs[0].top_log_probs is not None
         self._one_call = isinstance(request, ChatRequest) and not request.parallel_tool_calls
         special = catalog.tokenizer.all_special_ids if self._with_chances else ()

@@ -47,10 +47,10 @@ def is_paraphrase(statement: str, paraphrase: str) -> bool:
     """Whether it keeps every telling word, in another wording. A small teacher likes to correct a false statement."""
     own, other = _words(statement), _words(paraphrase)
     bare = _words(re.sub(r"\b(kind|type|sort) of\b", "", paraphrase))
-    kept, found = _telling(own), _telling(other)
+    kept, found, core = _telling(own), _telling(other), _telling(bare)
     is_reworded = own != other and _negators(own) == _negators(other)
     # The same frame around words in another order is often another claim, as in "Mars is larger than Venus".
-    is_swapped = _frame(own) == _frame(bare) and kept == _telling(bare) and list(kept) != list(_telling(bare))
+    is_swapped = _frame(own) == _frame(bare) and kept == core and list(kept) != list(core)
     return is_reworded and not is_swapped and kept.keys() <= found.keys() and len(found) - len(kept) <= _NEW_WORDS
 
 

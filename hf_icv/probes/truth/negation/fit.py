@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hf_icv.backbone.core import require_head
+from hf_icv.backbone.layout import Layout
 from hf_icv.backbone.workers import Workers
 from hf_icv.maths.components import centred_in_groups, cluster
 from hf_icv.passes.runner import Runner
@@ -36,7 +37,6 @@ ENOUGH_LABELS = 20  # to spare some for validation
 # Too few groups let the direction tell one way of saying "not" from another. A small one is mostly true or mostly
 # false by chance, so erasing many takes some truth away.
 _GROUP_SIZE, _SMALLEST_GROUP, _FEWEST_GROUPS, _MOST_GROUPS = 32, 12, 8, 32
-_EARLY = 8  # An eighth of the way in, a model knows a text's form and subject, and not yet whether it is true.
 
 
 def fit_on_negations(
@@ -70,7 +70,7 @@ class PairData:
             )
         reader, layout = Direct.for_fit(check_templates(config.templates), config.chat, tokenizer), runner.layout
         check_readable(reader, tokenizer, layout)
-        layers = sorted({*layout.resolve(config.layers), layout.depth // _EARLY})
+        layers = sorted({*layout.resolve(config.layers), _early_block(layout)})
         texts = workers.same_in_all(
             lambda: reader.encode(tokenizer, pairs.texts, layout), pairs.labels.tolist(), config
         )
@@ -91,7 +91,7 @@ class PairData:
         """Few labels all supervise, and the model's own answers validate. On weak evidence, the labels do."""
         given = int((~labels.isnan()).sum())
         config = settle_method(config, labelled=given > 0, negations=True)
-        layers, early = self.runner.layout.resolve(config.layers), self.runner.layout.depth // _EARLY
+        layers, early = self.runner.layout.resolve(config.layers), _early_block(self.runner.layout)
         groups = _groups(self.pairs, self.at(early), config.seed)
 
         def fit_blocks(reference: Tensor, rows: Tensor, blocks: Sequence[int]) -> tuple[dict[int, BlockFit], int]:
@@ -102,7 +102,7 @@ class PairData:
         def split_by(truths: Tensor) -> Split:
             return hold_out(range(len(labels)), truths, config.validation, config.seed, self.kin.tolist())
 
-        has_both = min(int((labels == label).sum()) for label in (0, 1)) >= ENOUGH_LABELS / 4
+        has_both = _rarer_class(labels) >= ENOUGH_LABELS / 4
         by_labels = (given >= ENOUGH_LABELS and has_both) or len(labels) - given < FEWEST_PAIRS / 2
         if not by_labels:
             reference = centred_in_groups(self.preferences.double(), groups)
@@ -150,12 +150,22 @@ class PairData:
         return validate(log_odds, truths, fitted, labelled=by_labels, zero_shot=zero_shot)
 
 
+def _early_block(layout: Layout) -> int:
+    """An eighth of the way in, a model knows a text's form and subject, and not yet whether it is true."""
+    return layout.depth // 8
+
+
+def _rarer_class(labels: Tensor) -> int:
+    """How many labels it has."""
+    return min(int((labels == label).sum()) for label in (0, 1))
+
+
 def _is_in_doubt(best: BlockFit, early: BlockFit, labels: Tensor, layer: int) -> bool:
     """It raises if the labels are too few to settle the doubt."""
     doubt = best.evidence.doubt(early.evidence, len(labels))
     if (best.leanings.sign() * (2 * labels - 1)).nansum() < 0:
         doubt = doubt or "most of your labels contradict the model's own answers"
-    if doubt and min(int((labels == label).sum()) for label in (0, 1)) < 2:
+    if doubt and _rarer_class(labels) < 2:
         raise ValueError(
             f"No direction of truth stands out without more labels. At the best block, {layer}, {doubt}. Label "
             f"{ENOUGH_LABELS} or more of the statements, both true and false ones. Or try more statements, about "
