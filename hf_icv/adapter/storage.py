@@ -52,17 +52,17 @@ def save_artifacts(artifacts: Mapping[str, Artifact], folder: str | os.PathLike[
     for place in artifacts:
         check_destination(Path(folder, place), "steering")
     for place, artifact in artifacts.items():
-        save(replace(artifact, header=artifact.header.model_copy(update={"weights": weights})), Path(folder, place))
+        save(replace(artifact, header=artifact.header.having(weights=weights)), Path(folder, place))
 
 
 def to_artifact(config: SteeringConfig, intervention: Intervention, layers: list[int] | None = None) -> Artifact:
     """`layers` are the config's, resolved against the model."""
-    header = config.to_stored().model_copy(update={"layers": layers or config.layers})
+    header = config.to_stored().having(layers=layers or config.layers)
     files: dict[str, bytes] = {}
     for name in FINDINGS:
         finding: Finding | None = getattr(header, name)
         if finding is not None and finding.adapter != config.digest(intervention, header.signature.depth):
-            header = header.model_copy(update={name: None})  # the adapter has changed since
+            header = header.having(**{name: None})  # the adapter has changed since
         elif finding is not None:
             files |= finding.pictures()
     gate = {} if config.gate is None else config.gate.tensors

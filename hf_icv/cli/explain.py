@@ -33,6 +33,6 @@ def explain(
     for name, other in ids.items():
         steered.load_adapter(other, name, allow_other_model=base.allow_other_model)
     found = steered.explain(tokenizer, texts, batch_size=batch_size)
-    found = found.model_copy(update={"cosines": {ids[name]: cosine for name, cosine in found.cosines.items()}})
+    found = found.having(cosines={ids[name]: cosine for name, cosine in found.cosines.items()})
     steered.delete_adapter(list(ids))
     to.deliver(found, steered, adapter)

@@ -129,7 +129,7 @@ class Bench:
             return continue_prompts(model, prompts, max_new_tokens=tokens, batch_size=size, **decoding(0), **options)
 
         effects = self.setup.workload.measure(generate, lambda prompt: reword(prompt, True))
-        return result.model_copy(update={"side_effects": effects})
+        return result.having(side_effects=effects)
 
     def _finish(self, result: Result, edit: Edit | None, reword: Reword | None, kl: float) -> Result:
         found: dict[str, Any] = {"kl": kl}

@@ -121,7 +121,7 @@ def _result(name: str, strength: float | None, margins: Tensor, answers: list[st
     return ChoiceResult(
         name=name,
         strength=strength,
-        mean=mean.model_copy(update={"low": max(mean.low, 0.0), "high": min(mean.high, 1.0)}),
+        mean=mean.having(low=max(mean.low, 0.0), high=min(mean.high, 1.0)),
         by_answer={answer: float(probabilities[own].mean()) for answer, own in places.items()},
         auroc=ranking,
         probabilities=tuple(probabilities.tolist()),

@@ -106,7 +106,7 @@ class BaseProbe(ABC, Generic[Stored]):
     def save_pretrained(self, folder: str | os.PathLike[str], *, base_revision: str | None = None) -> None:
         """Save the probe. `base_revision` records the base model's commit, in case the cache could not tell it."""
         artifact, pinned = self.to_artifact(), {"base_revision": base_revision or self.stored.base_revision}
-        save(replace(artifact, header=artifact.header.model_copy(update=pinned)), folder)
+        save(replace(artifact, header=artifact.header.having(**pinned)), folder)
 
     def push_to_hub(self, repo_id: str, **options: Unpack[PushOptions]) -> CommitInfo | None:
         """Upload the probe, with the same push options as a steered model's `push_to_hub`."""
@@ -151,7 +151,7 @@ class BaseProbe(ABC, Generic[Stored]):
             scalars[layer] = _Scalars(**{name: getattr(readout, name) for name in _Scalars.model_fields})
         measurements = [value for _, value in self.stored if isinstance(value, Measurement)]
         files = {name: picture for each in measurements for name, picture in each.pictures().items()}
-        header = self.stored.model_copy(update={"readouts": scalars})
+        header = self.stored.having(readouts=scalars)
         return Artifact(header, tensors, partial(self._card, pictures=list(files)), files)
 
     def _scorer_size(self, width: int) -> int:

@@ -67,7 +67,7 @@ class Comparison(Record):
 
     def best(self, count: int) -> Self:
         ranked = sorted(self.probes, key=lambda probe: -probe.all_layers[self.hardest].value)
-        return self.model_copy(update={"probes": ranked[:count]})
+        return self.having(probes=ranked[:count])
 
     def tables(self) -> Iterator[tuple[list[str], list[list[str]]]]:
         """At each probe's layer, over all layers, and then the effects if there are any."""

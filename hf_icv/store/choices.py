@@ -83,5 +83,5 @@ class ChoiceReport(Finding):
         figure.savefig(file, dpi=90)
 
     def for_card(self, *, samples: bool) -> Self:
-        results = tuple(result.model_copy(update={"probabilities": ()}) for result in self.results)
-        return self.model_copy(update={"results": results})
+        results = tuple(result.having(probabilities=()) for result in self.results)
+        return self.having(results=results)

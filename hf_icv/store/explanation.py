@@ -79,4 +79,4 @@ class Explanation(Finding):
         figure.savefig(file, dpi=90)
 
     def for_card(self, *, samples: bool) -> Self:
-        return self.model_copy(update={"cosines": {}})  # other adapters are no part of this one
+        return self.having(cosines={})  # other adapters are no part of this one

@@ -81,7 +81,7 @@ def push(
 def _public(header: Header, base_model: str | None, token: str | bool | None) -> Header:
     """The header as others will load it: with ids that the Hub knows, and no path of this machine."""
     if base_model not in (None, header.base_model_name_or_path):
-        header = header.model_copy(update={"base_model_name_or_path": base_model, "base_revision": None})
+        header = header.having(base_model_name_or_path=base_model, base_revision=None)
     base, lora = header.base_model_name_or_path, header.lora_name_or_path
     if base is None or not is_hub_id(base):
         raise ValueError(

@@ -201,11 +201,11 @@ class Report(Finding):
         """A copy that keeps four samples for each result, or none."""
 
         def trimmed(result: Result) -> Result:
-            effects = result.side_effects and result.side_effects.model_copy(update={"samples": ()})
+            effects = result.side_effects and result.side_effects.having(samples=())
             kept = result.samples[:_CARD_SAMPLES] if samples else ()
-            return result.model_copy(update={"samples": kept, "side_effects": effects})
+            return result.having(samples=kept, side_effects=effects)
 
-        return self.model_copy(update={"results": tuple(map(trimmed, self.results))})
+        return self.having(results=tuple(map(trimmed, self.results)))
 
 
 def draw(results: Sequence[Mapping[str, Any]], file: Picture) -> None:

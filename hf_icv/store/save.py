@@ -105,7 +105,7 @@ def _write(artifact: Artifact, folder: Path) -> None:
     """
     header, weights = artifact.header, artifact.weights()
     readme = write_card(artifact.card(header, _THIS_FOLDER), read_readme(folder / CARD_NAME))
-    passing = header.model_copy(update={"weights": f"{header.kind}-saving-{secrets.token_hex(4)}.safetensors"})
+    passing = header.having(weights=f"{header.kind}-saving-{secrets.token_hex(4)}.safetensors")
     earlier = _weights_in_use(folder)
     try:
         for stage in (passing, header):
