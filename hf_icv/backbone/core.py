@@ -42,6 +42,10 @@ def input_device(model: Model) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device
 
 
+def vocabulary_size(model: Model) -> int:
+    return int(unwrap(model).config.get_text_config(decoder=True).vocab_size)
+
+
 def require_head(model: Model, purpose: str) -> None:
     if not unwrap(model).can_generate():
         raise ValueError(

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from hf_icv.backbone.batches import Batch
-from hf_icv.backbone.core import unwrap
+from hf_icv.backbone.core import unwrap, vocabulary_size
 from hf_icv.backbone.devices import send
 from hf_icv.backbone.hooks import Feeder, hooked
 from hf_icv.backbone.modes import evaluating
@@ -84,7 +84,7 @@ def predict(
     def kept_from(hidden: Tensor, ids: Tensor) -> Tensor:
         return kept(_apply_head(runner, hidden), ids)
 
-    size = max(1, _LOGITS_AT_ONCE // runner.vocabulary)
+    size = max(1, _LOGITS_AT_ONCE // vocabulary_size(runner.model))
     with during or nullcontext():
         logits, waiting = _first_logits(runner, batch, slots, size, options)
     parts = [kept(logits, targets[: len(logits)])]

@@ -10,7 +10,7 @@ from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from torch import Tensor, nn
 
 from hf_icv.backbone.batches import Batch, Row, group_rows, packed_rows, plain_rows
-from hf_icv.backbone.core import Model, input_device, unwrap, without_cache
+from hf_icv.backbone.core import Model, input_device, unwrap, vocabulary_size, without_cache
 from hf_icv.backbone.devices import spare_bytes, statistics_device
 from hf_icv.backbone.hooks import Reader, hooked
 from hf_icv.backbone.layout import find_layout
@@ -59,11 +59,6 @@ class Runner:
             self.budget = min(max(spare // (_BYTES_PER_NUMBER * self.layout.width), _CPU_TOKENS), self.budget)
         self.generates: bool = unwrap(model).can_generate()
         self._without_cache = without_cache(unwrap(model))
-
-    @property
-    def vocabulary(self) -> int:
-        size: int = unwrap(self.model).config.get_text_config(decoder=True).vocab_size
-        return size
 
     def for_training(self, *, uneven: bool = False) -> "Runner":
         """The same, for many passes that each keep their activations for a backward pass.
@@ -170,7 +165,9 @@ class Runner:
 
         Recurrent layers, attention windows and positions taken from the column all fail this.
         """
-        ids = torch.randint(self.vocabulary // 2, (limit,), generator=torch.Generator().manual_seed(0)).tolist()
+        ids = torch.randint(
+            vocabulary_size(self.model) // 2, (limit,), generator=torch.Generator().manual_seed(0)
+        ).tolist()
         text = Encoded(tuple(ids[:longest]), 0)
         row = Row()
         for index, start in enumerate(range(longest, limit, longest - 1), start=1):

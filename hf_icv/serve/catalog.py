@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from hf_icv.adapter.adapters import BASE, is_adapter_name
 from hf_icv.adapter.storage import is_probe, read_adapter
-from hf_icv.backbone.core import Model, unwrap
+from hf_icv.backbone.core import Model, unwrap, vocabulary_size
 from hf_icv.backbone.identity import Base, check_same_model, describe, is_hub_id
 from hf_icv.model.generator import SteeredGenerator
 from hf_icv.model.kinds import kind_of
@@ -21,7 +21,7 @@ from hf_icv.runtime.decay import LambdaDecay
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.grammar import Grammars
 from hf_icv.serve.job import Job, Sampling
-from hf_icv.serve.parts import Markup
+from hf_icv.serve.marks import Markup
 from hf_icv.store.fetch import Source
 from hf_icv.store.loading import load_base, load_model
 from hf_icv.tokens.chat import has_chat_template, render, renders_text, text_tokenizer
@@ -130,11 +130,7 @@ class Catalog:
 
     @cached_property
     def grammars(self) -> Grammars:
-        return Grammars(self.tokenizer, self._vocabulary, end_tokens(self.steered))
-
-    @property
-    def _vocabulary(self) -> int:
-        return int(unwrap(self.steered).config.get_text_config(decoder=True).vocab_size)
+        return Grammars(self.tokenizer, vocabulary_size(self.steered), end_tokens(self.steered))
 
     def is_base(self, model: str) -> bool:
         return model == BASE or (model not in self.steered.steering_config and model == self.base_id)
@@ -210,7 +206,7 @@ class Catalog:
             )
         if not ids:
             raise Refusal("The prompt is empty.", param)
-        vocabulary = self._vocabulary
+        vocabulary = vocabulary_size(self.steered)
         for where, tokens in ((param, ids), ("logit_bias", sampling.logit_bias)):
             if (odd := next((token for token in tokens if not 0 <= token < vocabulary), None)) is not None:
                 raise Refusal(f"The token {odd} is outside the model's vocabulary of {vocabulary}.", where)

@@ -11,7 +11,8 @@ from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.chances import Chance, for_chat, for_completion
 from hf_icv.serve.engine import Piece
 from hf_icv.serve.job import Job
-from hf_icv.serve.parts import CALLS, CONTENT, THOUGHT, ForcedCall, Part, Splitter
+from hf_icv.serve.marks import CALLS, CONTENT, THOUGHT
+from hf_icv.serve.parts import Part, Splitter
 from hf_icv.serve.schema import ChatRequest, Request
 from hf_icv.serve.transcript import Transcript
 
@@ -20,7 +21,7 @@ from hf_icv.serve.transcript import Transcript
 class _Choice:
     """What one job has written."""
 
-    splitter: Splitter | ForcedCall | None
+    splitter: Splitter
     spelt: Transcript
     """Of the tokens that have log-probabilities, to find their places in the text."""
     last: Piece | None = None
@@ -53,20 +54,10 @@ class Reply:
             "model": request.model,
         }
 
-    def add(self, piece: Piece) -> list[Part]:
-        """It returns the parts that the piece brings."""
-        choice, parts = self._choices[piece.job], [Part(CONTENT, piece.text)]
-        if choice.splitter is not None:
-            parts = list(choice.splitter.feed(piece.text, last=piece.finish_reason is not None))
-        kept = []
-        for part in parts:
-            if part.text and not (part.field == CALLS and choice.calls and self._one_call):
-                kept.append(part)
-                choice.calls += part.field == CALLS
-        choice.last = piece
-        choice.parts += kept
+    def add(self, piece: Piece) -> None:
+        choice = self._choices[piece.job]
+        choice.parts += self._split(piece)
         choice.chances += piece.chances
-        return kept
 
     def whole(self) -> dict[str, Any]:
         def said(choice: _Choice) -> dict[str, Any]:
@@ -83,13 +74,22 @@ class Reply:
         if choice.last is None and self._chat:
             yield self._chunk({"role": "assistant", CONTENT: ""}, piece._replace(finish_reason=None), ())
         earlier = choice.calls
-        if (parts := self.add(piece)) or piece.chances:
+        if (parts := self._split(piece)) or piece.chances:
             yield self._chunk(_joined(parts, earlier), piece._replace(finish_reason=None), piece.chances)
         if piece.finish_reason is not None:
             yield self._chunk({}, piece, ())
 
     def last_chunks(self) -> list[dict[str, Any]]:
         return [self._head | {"choices": [], "usage": self._usage()}] if self._with_usage else []
+
+    def _split(self, piece: Piece) -> list[Part]:
+        choice, kept = self._choices[piece.job], []
+        for part in choice.splitter.feed(piece.text, last=piece.finish_reason is not None):
+            if part.text and not (part.field == CALLS and choice.calls and self._one_call):
+                kept.append(part)
+                choice.calls += part.field == CALLS
+        choice.last = piece
+        return kept
 
     def _chunk(self, delta: dict[str, Any], piece: Piece, chances: Sequence[Chance]) -> dict[str, Any]:
         choice = self._choice({"delta": delta} if self._chat else {"text": delta.get(CONTENT, "")}, piece, chances)

@@ -15,6 +15,7 @@ from hf_icv.serve.job import Job, Sampling
 from hf_icv.serve.messages import Message, NamedTool, ResponseFormat, TextPart, Tool, schema_of_calls
 from hf_icv.serve.moderation import check_texts
 from hf_icv.serve.parts import ForcedCall, Splitter
+from hf_icv.tokens.chat import template_variables
 from hf_icv.tokens.prompts import Prompt
 
 MAX_MESSAGES = 1000
@@ -66,9 +67,9 @@ class Request(Strict):
             for number in range(request.n)
         ]
 
-    def splitter(self, catalog: Catalog, job: Job) -> Splitter | ForcedCall | None:
-        """What tells the parts of the job's reply apart, if it may have several."""
-        return None
+    def splitter(self, catalog: Catalog, job: Job) -> Splitter:
+        """What tells the parts of the job's reply apart."""
+        return Splitter()
 
     def chosen_decay(self) -> LambdaDecay | None:
         try:
@@ -119,12 +120,12 @@ class ChatRequest(Request):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     reasoning_effort: str | None = None
 
-    def splitter(self, catalog: Catalog, job: Job) -> Splitter | ForcedCall | None:
-        if job.grammar is not None:
-            return ForcedCall() if self._forces_a_call else None
-        if catalog.markup is None:
-            return None
-        return Splitter(catalog.markup, catalog.tokenizer, job.prompt, self._offered(catalog))
+    def splitter(self, catalog: Catalog, job: Job) -> Splitter:
+        if self._forces_a_call:
+            return ForcedCall()
+        if catalog.markup is None or job.grammar is not None:
+            return Splitter()
+        return Splitter(catalog.markup.parser(catalog.tokenizer, job.prompt, self._offered(catalog)))
 
     @property
     def _forces_a_call(self) -> bool:
@@ -152,6 +153,8 @@ class ChatRequest(Request):
             grammar = self._grammar(catalog, schema_of_calls(self.tools, self.tool_choice), "tool_choice")
         else:
             grammar = self._grammar(catalog, self._wanted(), "response_format")
+        if self.reasoning_effort and "reasoning_effort" not in template_variables(catalog.tokenizer):
+            raise Refusal("This model's chat template has no reasoning_effort. Leave it out.", "reasoning_effort")
         turns[0] |= {"tools": tools} if tools else {}
         variables = self.model_dump(include={"reasoning_effort"}, exclude_none=True) | self.chat_template_kwargs
         job = self._job(catalog, turns, next(iter(lengths), None) or -1, template_kwargs=variables, thinks=not grammar)

@@ -170,7 +170,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"tools": TOOLS, "tool_choice": "required"}, 400, "tool_choice", "this model cannot call tools"),
         ({"response_format": {"type": "json_object"}}, 400, "response_format", "tokenizer cannot be held"),
         ({"response_format": {"type": "json_object"}, "stop": "}"}, 400, "stop", "could cut the JSON"),
-        ({"reasoning_effort": "low"}, 400, "chat_template_kwargs", "does not read"),
+        ({"reasoning_effort": "low"}, 400, "reasoning_effort", "has no reasoning_effort"),
         ({"audio": {"voice": "ash", "format": "wav"}}, 400, "audio", "not supported"),
         ({"extra_body": {"steerign": 1}}, 400, "steerign", "not supported"),
         ({"messages": IMAGE}, 400, "messages[0].content[0].type", "image_url"),

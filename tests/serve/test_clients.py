@@ -201,6 +201,31 @@ def test_calls_in_the_form_of_qwen3_coder(script):
         assert json.loads(ask(http, tools=TOOLS).choices[0].message.tool_calls[0].function.arguments) == ARGUMENTS
 
 
+@pytest.mark.parametrize(
+    ("sign", "reply", "count"),
+    [
+        (
+            "<arg_key>",
+            '<tool_call>Weather\n<arg_key>place</arg_key>\n<arg_value>{"sky": "grey"}</arg_value>\n'
+            "<arg_key>n</arg_key><arg_value>true</arg_value></tool_call>",
+            1,
+        ),
+        ("[TOOL_CALLS] [ARGS]", f"[TOOL_CALLS]Weather[ARGS]{json.dumps(ARGUMENTS)}" * 2, 2),
+        ("[TOOL_CALLS]", f"[TOOL_CALLS] {json.dumps([{'name': 'Weather', 'arguments': ARGUMENTS}] * 2)}", 2),
+        ('{"name": function name, "parameters"', json.dumps({"name": "Weather", "parameters": ARGUMENTS}), 1),
+    ],
+    ids=["GLM", "Mistral", "older Mistral", "Llama 3"],
+)
+def test_calls_in_other_forms(script, sign, reply, count):
+    with served(TAGGED.replace("<tool_call>", sign)) as http:
+        script(http, reply)
+        message = ask(http, tools=TOOLS, stream=True).choices[0].message
+        calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls]
+        assert (message.content, calls) == ("", [("Weather", ARGUMENTS)] * count)
+        script(http, text := '{"name": "Ann", "age": 3}')
+        assert ask(http, tools=TOOLS).choices[0].message.content == text
+
+
 def test_the_defaults_of_open_webui_and_continue_on_a_model_with_no_tools(script):
     with served(PLAIN) as http:
         prompts = script(http, "Hi.")
