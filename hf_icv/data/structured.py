@@ -144,6 +144,12 @@ def parse_parquet(path: Path) -> Grid:
     return _grid_of_arrow(str(path), records, features)
 
 
+class WhichSheet(ValueError):
+    def __init__(self, path: Path, sheets: list[str]) -> None:
+        super().__init__(f"{path} has the sheets {sheets}. Choose one with --sheet (sheet= in Python).")
+        self.sheets = sheets
+
+
 def parse_workbook(path: Path, sheet: str | None) -> Grid:
     import openpyxl  # slow to import, and few files need it
 
@@ -163,7 +169,7 @@ def parse_workbook(path: Path, sheet: str | None) -> Grid:
         raise ValueError(f"{path} has no sheet that can be read. Save it again as .xlsx or CSV.")
     filled = [title for title, grid in grids.items() if grid.rows]
     if (sheet is None and len(filled) > 1) or (sheet is not None and sheet not in grids):
-        raise ValueError(f"{path} has the sheets {filled}. Choose one with --sheet (sheet= in Python).")
+        raise WhichSheet(path, filled)
     return grids[sheet or next(iter(filled or grids))]
 
 

@@ -14,7 +14,7 @@ def shelf(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(shelf):
     ids = shelf.ids("plain", "fading", "gated", "digits", "truth")
-    with serving(shelf.folder / "log", *ids, "--max-requests", "16") as running:
+    with serving(shelf.folder / "log", *ids, "--max-requests", "16", puppet=True) as running:
         yield running
 
 

@@ -72,6 +72,11 @@ def test_adapters_must_share_a_base(run, shelf, tmp_path):
     assert "must share a base model" in run(f"serve --port 0 plain other={tmp_path}", status=1).err
 
 
+def test_a_folder_for_adapters_that_nobody_may_make_is_refused(run, tmp_path):
+    assert "needs --fitting" in run(f"serve --port 0 --no-fitting --adapter-dir {tmp_path}/new", status=2).err
+    assert not (tmp_path / "new").exists()
+
+
 def test_a_port_in_use_is_named(run):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Choose another --host or --port" in run(f"serve plain --port {taken.getsockname()[1]}", status=1).err

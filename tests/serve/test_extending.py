@@ -11,6 +11,7 @@ from hf_icv.registry import PROBES, RULES
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
 from hf_icv.serve.guard import Access
+from hf_icv.serve.playground.conversation import STEERED
 from hf_icv.serve.playground.markup import final_readings
 from hf_icv.serve.server import make_app
 from tests.extending.linear import Linear
@@ -62,6 +63,6 @@ def test_a_probe_of_another_kind_is_loaded_and_shows_its_score(saved_model, tmp_
     assert (catalog.adapters, type(catalog.probes["sleepy"])) == ([], MeanProbe)
     replies = ["zzzz 77", "aaaa 77"]
     for reply, score in zip(replies, probe.score(saved_model, tokenizer, replies), strict=True):
-        reading = final_readings(catalog, "Steered", [{"role": "assistant", "content": reply}])
+        reading = final_readings(catalog, STEERED, [{"role": "assistant", "content": reply}])
         assert "Probe: sleepy" in reading
         assert f"scores {score:.0%}" in reading

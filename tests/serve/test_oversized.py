@@ -14,6 +14,7 @@ from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.job import Sampling
 from hf_icv.serve.playground.conversation import Conversation
+from hf_icv.serve.playground.pairs import Upload
 from hf_icv.serve.playground.workshop import Workshop
 from hf_icv.serve.schema import ChatRequest, CompletionRequest
 from tests.support.concepts import as_chat
@@ -76,7 +77,7 @@ def test_the_fit_form_is_refused_from_its_start(catalog, tmp_path):
     for what, make in (
         ("The instruction", lambda: workshop.from_instruction(MEGABYTE)),
         ("Pair 2", lambda: workshop.from_table([["", "No", "Yes"], ["", "No", MEGABYTE]], True)),
-        ("Pair 1", lambda: workshop.from_file(str(file), True)),
+        ("Pair 1", lambda: workshop.from_file(Upload(str(file)), True)),
     ):
         with pytest.raises(Refusal, match=f"{what} has more than the {LIMIT} tokens"):
             make()

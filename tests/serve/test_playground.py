@@ -19,8 +19,10 @@ from transformers import AutoModelForCausalLM
 from hf_icv import SteeredModelForCausalLM, StepDecay
 from tests.support.answers import fit_answers
 from tests.support.concepts import as_chat
+from tests.support.puppet import HELD_AFTER_TOKENS
 from tests.support.serving import MARKUP, serving, wait_until
 from tests.support.tiny import PAIRS
+from tests.support.wire import Wire
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 pytestmark = [pytest.mark.browser, pytest.mark.skipif(CHROMIUM is None, reason="needs chromium")]
@@ -253,23 +255,65 @@ def test_a_page_of_another_site_can_only_link_to_it(browser, server, tmp_path):
         expect(page.locator("body")).to_contain_text('"ok"')
 
 
-def test_replies_stream_say_that_they_are_busy_stop_and_keep_their_indentation(visit, server):
-    me = visit()
-    me.send("Hi", length=1024)
-    for side in ("unsteered", "steered"):
-        expect(me.said(side)).to_have_text(re.compile(r"\S"))
-    me.page.get_by_label("Your message").fill("Too soon")
-    me.page.keyboard.press("Enter")
-    expect(me.page.locator("#notice")).to_contain_text("still being written")
-    me.press("Stop")
-    expect(me.page.locator("#reading-1")).to_contain_text("Probe")
-    assert 0 < len(me.said("steered").inner_text()) < 1000
-    wait_until(lambda: httpx.get(f"{server.url}/health").json()["replies"] == 0)
-    expect(me.page.get_by_label("Your message")).to_have_value("Too soon")
+def test_replies_stream_say_that_they_are_busy_and_stop(visit, server, shelf):
+    me, begun = visit(), shelf.reply(as_chat("Hi"), {"plain": 1}, HELD_AFTER_TOKENS)
+    notice, message = me.page.locator("#notice"), me.page.get_by_label("Your message")
+    with server.puppet.holding("replies"):
+        me.send("Hi")
+        me.sees("steered", begun)
+        message.fill("Too soon")
+        message.press("Enter")
+        expect(notice).to_contain_text("still being written")
+        me.press("Stop")
+        expect(me.page.locator("#reading-1")).to_contain_text("Probe: truth")
+        wait_until(lambda: httpx.get(f"{server.url}/health").json()["replies"] == 0)
+    me.sees("steered", begun)
+    expect(message).to_have_value("Too soon")
 
-    me.send(CODE)
-    expect(me.said("steered", "user")).to_have_count(2)
-    assert me.said("steered", "user").last.inner_text().strip() == CODE
+
+def test_a_message_is_answered_while_the_probes_read_and_replies_keep_their_shape(visit, server):
+    me, claims = visit(), ["J.K. Rowling wrote it.", "Dr. Lee did not."]
+    with server.puppet.holding("probes"):
+        with server.puppet.saying(CODE):
+            me.send("Code?", length=64)
+            expect(me.page.locator("#reading-1 span[title]")).to_have_count(len(CODE))
+            expect(me.page.locator("#notice")).to_be_empty()
+        assert me.said("steered").inner_text().strip() == CODE
+        with server.puppet.saying(" ".join(claims)):
+            me.send("Who?", length=64)
+            me.sees("steered", CODE, " ".join(claims))
+            expect(me.page.locator("#notice")).to_be_empty()
+    expect(me.page.locator("#reading-1 li")).to_contain_text(claims)
+    expect(me.page.locator("#reading-1 li")).to_have_count(len(claims))
+
+
+def test_a_reply_and_a_fit_outlive_a_network_cut(browser, server, shelf):
+    with Wire(server.url) as wire, (me := Visitor(browser, wire.url)).page as page:
+        banner, status = page.locator("#connection"), page.locator("#status")
+
+        def cut():
+            with wire.cut():
+                expect(banner).to_contain_text("cannot be reached")
+            expect(banner).to_be_empty()
+
+        with server.puppet.holding("replies"):
+            me.send("Hi")
+            me.sees("steered", shelf.reply(as_chat("Hi"), {"plain": 1}, HELD_AFTER_TOKENS))
+            page.get_by_label("Your message").fill("Half a thought")
+            cut()
+        me.sees("steered", shelf.reply(as_chat("Hi"), {"plain": 1}, NEW))
+        expect(page.get_by_label("Your message")).to_have_value("Half a thought")
+
+        me.press("Make an adapter", "tab")
+        page.get_by_role("textbox", name="Instruction").fill("Shout.")
+        with server.puppet.holding("fits"):
+            me.press("Make it from the instruction")
+            expect(status).to_contain_text("will probably not learn")  # a random model follows no instruction
+            cut()
+            expect(status.get_by_role("progressbar")).to_be_visible()
+        expect(status).to_contain_text("“my-adapter-1” has probably not learnt")
+        assert "teacher" not in status.inner_text()
+        expect(page.get_by_role("radio", name="my-adapter-1")).to_be_checked()
 
 
 def test_an_adapter_from_a_file_is_tried_and_downloaded(visit, shelf, client, tmp_path):
@@ -287,6 +331,7 @@ def test_an_adapter_from_a_file_is_tried_and_downloaded(visit, shelf, client, tm
 
     workbook = openpyxl.Workbook()
     workbook.active.append(["Notes"])
+    workbook.create_sheet("Empty")
     sheet = workbook.create_sheet("Mine")
     for source, target in [("Dull", "Fun"), *PAIRS]:
         sheet.append([target, source])
@@ -297,7 +342,10 @@ def test_an_adapter_from_a_file_is_tried_and_downloaded(visit, shelf, client, tm
     me.press("Make it from the file")
     expect(me.page.locator("#status")).to_contain_text("Choose the columns")
     me.choose("Column for “Plain reply”", "Dull")
-    me.choose("Column for “Wanted reply”", "Fun")
+    with me.page.expect_response("**/queue/join*"):
+        me.choose("Column for “Wanted reply”", "Fun")
+    me.page.reload()
+    expect(preview.get_by_text(PAIRS[0][1])).to_be_visible()
     me.press("Make it from the file")
     expect(me.page.locator("#status")).to_contain_text("“my-adapter-1” is ready")
     with me.page.expect_download() as download:
@@ -311,6 +359,7 @@ def test_an_adapter_from_a_file_is_tried_and_downloaded(visit, shelf, client, tm
 
     me.press("Try it")
     expect(me.slider("my-adapter-1")).to_have_value("1")
+    me.press("Sampling")
     me.send("Hi")
     inputs = shelf.tokenizer.apply_chat_template(as_chat("Hi"), add_generation_prompt=True, return_tensors="pt")
     output = made.generate(**inputs, max_new_tokens=NEW, do_sample=False)
@@ -320,13 +369,13 @@ def test_an_adapter_from_a_file_is_tried_and_downloaded(visit, shelf, client, tm
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::hf_icv.FitWarning")
-def test_work_outlives_a_reload_a_cut_and_a_restart(browser, shelf, tmp_path):
+def test_work_outlives_a_reload_and_a_restart(browser, shelf, tmp_path):
     base = AutoModelForCausalLM.from_pretrained(shelf.folder / "base")
     fit_answers(base, shelf.tokenizer).save_pretrained(tmp_path / "sure")
     arguments = str(tmp_path / "sure"), "--adapter-dir", str(tmp_path / "kept"), "--api-key", "key", "--no-batching"
     signed_in = {"http_credentials": {"username": "", "password": "key"}}
 
-    with serving(tmp_path / "log", *arguments) as server:
+    with serving(tmp_path / "log", *arguments, puppet=True) as server:
         with browser.new_page() as stranger:
             cancel_each_sign_in(stranger)
             stranger.goto(server.url)
@@ -356,16 +405,14 @@ def test_work_outlives_a_reload_a_cut_and_a_restart(browser, shelf, tmp_path):
 
         me.press("From an instruction", "tab")
         page.get_by_role("textbox", name="Instruction").fill("Shout.")
-        make("third", "instruction")
-        expect(status).to_contain_text("will probably not learn")  # a random model follows no instruction
-        page.reload()
-        me.press("Make an adapter", "tab")
-        expect(status).to_contain_text("“third” has probably not learnt")
-        assert "teacher" not in status.inner_text()
-        expect(page.get_by_role("textbox", name="Instruction")).to_have_value("Shout.")
-        make("fourth", "instruction")
-        me.press("Cancel")
-        expect(status).to_contain_text("Cancelled")
+        with server.puppet.holding("fits"):
+            make("third", "instruction")
+            expect(status).to_contain_text("Making “third”")
+            page.reload()
+            expect(status).to_contain_text("Making “third”")
+            expect(page.get_by_role("textbox", name="Instruction")).to_have_value("Shout.")
+            me.press("Cancel")
+            expect(status).to_contain_text("Cancelled")
         me.press("From a table", "tab")
         for label, text in {"Plain reply 1": "Bad.", "Wanted reply 2": 'Yes,\n"yes"!'}.items():
             expect(page.get_by_label(label)).to_have_value(text)
@@ -373,26 +420,25 @@ def test_work_outlives_a_reload_a_cut_and_a_restart(browser, shelf, tmp_path):
         me.press("Chat", "tab")
         me.press("Sampling")
         expect(page.get_by_text("No adapter is loaded yet")).to_have_count(0)
+        me.set("second", 1)
         me.send("Hi")
-        expect(page.locator("#reading-1")).to_contain_text(re.compile(r"\d+% likely to be right"))
+        expect(page.locator("#reading-0")).to_contain_text(re.compile(r"\d+% likely to be right"))
+        expect(page.locator("#reading-1")).to_contain_text("it reads the unsteered reply")
         reply = me.said("steered").inner_text()
         assert reply != me.said("unsteered").inner_text()
-        page.context.set_offline(True)
-        expect(banner).to_contain_text("cannot be reached")
-        page.context.set_offline(False)
-        expect(banner).to_be_empty()
-        me.sees("steered", reply)
 
         me.press("Make an adapter", "tab")
         me.press("From an instruction", "tab")
-        make("fourth", "instruction")
-        expect(status.get_by_role("progressbar")).to_be_visible()
-        server.process.send_signal(signal.SIGTERM)
-        assert server.process.wait(60) == 0
-        assert sorted(path.name for path in tmp_path.glob("kept/*/*")) == ["first", "second", "third"]
+        with server.puppet.holding("fits"):
+            make("third", "instruction")
+            expect(status.get_by_role("progressbar")).to_be_visible()
+            server.process.send_signal(signal.SIGTERM)
+            assert server.process.wait(60) == 0
+        assert sorted(path.name for path in tmp_path.glob("kept/*/*")) == ["first", "second"]
 
     with serving(tmp_path / "log", *arguments, "--port", server.url.rpartition(":")[2]), page:
         expect(banner).to_contain_text("The server was restarted")
+        me.press("Chat", "tab")
         expect(me.slider("first")).to_have_value("0")
         me.press("Sampling")
         me.send("Hi")
@@ -400,12 +446,16 @@ def test_work_outlives_a_reload_a_cut_and_a_restart(browser, shelf, tmp_path):
         me.press("Make an adapter", "tab")
         page.once("dialog", lambda dialog: dialog.accept())
         me.press("Delete it")
-        expect(page.get_by_role("radio")).to_have_count(2)
+        expect(page.get_by_role("radio")).to_have_count(1)
 
         page.context.clear_cookies()  # and so as another visitor
+        me.press("Chat", "tab")
         page.reload()
         me.press("Sampling")
         me.send("Hi")
-        expect(page.locator("#reading-1")).to_contain_text("likely to be right")
+        expect(page.locator("#reading-0")).to_contain_text("likely to be right")
         expect(me.said("steered")).to_have_count(1)
         expect(me.slider("first")).to_have_count(0)
+
+        page.route("**/app_id", lambda route: route.fulfill(status=401))
+        expect(banner).to_contain_text("another key")

@@ -11,12 +11,15 @@ from hf_icv import fit_probe
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
+from hf_icv.serve.job import Sampling
+from hf_icv.serve.marks import THOUGHT
 from hf_icv.serve.playground.collection import MOST_EACH, Collection
-from hf_icv.serve.playground.conversation import Conversation
+from hf_icv.serve.playground.conversation import STEERED, Conversation
 from hf_icv.serve.playground.fit import Fit
 from hf_icv.serve.playground.markup import final_readings
 from hf_icv.serve.playground.pairs import Columns, Upload
-from tests.support.tiny import LABELS, STATEMENTS, steer
+from tests.support.templates import QWEN3_KIND
+from tests.support.tiny import LABELS, STATEMENTS, make_tokenizer, steer
 
 
 def test_adapters_make_room_come_back_and_keep_their_names(model, tokenizer, tmp_path):
@@ -54,7 +57,24 @@ def test_replies_go_on_when_their_page_has_gone(model, tokenizer):
 
     with closing(Engine(catalog, max_requests=2, batching=False)) as engine:
         asyncio.run(leave_and_come_back(engine))
-    assert [side[-1].finish_reason in ("stop", "length") for side in conversation.exchanges[0].pieces] == [True, True]
+    assert all(each.pieces[-1].finish_reason for each in conversation.exchanges[0].answers)
+
+
+def test_a_thought_is_kept_apart_from_the_reply_and_from_later_prompts(model, monkeypatch):
+    tokenizer = make_tokenizer(chat=True)
+    tokenizer.chat_template = QWEN3_KIND
+    catalog, conversation = Catalog.of(model, tokenizer), Conversation()
+    tokens = tokenizer("<think>Hm.</think> Yes.", add_special_tokens=False).input_ids
+    monkeypatch.setattr(Sampling, "choose", lambda self, scores, ids, written: tokens[len(written)])
+
+    async def ask(engine):
+        async for _ in conversation.ask(catalog, engine, "Is it?", "", {"max_tokens": len(tokens)}):
+            pass
+
+    with closing(Engine(catalog, max_requests=2, batching=False)) as engine:
+        asyncio.run(ask(engine))
+    assert conversation.exchanges[0].answers[STEERED].text(THOUGHT) == "Hm."
+    assert conversation.turns(STEERED)[-1] == {"role": "assistant", "content": "Yes."}
 
 
 def test_one_share_grows_through_the_stages_of_a_fit():
@@ -69,12 +89,12 @@ def test_a_files_faults_are_told_without_flags_or_paths(tmp_path):
     (file := tmp_path / "pairs.csv").write_text("Question,Plain reply,Wanted reply\nHow?,Bad.,Good!\n,No.,Yes!")
     with pytest.raises(Refusal, match=r"^pairs\.csv, line 3: this row has no prompt, though others have\.$"):
         Upload(str(file)).pairs()
-    assert Upload(str(file)).pairs(Columns(0, 3, 2)) == [("Good!", "Bad."), ("Yes!", "No.")]
-    assert len(Upload(str(file), has_headings=False).pairs(Columns(0, 2, 3))) == 3
+    assert Upload(str(file), columns=Columns(0, 3, 2)).pairs() == [("Good!", "Bad."), ("Yes!", "No.")]
+    assert len(Upload(str(file), has_headings=False, columns=Columns(0, 2, 3)).pairs()) == 3
 
 
 @pytest.mark.filterwarnings("ignore::hf_icv.FitWarning")
-def test_initials_end_no_sentence_for_the_truth_probe(model, tokenizer):
+def test_the_truth_probe_reads_sentences_and_no_code(model, tokenizer):
     catalog = replace(Catalog.of(model, tokenizer), probes={"truth": fit_probe(model, tokenizer, STATEMENTS, LABELS)})
-    shown = final_readings(catalog, "Steered", [{"role": "assistant", "content": "J.K. Rowling did. Yes.\n2. No"}])
-    assert (shown.count("<li"), "J.K. Rowling did." in shown) == (3, True)
+    for reply, count in {"It is. Yes.\n2. No": 3, "So:\n```py\nx = 1\n```\nDone.": 2, "```py\nx = 1\ny": 0}.items():
+        assert final_readings(catalog, STEERED, [{"role": "assistant", "content": reply}]).count("<li") == count

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_icv import LinearDecay, SteeredModelForCausalLM, SteeringConfig, fit_probe
 from tests.support.concepts import fit_digits
+from tests.support.puppet import Puppet
 from tests.support.tiny import LABELS, STATEMENTS, make_model, make_tokenizer, make_vector
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"> **bold** ${7*7} {{7}} $x^2$"
@@ -69,14 +70,19 @@ class Server:
     log: Path
     url: str
 
+    @property
+    def puppet(self):
+        return Puppet(str(self.log.parent))
+
     def client(self, key="none", kind=openai.OpenAI):
         return kind(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120)
 
 
 @contextmanager
-def serving(log, *arguments, missing=()):
+def serving(log, *arguments, missing=(), puppet=False):
     """The libraries in `missing` cannot be imported there, as if they were not installed."""
-    start = f"import sys; sys.modules.update({dict.fromkeys(missing)}); import hf_icv.__main__"
+    strings = f"from {Puppet.__module__} import Puppet; {Puppet(str(log.parent))!r}.install(); " * puppet
+    start = f"import sys; sys.modules.update({dict.fromkeys(missing)}); {strings}import hf_icv.__main__"
     command = [sys.executable, "-c", start, "serve", "--port", "0", "--device", "cpu", *arguments]
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
         try:

@@ -39,3 +39,10 @@ def keep_in_browser(page: gr.Blocks, fields: Mapping[str, Any]) -> None:
         field.change(None, field, js=f"value => {{ localStorage[{json.dumps(key)}] = JSON.stringify(value) }}")
     restore = f"(...now) => {json.dumps(keys)}.map((key, at) => JSON.parse(localStorage[key] ?? 'null') ?? now[at])"
     page.load(None, list(fields.values()), list(fields.values()), js=restore)
+
+
+def keep_tabs_open(page: gr.Blocks) -> None:
+    """Gradio reloads a page whose connection was cut, which would put the visitor back on the first tab."""
+    groups = [block for block in page.blocks.values() if isinstance(block, gr.Tabs)]
+    ids = [[tab.id for tab in group.children if isinstance(tab, gr.Tab) and tab.visible] for group in groups]
+    page.load(None, None, groups, js=f"() => ({script('tabs.js')})({json.dumps(ids)})")

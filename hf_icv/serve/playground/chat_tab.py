@@ -1,7 +1,7 @@
 """The tab in which the two replies stand side by side."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from functools import partial
 
 import gradio as gr
@@ -9,14 +9,14 @@ import gradio as gr
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
+from hf_icv.serve.marks import THOUGHT
 from hf_icv.serve.playground.browser import HOLD_BACK_LARGE_TEXTS, Values, keep_in_browser, text_of
 from hf_icv.serve.playground.collection import Collection
 from hf_icv.serve.playground.controls import Controls
-from hf_icv.serve.playground.conversation import SIDES, Conversation, Exchange, as_curl, as_python
+from hf_icv.serve.playground.conversation import SIDES, TITLES, Conversation, Exchange, as_curl, as_python
 from hf_icv.serve.playground.markup import bubble, final_readings, live_readings, mistake, paragraph
 from hf_icv.serve.playground.visitors import Visitors
 
-_TITLES = ("Unsteered", "Steered")
 _ENDINGS = {
     "length": "A reply was cut off at the longest length, which you can raise under Sampling.",
     "content_filter": "The server stopped a reply, since a probe fired.",
@@ -58,7 +58,7 @@ class ChatTab:
     def _lay_out(self) -> list[gr.Button]:
         chats = self._catalog.chats
         with gr.Row():
-            self._chats = [_chatbot(label) for label in _TITLES]
+            self._chats = [_chatbot(label) for label in TITLES]
         self._message = gr.Textbox(
             label="Your message" if chats else "A text for the model to continue",
             placeholder="What is the capital of Australia?" if chats else "The hotel was",
@@ -120,8 +120,8 @@ class ChatTab:
                 self._shown(conversation) | self._live_readings(conversation) | code | {self._notice: paragraph(ending)}
             )
             found = [
-                live + await asyncio.to_thread(final_readings, self._catalog, title, chat)
-                for live, title, chat in zip(self._live(last), _TITLES, chats, strict=True)
+                live + await asyncio.to_thread(final_readings, self._catalog, side, chats[side])
+                for side, live in enumerate(self._live(last))
             ]
             if any(last is each for each in conversation.exchanges[-1:]):  # and not cleared or replaced since
                 yield dict(zip(self._readings, found, strict=True))
@@ -137,7 +137,7 @@ class ChatTab:
 
     def _shown(self, conversation: Conversation) -> Values:
         return {
-            self._chats[side]: [turn | {"content": bubble(turn["content"])} for turn in conversation.turns(side)]
+            self._chats[side]: [message for each in conversation.exchanges for message in _messages(each, side)]
             for side in SIDES
         }
 
@@ -149,10 +149,17 @@ class ChatTab:
         )
 
     def _live(self, exchange: Exchange) -> list[str]:
-        return [live_readings(self._catalog, *side) for side in zip(_TITLES, exchange.pieces, strict=True)]
+        return [live_readings(self._catalog, side, exchange.answers[side].pieces) for side in SIDES]
 
     def _blank(self) -> Values:
         return dict.fromkeys([self._notice, self._python, self._curl, *self._readings], "")
+
+
+def _messages(exchange: Exchange, side: int) -> Iterator[gr.ChatMessage]:
+    yield gr.ChatMessage(bubble(exchange.question), "user")
+    if thought := exchange.answers[side].text(THOUGHT):
+        yield gr.ChatMessage(bubble(thought), metadata={"title": "Thought"})
+    yield gr.ChatMessage(bubble(exchange.answers[side].text()))
 
 
 def _chatbot(label: str) -> gr.Chatbot:

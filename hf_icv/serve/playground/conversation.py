@@ -15,27 +15,41 @@ from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine, Piece
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.job import Job
+from hf_icv.serve.marks import CONTENT
+from hf_icv.serve.parts import Part, Splitter
 from hf_icv.serve.schema import ChatRequest, CompletionRequest
 
 SIDES = (UNSTEERED, STEERED) = (0, 1)
+TITLES = ("Unsteered", "Steered")
 _REFRESH_SECONDS = 0.1
 _OURS = ("steering", "decay", "probes")
 
 
 @dataclass
+class Answer:
+    pieces: list[Piece] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+
+    def text(self, part: str = CONTENT) -> str:
+        return "".join(each.text for each in self.parts if each.field == part)
+
+    async def write(self, engine: Engine, job: Job, splitter: Splitter) -> None:
+        async with aclosing(engine.stream(job)) as pieces:
+            async for piece in pieces:
+                self.pieces.append(piece)
+                self.parts += splitter.feed(piece.text, last=piece.finish_reason is not None)
+
+
+@dataclass
 class Exchange:
     question: str
-    pieces: list[list[Piece]] = field(default_factory=lambda: [[], []])
+    answers: list[Answer] = field(default_factory=lambda: [Answer() for _ in SIDES])
     request: dict[str, Any] = field(default_factory=dict)
     """What the API would be sent for the steered reply."""
 
     @property
-    def replies(self) -> list[str]:
-        return ["".join(piece.text for piece in side) for side in self.pieces]
-
-    @property
     def finish_reasons(self) -> set[str | None]:
-        return {side[-1].finish_reason for side in self.pieces if side}
+        return {answer.pieces[-1].finish_reason for answer in self.answers if answer.pieces}
 
 
 @dataclass
@@ -78,7 +92,7 @@ class Conversation:
             bodies[UNSTEERED]["steering"], new.request = {}, bodies[STEERED]
             # By way of the API's own request, so that sending it there gives the same reply.
             read = partial((ChatRequest if catalog.chats else CompletionRequest).read, catalog)
-            jobs = [(await engine.prepare(read, json.dumps(body).encode()))[1][0] for body in bodies]
+            asked = [await engine.prepare(read, json.dumps(body).encode()) for body in bodies]
         except Refusal as refusal:
             if refusal.code != "context_length_exceeded":
                 raise
@@ -86,6 +100,7 @@ class Conversation:
         finally:
             self._preparing = False
         self.exchanges = [*earlier, new]
+        jobs = [(job, request.splitter(catalog, job)) for request, (job,) in asked]
         self._writing = asyncio.create_task(self._write_both(engine, jobs, new, before))
         async for _ in self.follow():
             yield
@@ -100,11 +115,13 @@ class Conversation:
         if not writing.cancelled():
             writing.result()
 
-    async def _write_both(self, engine: Engine, jobs: list[Job], new: Exchange, before: list[Exchange]) -> None:
+    async def _write_both(
+        self, engine: Engine, jobs: list[tuple[Job, Splitter]], new: Exchange, before: list[Exchange]
+    ) -> None:
         try:
             async with asyncio.TaskGroup() as writers:
-                for side in SIDES:
-                    writers.create_task(_write(engine, jobs[side], new, side))
+                for answer, (job, splitter) in zip(new.answers, jobs, strict=True):
+                    writers.create_task(answer.write(engine, job, splitter))
         except ExceptionGroup as failures:
             self.exchanges = before
             raise failures.exceptions[0] from None
@@ -117,7 +134,7 @@ def _no_room(refusal: Refusal, *, is_first: bool) -> str:
 
 
 def _turns(exchanges: list[Exchange], side: int) -> list[dict[str, str]]:
-    said = ((("user", each.question), ("assistant", each.replies[side])) for each in exchanges)
+    said = ((("user", each.question), ("assistant", each.answers[side].text())) for each in exchanges)
     return [{"role": role, "content": text} for pair in said for role, text in pair]
 
 
@@ -126,12 +143,6 @@ def _prompt(catalog: Catalog, system: str, earlier: list[Exchange], new: Exchang
         return {"prompt": new.question}
     opening = [{"role": "system", "content": system}] if system.strip() else []
     return {"messages": [*opening, *_turns(earlier, side), {"role": "user", "content": new.question}]}
-
-
-async def _write(engine: Engine, job: Job, exchange: Exchange, side: int) -> None:
-    async with aclosing(engine.stream(job)) as pieces:
-        async for piece in pieces:
-            exchange.pieces[side].append(piece)
 
 
 def as_curl(url: str, body: dict[str, Any], *, needs_key: bool) -> str:

@@ -54,18 +54,18 @@ class MakeTab:
         self._visitors, self._controls, self._tabs = visitors, controls, tabs
         gr.HTML(paragraph(_WAIT, "lead"))
         self._name = gr.Textbox(label="Name of the new adapter", placeholder="Optional", max_lines=1)
-        with gr.Tab("From an instruction", visible=catalog.chats):
+        with gr.Tab("From an instruction", id="instruction", visible=catalog.chats):
             self._instruction = gr.Textbox(
                 label="Instruction", info=_INSTRUCTION, placeholder="Answer in bullet points."
             )
             by_instruction = gr.Button("Make it from the instruction", variant="primary")
-        with gr.Tab("From a table"):
+        with gr.Tab("From a table", id="table"):
             gr.HTML(paragraph(_TABLE))
             self._table = gr.HTML("[]", html_template=_EMPTY_TABLE, js_on_load=script("table.js"), elem_id="pairs")
             self._quick_table, by_table = _quick_and_start("table")
-        with gr.Tab("From a file"):
+        with gr.Tab("From a file", id="file"):
             gr.HTML(paragraph(_FILE))
-            self._file = FileForm()
+            self._file = FileForm(visitors)
             self._quick_file, by_file = _quick_and_start("file")
         self._refusal = gr.HTML(elem_id="refusal")
         self._status = gr.HTML(elem_id="status")
@@ -90,7 +90,9 @@ class MakeTab:
 
     def resume_on(self, page: gr.Blocks) -> None:
         """Show a page that loads the visitor's adapters, and then their fit."""
-        keep_in_browser(page, {"name": self._name, "instruction": self._instruction})
+        ticks = {"quick.table": self._quick_table, "quick.file": self._quick_file}
+        keep_in_browser(page, {"name": self._name, "instruction": self._instruction, **ticks})
+        self._file.resume_on(page)
         listed = page.load(self._offer, outputs=self._outputs, show_progress="hidden")
         listed.then(self._resume, outputs=self._outputs, show_progress="hidden")
 
@@ -114,8 +116,7 @@ class MakeTab:
         return partial(self._workshop.from_table, rows, values[self._quick_table])
 
     def _from_file(self, values: Values) -> Maker:
-        upload, columns = self._file.chosen(values)
-        return partial(self._workshop.from_file, upload, values[self._quick_file], columns)
+        return partial(self._workshop.from_file, self._file.chosen(values), values[self._quick_file])
 
     def _start_on(self, button: gr.Button, read: Callable[[Values], Maker], *fields: Any) -> None:
         async def make(values: Values, request: gr.Request) -> AsyncIterator[Values]:
@@ -185,6 +186,8 @@ class MakeTab:
 def _status(fit: Fit) -> str:
     if fit.error is not None:
         return mistake(fit.error)
+    if fit.cancelled and not fit.ended:
+        return paragraph("Cancelling …", "lead")
     if not fit.ended:
         bar = f'<progress aria-label="The whole fit" value="{fit.share:.3f}"></progress>'
         return paragraph(f"Making “{fit.name}”: {fit.share:.0%}. {fit.stage} …", "lead") + bar + _doubts(fit, _FAILING)

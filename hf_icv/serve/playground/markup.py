@@ -15,6 +15,7 @@ from hf_icv.progress import following_progress
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Piece
 from hf_icv.serve.job import Reading
+from hf_icv.serve.playground.conversation import STEERED, TITLES
 from hf_icv.text.highlight import TokenScores, plain
 from hf_icv.text.sentences import sentences
 from hf_icv.tokens.prompts import Messages, question_of
@@ -22,6 +23,7 @@ from hf_icv.tokens.prompts import Messages, question_of
 _MOST_SENTENCES = 12
 _SHOWN_TOKENS = 6
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 4, 80
+_CODE = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
 _LIST_MARK = re.compile(r"^[ \t]*(\d+\.|[-*•])[ \t]+", re.MULTILINE)
 
 
@@ -61,7 +63,7 @@ def favourites(config: SteeringConfig) -> str:
     return paragraph(f"More of {more}. Less of {less}.")
 
 
-def live_readings(catalog: Catalog, side: str, pieces: Sequence[Piece]) -> str:
+def live_readings(catalog: Catalog, side: int, pieces: Sequence[Piece]) -> str:
     """What each concept probe has made of a reply so far."""
     said = [piece for piece in pieces if piece.text]
     return "".join(
@@ -71,22 +73,24 @@ def live_readings(catalog: Catalog, side: str, pieces: Sequence[Piece]) -> str:
     )
 
 
-def final_readings(catalog: Catalog, side: str, chat: Messages) -> str:
+def final_readings(catalog: Catalog, side: int, chat: Messages) -> str:
     """What the other probes make of the chat's last reply. A kind that has no view of its own shows its score."""
     with following_progress(lambda _: None):  # and not in the server's log
         return "".join(
-            _box(name, side, _reading(catalog, probe, chat))
+            _box(name, side, _reading(catalog, probe, side, chat))
             for name, probe in catalog.probes.items()
             if question_of(chat).strip() and name not in catalog.concepts
         )
 
 
-def _box(name: str, side: str, inside: str) -> str:
-    return f'<div class="reading"><b>Probe: {escaped(name)}, on the {side.lower()} reply</b>{inside}</div>'
+def _box(name: str, side: int, inside: str) -> str:
+    return f'<div class="reading"><b>Probe: {escaped(name)}, on the {TITLES[side].lower()} reply</b>{inside}</div>'
 
 
-def _reading(catalog: Catalog, probe: BaseProbe[Any], chat: Messages) -> str:
+def _reading(catalog: Catalog, probe: BaseProbe[Any], side: int, chat: Messages) -> str:
     reply = question_of(chat)
+    if isinstance(probe, AnswerProbe) and side == STEERED:  # a new style is unlikely, and so would look wrong
+        return paragraph("It can judge only an answer in the model's own words, so it reads the unsteered reply.")
     try:
         if isinstance(probe, AnswerProbe):
             return _doubt(float(probe.score(catalog.steered.base_model, catalog.tokenizer, [chat])))
@@ -110,9 +114,10 @@ def _doubt(right: float) -> str:
 
 
 def _truth(catalog: Catalog, probe: Probe, reply: str) -> str:
-    lines = _LIST_MARK.sub("", reply).splitlines()
+    lines = _LIST_MARK.sub("", _CODE.sub("\n", reply)).splitlines()
     every = [sentence.strip() for line in lines for sentence in sentences(line) if sentence.strip()]
-    read = every[:_MOST_SENTENCES]
+    if not (read := every[:_MOST_SENTENCES]):
+        return paragraph("The reply is all code, which states nothing.")
     found = probe.assess(catalog.steered.base_model, catalog.tokenizer, read)
     rows = map(_row, read, found.probability.tolist(), found.unfamiliar.tolist())
     which = "each sentence" if read == every else f"each of the first {len(read)} sentences"

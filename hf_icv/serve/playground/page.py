@@ -18,7 +18,7 @@ from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.guard import MAX_BODY_BYTES, Access, Check
-from hf_icv.serve.playground.browser import script
+from hf_icv.serve.playground.browser import keep_tabs_open, script
 from hf_icv.serve.playground.chat_tab import ChatTab
 from hf_icv.serve.playground.make_tab import MakeTab
 from hf_icv.serve.playground.markup import paragraph
@@ -60,11 +60,12 @@ def make_playground(
             with gr.Tab("Chat", id="chat"):
                 chat = ChatTab(catalog, engine, visitors, workshop.collection, needs_key=access.key is not None)
                 chat.resume_on(page)
-            with gr.Tab("Make an adapter"):
+            with gr.Tab("Make an adapter", id="make"):
                 if access.fitting:
                     MakeTab(catalog, workshop, visitors, chat.controls, tabs).resume_on(page)
                 else:
                     gr.HTML(paragraph(_NO_FITTING, "lead"))
+        keep_tabs_open(page)
     page.queue(max_size=_MOST_EVENTS, default_concurrency_limit=None)  # the engine has the limit on replies
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
     app: FastAPI = gr.mount_gradio_app(

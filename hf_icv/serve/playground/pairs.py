@@ -1,23 +1,23 @@
 """The pairs that a visitor has typed in the table, or has uploaded and chosen the columns of."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import openpyxl
 
 from hf_icv.data import shapes
 from hf_icv.data.files import open_grid
 from hf_icv.data.grid import Grid, Row
 from hf_icv.data.pairs import pairs_in
+from hf_icv.data.structured import WhichSheet
 from hf_icv.data.table import Table, find_table, names_in
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.playground.fit import for_the_page
 
 HEADINGS = ("Question", "Plain reply", "Wanted reply")
 _USUAL_NAMES = (("plain reply", "wanted reply"), *shapes.PAIRS, *shapes.LONGER_PAIRS)
+_FAULTS = (ValueError, OSError, ImportError)
 
 
 class Columns(NamedTuple):
@@ -33,15 +33,16 @@ class Upload:
     path: str
     sheet: str | None = None
     has_headings: bool = True
+    columns: Columns | None = None
+    """By default, those with the usual names."""
 
     def sheets(self) -> list[str]:
         """Those to choose from, if there is a choice."""
-        try:
-            open_grid(self.path, _is_header, {})
-        except (ValueError, OSError, ImportError) as error:  # `table` reports any other fault
-            if "--sheet" in str(error):  # so the workbook is sound, and small enough to open
-                with closing(openpyxl.load_workbook(self.path, read_only=True)) as workbook:
-                    return [sheet.title for sheet in workbook.worksheets]
+        with suppress(*_FAULTS):  # `table` reports them
+            try:
+                open_grid(self.path, _is_header, {})
+            except WhichSheet as choice:
+                return choice.sheets
         return []
 
     def table(self) -> Table:
@@ -49,9 +50,9 @@ class Upload:
             grid = open_grid(self.path, _is_header, {"sheet": self.sheet})
             return find_table(grid, _is_header, self.has_headings, "")
 
-    def pairs(self, columns: Columns | None = None) -> list[tuple[Any, ...]]:
+    def pairs(self) -> list[tuple[Any, ...]]:
         table = self.table()
-        prompt, source, target = columns or usual_columns(table)
+        prompt, source, target = self.columns or usual_columns(table)
         if not (source and target) or len({prompt, source, target}) < len(HEADINGS):
             raise Refusal("Choose the columns of the plain and the wanted replies. Each column can have one role.")
         with self._explained():
@@ -62,7 +63,7 @@ class Upload:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (ValueError, OSError, ImportError) as error:
+        except _FAULTS as error:
             raise Refusal(for_the_page(str(error).replace(self.path, Path(self.path).name))) from error
 
 

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hf_icv.serve.playground.conversation import Conversation
 from hf_icv.serve.playground.fit import Fit
+from hf_icv.serve.playground.pairs import Upload
 
 _COOKIE = "hf_icv_visitor"
 _COOKIE_SECONDS = 365 * 24 * 3600
@@ -26,6 +27,8 @@ class Visitor:
     conversation: Conversation = field(default_factory=Conversation)
     fit: Fit | None = None
     """The latest, whether it runs or has ended."""
+    upload: Upload | None = None
+    """The latest, for a page that loads. Each open page has its own."""
 
 
 class Visitors:

@@ -17,7 +17,7 @@ from hf_icv.serve.catalog import Catalog, is_far_too_long
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.playground.collection import Collection, Made
 from hf_icv.serve.playground.fit import CHECKING, Fit, for_the_page
-from hf_icv.serve.playground.pairs import Columns, Upload, pairs_in_table
+from hf_icv.serve.playground.pairs import Upload, pairs_in_table
 from hf_icv.tokens.prompts import Prompt
 
 log = logging.getLogger(__name__)
@@ -58,8 +58,8 @@ class Workshop:
     def from_table(self, rows: Sequence[Sequence[Any]], quick: bool) -> SteeredGenerator:
         return self._from_pairs(pairs_in_table(rows), quick)
 
-    def from_file(self, upload: Upload | str, quick: bool, columns: Columns | None = None) -> SteeredGenerator:
-        return self._from_pairs((Upload(upload) if isinstance(upload, str) else upload).pairs(columns), quick)
+    def from_file(self, upload: Upload, quick: bool) -> SteeredGenerator:
+        return self._from_pairs(upload.pairs(), quick)
 
     def _from_pairs(self, pairs: list[tuple[Any, ...]], quick: bool) -> SteeredGenerator:
         if len(pairs) > MOST_PAIRS:

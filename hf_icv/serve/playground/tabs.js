@@ -1,0 +1,8 @@
+// From the ids in each group of tabs, the update that opens the one that was open when the page was left.
+(groups) => {
+  const selected = () => [...document.querySelectorAll("[role=tab][aria-selected=true]")].map((tab) => tab.dataset.tabId);
+  addEventListener("pagehide", () => (sessionStorage["hf_icv.tabs"] = JSON.stringify(selected())));
+  const open = JSON.parse(sessionStorage["hf_icv.tabs"] ?? "[]");
+  const updates = groups.map((ids) => ({ __type__: "update", selected: ids.find((id) => open.includes(id)) ?? ids[0] }));
+  return updates.length > 1 ? updates : updates[0];
+}
