@@ -12,13 +12,13 @@ playground: .venv/.serve
 	$(BIN)/hf-icv serve $(addprefix model_cards/,pirate exclamations brevity truth medical answers) $(ARGS)
 
 test: .venv/.dev
-	$(TEST_ENV) $(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+	$(TEST_ENV) $(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 test-quick: .venv/.dev
 	$(TEST_ENV) $(BIN)/python -m pytest -n 2 -m "not slow and not heavy and not pretrained and not browser and not runtimes" $(ARGS)
 
 test-slow: .venv/.dev
-	$(TEST_ENV) $(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+	$(TEST_ENV) $(BIN)/python -m pytest -n 2 --maxschedchunk 1 -m slow $(ARGS)
 
 test-lowest: .venv-lowest/.dev
 	$(TEST_ENV) .venv-lowest/bin/python -m pytest -n 2 $(ARGS)
