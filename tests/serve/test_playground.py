@@ -220,8 +220,10 @@ def test_visitors_are_apart_text_stays_text_and_mistakes_lose_nothing(visit, she
     expect(other.page.get_by_label("Your message")).to_have_value("x" * 5000)
     other.send("Hi")
     other.sees("steered", shelf.reply(as_chat("Hi"), {"plain": 1}, NEW))
-    other.send("x" * 5000)
+    other.send("x" * 4085)
     expect(other.page.locator("#notice")).to_contain_text("The chat is full")
+    other.send("x" * 5000)  # which no Clear would make room for
+    expect(other.page.locator("#notice")).to_contain_text("Your message is too long")
     other.slider("plain").fill("")
     other.set("plain", 0)
     other.set("fading", 1)
@@ -259,9 +261,17 @@ def test_replies_stream_say_that_they_are_busy_and_stop(visit, server, shelf):
     me, begun = visit(), shelf.reply(as_chat("Hi"), {"plain": 1}, HELD_AFTER_TOKENS)
     notice, message = me.page.locator("#notice"), me.page.get_by_label("Your message")
     with server.puppet.holding("replies"):
+        sent = []
+        me.page.route(
+            "**/queue/join*", lambda route: sent.append(route) if "Hi" in route.request.post_data else route.continue_()
+        )
         me.send("Hi")
+        wait_until(lambda: me.page.title() and sent)
+        message.fill("HiToo soon")  # before the server has the message
+        sent.pop().continue_()
+        me.page.unroute("**/queue/join*")
         me.sees("steered", begun)
-        message.fill("Too soon")
+        expect(message).to_have_value("Too soon")
         message.press("Enter")
         expect(notice).to_contain_text("still being written")
         me.press("Stop")
@@ -291,16 +301,16 @@ def test_a_reply_and_a_fit_outlive_a_network_cut(browser, server, shelf):
     with Wire(server.url) as wire, (me := Visitor(browser, wire.url)).page as page:
         banner, status = page.locator("#connection"), page.locator("#status")
 
-        def cut():
+        def cut(meanwhile=lambda: None):
             with wire.cut():
                 expect(banner).to_contain_text("cannot be reached")
+                meanwhile()
             expect(banner).to_be_empty()
 
         with server.puppet.holding("replies"):
             me.send("Hi")
             me.sees("steered", shelf.reply(as_chat("Hi"), {"plain": 1}, HELD_AFTER_TOKENS))
-            page.get_by_label("Your message").fill("Half a thought")
-            cut()
+            cut(lambda: page.get_by_label("Your message").fill("Half a thought"))
         me.sees("steered", shelf.reply(as_chat("Hi"), {"plain": 1}, NEW))
         expect(page.get_by_label("Your message")).to_have_value("Half a thought")
 
@@ -312,15 +322,40 @@ def test_a_reply_and_a_fit_outlive_a_network_cut(browser, server, shelf):
             cut()
             expect(status.get_by_role("progressbar")).to_be_visible()
         expect(status).to_contain_text("“my-adapter-1” has probably not learnt")
+        expect(status.get_by_role("columnheader")).to_have_text(["Prompt", "Unsteered", "Steered"])
         assert "teacher" not in status.inner_text()
         expect(page.get_by_role("radio", name="my-adapter-1")).to_be_checked()
+
+
+def test_the_table_takes_what_people_paste_and_is_one_in_all_tabs(visit):
+    me = visit()
+    me.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    me.press("Make an adapter", "tab")
+    me.press("Table", "tab")
+
+    def paste(text, label):
+        me.page.evaluate("text => navigator.clipboard.writeText(text)", text)
+        me.page.get_by_label(label).press("ControlOrMeta+v")
+
+    def has(*texts):
+        wait_until(
+            lambda: me.page.locator("#pairs textarea").evaluate_all("all => all.map(a => a.value)")[:6] == [*texts], 30
+        )
+
+    paste("after\tBefore\nGood!\tBad.\n", "Question 1")
+    paste(code := "\tif x:\n\t\treturn 1", "Wanted reply 2")
+    has("", "Bad.", "Good!", "", "", code)
+    # To the page, a frame that writes to its storage is another tab.
+    frame = "document.body.appendChild(document.createElement('iframe')).contentWindow"
+    me.page.evaluate(f"rows => {frame}.localStorage['hf_icv.table'] = JSON.stringify(rows)", [["a", "b", "c"]])
+    has("a", "b", "c", "", "", "")
 
 
 def test_an_adapter_from_a_file_is_tried_and_downloaded(visit, shelf, client, tmp_path):
     me = visit()
     preview = me.page.locator("#preview")
     me.press("Make an adapter", "tab")
-    me.press("From a file", "tab")
+    me.press("File", "tab")
     me.page.get_by_role("checkbox", name="Be quick").check()
 
     (tmp_path / "own.csv").write_text("Question,Plain reply,Wanted reply\n<b>a</b>,Bad.,Good!")
@@ -389,12 +424,12 @@ def test_work_outlives_a_reload_and_a_restart(browser, shelf, tmp_path):
             me.press(f"Make it from the {source}")
 
         me.press("Make an adapter", "tab")
-        me.press("From a table", "tab")
+        me.press("Table", "tab")
         page.get_by_role("checkbox", name="Be quick").check()
         page.get_by_label("Plain reply 1").click()
         page.keyboard.type("Bad.")
         make("first", "table")
-        expect(status).to_contain_text("Row 1 has an empty cell")
+        expect(status).to_contain_text("Row 1 has no “Wanted reply”")
         page.get_by_label("Wanted reply 1").fill("Good!")
         page.evaluate("text => navigator.clipboard.writeText(text)", 'No.\t"Yes,\n""yes""!"\r\nSad.\tGlad!\r\n')
         page.get_by_label("Plain reply 2").press("ControlOrMeta+v")
@@ -403,7 +438,7 @@ def test_work_outlives_a_reload_and_a_restart(browser, shelf, tmp_path):
             make(name, "table")
             expect(status).to_contain_text(f"“{name}” is ready")
 
-        me.press("From an instruction", "tab")
+        me.press("Instruction", "tab")
         page.get_by_role("textbox", name="Instruction").fill("Shout.")
         with server.puppet.holding("fits"):
             make("third", "instruction")
@@ -413,7 +448,7 @@ def test_work_outlives_a_reload_and_a_restart(browser, shelf, tmp_path):
             expect(page.get_by_role("textbox", name="Instruction")).to_have_value("Shout.")
             me.press("Cancel")
             expect(status).to_contain_text("Cancelled")
-        me.press("From a table", "tab")
+        me.press("Table", "tab")
         for label, text in {"Plain reply 1": "Bad.", "Wanted reply 2": 'Yes,\n"yes"!'}.items():
             expect(page.get_by_label(label)).to_have_value(text)
 
@@ -428,7 +463,7 @@ def test_work_outlives_a_reload_and_a_restart(browser, shelf, tmp_path):
         assert reply != me.said("unsteered").inner_text()
 
         me.press("Make an adapter", "tab")
-        me.press("From an instruction", "tab")
+        me.press("Instruction", "tab")
         with server.puppet.holding("fits"):
             make("third", "instruction")
             expect(status.get_by_role("progressbar")).to_be_visible()
@@ -440,22 +475,25 @@ def test_work_outlives_a_reload_and_a_restart(browser, shelf, tmp_path):
         expect(banner).to_contain_text("The server was restarted")
         me.press("Chat", "tab")
         expect(me.slider("first")).to_have_value("0")
+        me.set("second", 1)
         me.press("Sampling")
         me.send("Hi")
         me.sees("steered", reply)
         me.press("Make an adapter", "tab")
+        page.get_by_role("radio", name="first").check()
         page.once("dialog", lambda dialog: dialog.accept())
         me.press("Delete it")
         expect(page.get_by_role("radio")).to_have_count(1)
+        me.press("Chat", "tab")
+        expect(me.slider("second")).to_have_value("1")
 
         page.context.clear_cookies()  # and so as another visitor
-        me.press("Chat", "tab")
         page.reload()
         me.press("Sampling")
         me.send("Hi")
         expect(page.locator("#reading-0")).to_contain_text("likely to be right")
         expect(me.said("steered")).to_have_count(1)
-        expect(me.slider("first")).to_have_count(0)
+        expect(me.slider("second")).to_have_count(0)
 
         page.route("**/app_id", lambda route: route.fulfill(status=401))
         expect(banner).to_contain_text("another key")

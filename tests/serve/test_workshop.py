@@ -8,16 +8,18 @@ from dataclasses import replace
 import pytest
 
 from hf_icv import fit_probe
+from hf_icv.evaluation.preview import Sight
 from hf_icv.serve.catalog import Catalog
 from hf_icv.serve.engine import Engine
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.job import Sampling
 from hf_icv.serve.marks import THOUGHT
 from hf_icv.serve.playground.collection import MOST_EACH, Collection
-from hf_icv.serve.playground.conversation import STEERED, Conversation
+from hf_icv.serve.playground.conversation import STEERED, Conversation, Exchange
 from hf_icv.serve.playground.fit import Fit
 from hf_icv.serve.playground.markup import final_readings
 from hf_icv.serve.playground.pairs import Columns, Upload
+from hf_icv.serve.playground.workshop import Workshop
 from tests.support.templates import QWEN3_KIND
 from tests.support.tiny import LABELS, STATEMENTS, make_tokenizer, steer
 
@@ -79,10 +81,51 @@ def test_a_thought_is_kept_apart_from_the_reply_and_from_later_prompts(model, mo
 
 def test_one_share_grows_through_the_stages_of_a_fit():
     fit, shares = Fit("loud"), []
-    for line in ("Rewriting the answers: 5 of 10", "Training the adapter: 26 of 26", "Training the adapter: 0 of 8"):
-        fit.advance(line)
+    for stage, done, total in [("Rewriting the answers", 5, 10), *[("Training the adapter", 10, 10)] * 2]:
+        fit.advance(f"{stage}: 0 of {total}")
+        fit.advance(f"{stage}: {done} of {total}")
         shares.append(fit.share)
-    assert shares == pytest.approx([0.4, 0.9, 0.9])
+    assert shares == pytest.approx([0.1, 0.22, 0.34])
+
+
+@pytest.mark.parametrize(
+    ("steered", "kept", "doubt"),
+    [
+        ("Aye, Madrid.", True, None),
+        ("Madrid.", True, "as they were"),
+        ("b v " * 9, None, "repeat themselves"),
+        ("Mwena.", False, "Many answers were lost"),
+    ],
+)
+def test_an_adapter_that_does_nothing_or_does_harm_is_not_called_ready(steered, kept, doubt):
+    (fit := Fit("new")).judge([Sight("Where?", "Madrid.", steered, kept)] * 3)
+    assert [doubt in each for each in fit.doubts] == [True] * bool(doubt)
+
+
+def test_faults_of_a_fit_are_told_in_the_pages_words(model, tokenizer, tmp_path):
+    workshop = Workshop(Catalog.of(model, tokenizer), tmp_path)
+    with pytest.raises(ValueError, match="cancel out"):
+        workshop.from_table([["", "Bad.", "Good!"], ["", "Good!", "Bad."]], quick=True)
+    with pytest.raises(Refusal, match="Type an instruction"):
+        workshop.from_instruction(" ")
+    (file := tmp_path / "pairs.csv").write_text("before,after\nBad.,\nNo.,Yes!")
+    with pytest.raises(Refusal, match="line 2: the wanted reply is empty"):
+        workshop.from_file(Upload(str(file)), quick=True)
+
+
+def test_a_chat_that_is_cleared_while_a_message_is_read_stays_empty(model, tokenizer):
+    catalog, conversation = Catalog.of(model, tokenizer), Conversation([Exchange("Old")])
+
+    async def ask_and_clear(engine):
+        asking = asyncio.ensure_future(anext(conversation.ask(catalog, engine, "New", "", {}), None))
+        await asyncio.sleep(0)
+        assert conversation.busy
+        conversation.clear()
+        await asking
+
+    with closing(Engine(catalog, max_requests=2, batching=False)) as engine:
+        asyncio.run(ask_and_clear(engine))
+    assert (conversation.exchanges, conversation.busy) == ([], False)
 
 
 def test_a_files_faults_are_told_without_flags_or_paths(tmp_path):

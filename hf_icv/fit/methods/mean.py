@@ -10,6 +10,8 @@ from hf_icv.fit.icv import VectorMethod
 from hf_icv.passes.capture import Read, capture
 from hf_icv.tokens.encoding import Encoded
 
+_ROUNDING = 1e-6
+
 
 class Mean(VectorMethod):
     needs_pairs = False
@@ -30,4 +32,6 @@ class Mean(VectorMethod):
             source, target = mean(examples.pairs(closed=False))
         else:
             source, target = (mean([[each.text] for each in side])[0] for side in (examples.sources, examples.targets))
-        return torch.sub(target, source)
+        if (difference := torch.sub(target, source)).norm() <= _ROUNDING * source.norm():
+            raise ValueError("The examples cancel out, so they show no change. Check that they all go the same way.")
+        return difference

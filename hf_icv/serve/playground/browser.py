@@ -36,6 +36,7 @@ def keep_in_browser(page: gr.Blocks, fields: Mapping[str, Any]) -> None:
     """Store each field under its name as it changes, and bring it back with the page."""
     keys = [f"hf_icv.{name}" for name in fields]
     for key, field in zip(keys, fields.values(), strict=True):
+        field.elem_id = key  # for connection.js
         field.change(None, field, js=f"value => {{ localStorage[{json.dumps(key)}] = JSON.stringify(value) }}")
     restore = f"(...now) => {json.dumps(keys)}.map((key, at) => JSON.parse(localStorage[key] ?? 'null') ?? now[at])"
     page.load(None, list(fields.values()), list(fields.values()), js=restore)

@@ -1,6 +1,8 @@
 """The tab in which the two replies stand side by side."""
 
 import asyncio
+import json
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from functools import partial
 
@@ -17,6 +19,10 @@ from hf_icv.serve.playground.conversation import SIDES, TITLES, Conversation, Ex
 from hf_icv.serve.playground.markup import bubble, final_readings, live_readings, mistake, paragraph
 from hf_icv.serve.playground.visitors import Visitors
 
+# The browser does it, since only it knows what has been typed since the message left.
+_WITHOUT_WHAT_WAS_TAKEN = (
+    "(taken, now) => { const [sent] = JSON.parse(taken); return now.startsWith(sent) ? now.slice(sent.length) : now }"
+)
 _ENDINGS = {
     "length": "A reply was cut off at the longest length, which you can raise under Sampling.",
     "content_filter": "The server stopped a reply, since a probe fired.",
@@ -32,9 +38,12 @@ class ChatTab:
             with gr.Column(scale=3, min_width=280):
                 send, again, stop, clear = self._lay_out()
             with gr.Column(scale=1, min_width=280):
-                self.controls = Controls(catalog, collection)
+                self.controls = Controls(catalog, collection, visitors)
 
-        self._outputs = [self._message, self._notice, self._python, self._curl, *self._chats, *self._readings]
+        self._taken = gr.Textbox(visible="hidden")
+        self._taken.change(None, [self._taken, self._message], self._message, js=_WITHOUT_WHAT_WAS_TAKEN)
+        self._outputs = [self._message, self._taken, self._notice, self._python, self._curl]
+        self._outputs += [*self._chats, *self._readings]
         inputs = {self._system, *self.controls.inputs}
         # By default, Gradio drops an event without a sign while the last one of its kind runs.
         on = partial(gr.on, outputs=self._outputs, show_progress="hidden", trigger_mode="multiple")
@@ -98,7 +107,8 @@ class ChatTab:
         typed: str | None = None,
     ) -> AsyncIterator[Values]:
         """What was `typed` leaves its box once the replies begin, and comes back if they fail."""
-        at_first = self._blank() | {self._notice: paragraph("Writing …")} | ({self._message: ""} if typed else {})
+        at_first = self._blank() | {self._notice: paragraph("Writing …")}
+        at_first |= {self._taken: json.dumps([typed, time.time()])} if typed else {}  # a change, even if typed twice
         try:
             async for _ in growing:
                 yield at_first | self._shown(conversation) | self._live_readings(conversation)

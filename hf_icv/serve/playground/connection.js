@@ -1,4 +1,4 @@
-// Says when the server is away, or has been restarted.
+// Says when the server is away, or has been restarted, and keeps what is typed meanwhile.
 () => {
   const banner = Object.assign(document.createElement("p"), { id: "connection", role: "status" });
   document.body.prepend(banner);
@@ -22,6 +22,12 @@
     }
     setTimeout(watch, 2000);
   }
+  // Once its connection is lost, Gradio runs none of its listeners, those of keep_in_browser among them.
+  addEventListener("input", ({ target }) => {
+    const field = target.closest("[id^='hf_icv.']");
+    const value = { checkbox: target.checked, number: target.valueAsNumber, range: target.valueAsNumber }[target.type];
+    if (field) localStorage[field.id] = JSON.stringify(value ?? target.value);
+  });
   banner.onclick = () => (banner.textContent = news = "");
   watch();
 }

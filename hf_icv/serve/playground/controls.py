@@ -1,5 +1,6 @@
 """`Controls`: the sliders, the decay and the sampling, and the part of a request that they stand for."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from hf_icv.serve.errors import Refusal
 from hf_icv.serve.playground.browser import Values
 from hf_icv.serve.playground.collection import MOST_EACH, Collection, Made
 from hf_icv.serve.playground.markup import favourites, paragraph
+from hf_icv.serve.playground.visitors import Visitor, Visitors
 
 _DECAYS = [
     ("As each adapter was saved", "own"),
@@ -31,7 +33,7 @@ _NEW_LEGEND = "plot => ({__type__: 'update', colors_in_legend: [...new Set(plot.
 
 
 class Controls:
-    def __init__(self, catalog: Catalog, collection: Collection) -> None:
+    def __init__(self, catalog: Catalog, collection: Collection, visitors: Visitors) -> None:
         self._catalog, self._collection = catalog, collection
         self._made = gr.State(list[Made]())
         self._advice = gr.HTML(self._advise([]))
@@ -69,13 +71,15 @@ class Controls:
         self.outputs: list[Any] = [self._made, self._advice, *self._own, *self.sliders.values()]
         self.kept: dict[str, Any] = {
             **{f"strength.{name}": slider for name, slider in self.sliders.items()},
-            **{f"own.{place}": slider for place, slider in enumerate(self._own)},
             **{name: getattr(self, name) for name in ("decay", "steps", "floor", "temperature", "seed", "length")},
         }
 
-        def lines(values: Values) -> Any:
+        async def lines(values: Values, request: gr.Request) -> Any:
+            own = zip(values[self._made], self._own, strict=False)
+            visitors.of(request).strengths |= {made.name: _number(values, slider) for made, slider in own}
             try:
-                return self._curves(self._strengths(values), self._decay(values), values[self._made])
+                strengths = await asyncio.to_thread(self._strengths, values)  # which may load an adapter
+                return self._curves(strengths, self._decay(values), values[self._made])
             except Refusal:  # sending a message shows it
                 return gr.skip()
 
@@ -83,21 +87,20 @@ class Controls:
         on = gr.on(changes, lines, inputs, curve, trigger_mode="always_last", preprocess=False, show_progress="hidden")
         on.then(None, curve, curve, js=_NEW_LEGEND)
 
-    def offer(self, adapters: Sequence[Made]) -> Values:
-        """Give each of a visitor's adapters a slider."""
+    def offer(self, visitor: Visitor) -> Values:
+        """Give each of their adapters a slider."""
+        adapters = self._collection.of(visitor.id)
         shown = {
-            slider: gr.update(label=_title(made), visible=True)
+            slider: gr.update(label=_title(made), value=visitor.strengths.get(made.name, 0), visible=True)
             for slider, made in zip(self._own, adapters, strict=False)
         }
         hidden = {slider: gr.update(visible=False) for slider in self._own[len(adapters) :]}
-        return shown | hidden | {self._made: list(adapters), self._advice: self._advise(adapters)}
+        return shown | hidden | {self._made: adapters, self._advice: self._advise(adapters)}
 
-    def only(self, adapters: Sequence[Made], chosen: Made | None) -> Values:
-        """`offer` them, with the chosen one at strength 1 and every other adapter at 0."""
-        offered = self.offer(adapters)
-        for place, slider in enumerate(self._own):
-            offered[slider]["value"] = float(chosen in adapters[place : place + 1])
-        return offered | dict.fromkeys(self.sliders.values() if chosen else (), 0)
+    def only(self, visitor: Visitor, name: str) -> Values:
+        """`offer` them, with this one at strength 1 and every other adapter at 0."""
+        visitor.strengths = {name: 1.0}
+        return self.offer(visitor) | dict.fromkeys(self.sliders.values(), 0)
 
     def _advise(self, own: Sequence[Made]) -> str:
         return paragraph(_ADVICE if self._catalog.adapters or own else "No adapter is loaded yet.")

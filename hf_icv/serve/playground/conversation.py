@@ -17,11 +17,12 @@ from hf_icv.serve.errors import Refusal
 from hf_icv.serve.job import Job
 from hf_icv.serve.marks import CONTENT
 from hf_icv.serve.parts import Part, Splitter
-from hf_icv.serve.schema import ChatRequest, CompletionRequest
+from hf_icv.serve.schema import ChatRequest, CompletionRequest, Request
 
 SIDES = (UNSTEERED, STEERED) = (0, 1)
 TITLES = ("Unsteered", "Steered")
 _REFRESH_SECONDS = 0.1
+_TOO_LONG = "context_length_exceeded"
 _OURS = ("steering", "decay", "probes")
 
 
@@ -56,17 +57,18 @@ class Exchange:
 class Conversation:
     exchanges: list[Exchange] = field(default_factory=list)
     _writing: asyncio.Task[None] | None = None
-    _preparing: bool = False
+    _preparing: Exchange | None = None
 
     @property
     def busy(self) -> bool:
-        return self._preparing or (self._writing is not None and not self._writing.done())
+        return self._preparing is not None or (self._writing is not None and not self._writing.done())
 
     def turns(self, side: int) -> list[dict[str, str]]:
         return _turns(self.exchanges, side)
 
     def stop(self) -> None:
         """Keep what has been written."""
+        self._preparing = None
         if self._writing is not None:
             self._writing.cancel()
 
@@ -84,21 +86,24 @@ class Conversation:
             raise Refusal("There is nothing to answer again yet. Send a message first.")
         if question is not None and not question.strip():
             raise Refusal("Type a message first.")
-        before, self._preparing = self.exchanges, True
+        before = self.exchanges
         earlier, new = (before, Exchange(question)) if question else (before[:-1], Exchange(before[-1].question))
-        options = options | ({"probes": list(catalog.concepts)} if catalog.concepts else {})
+        options = {"model": BASE, **options} | ({"probes": list(catalog.concepts)} if catalog.concepts else {})
+        new.request = _prompt(catalog, system, earlier, new, STEERED) | options
+        plain: dict[str, Any] = _prompt(catalog, system, earlier, new, UNSTEERED) | options | {"steering": {}}
+        self._preparing = new
         try:
-            bodies = [{"model": BASE, **_prompt(catalog, system, earlier, new, side), **options} for side in SIDES]
-            bodies[UNSTEERED]["steering"], new.request = {}, bodies[STEERED]
-            # By way of the API's own request, so that sending it there gives the same reply.
-            read = partial((ChatRequest if catalog.chats else CompletionRequest).read, catalog)
-            asked = [await engine.prepare(read, json.dumps(body).encode()) for body in bodies]
+            asked = [await _read(catalog, engine, body) for body in (plain, new.request)]
         except Refusal as refusal:
-            if refusal.code != "context_length_exceeded":
+            if refusal.code != _TOO_LONG:
                 raise
-            raise Refusal(_no_room(refusal, is_first=not earlier)) from refusal
+            alone = _prompt(catalog, system, [], new, STEERED) | options
+            raise Refusal(await _why_no_room(catalog, engine, alone, has_system=bool(system.strip()))) from refusal
         finally:
-            self._preparing = False
+            if still_wanted := self._preparing is new:
+                self._preparing = None
+        if not still_wanted:
+            return
         self.exchanges = [*earlier, new]
         jobs = [(job, request.splitter(catalog, job)) for request, (job,) in asked]
         self._writing = asyncio.create_task(self._write_both(engine, jobs, new, before))
@@ -127,9 +132,18 @@ class Conversation:
             raise failures.exceptions[0] from None
 
 
-def _no_room(refusal: Refusal, *, is_first: bool) -> str:
-    if is_first:
-        return f"Your message is too long for the model. {refusal}"
+async def _read(catalog: Catalog, engine: Engine, body: dict[str, Any]) -> tuple[Request, list[Job]]:
+    """By way of the API's own request, so that sending it there gives the same reply."""
+    kind: type[Request] = ChatRequest if catalog.chats else CompletionRequest
+    return await engine.prepare(partial(kind.read, catalog), json.dumps(body).encode())
+
+
+async def _why_no_room(catalog: Catalog, engine: Engine, alone: dict[str, Any], *, has_system: bool) -> str:
+    """Clearing the chat helps only if the message fits `alone`."""
+    try:
+        await _read(catalog, engine, alone)
+    except Refusal as refusal:
+        return f"Your message{', with the system prompt,' * has_system} is too long for the model. {refusal}"
     return "The chat is full, so the model has no room for this message and its reply. Press Clear to start a new one."
 
 

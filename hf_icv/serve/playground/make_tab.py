@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any
@@ -16,22 +17,25 @@ from hf_icv.serve.playground.collection import Made
 from hf_icv.serve.playground.controls import Controls
 from hf_icv.serve.playground.file_form import FileForm
 from hf_icv.serve.playground.fit import Fit
-from hf_icv.serve.playground.markup import mistake, paragraph
-from hf_icv.serve.playground.pairs import HEADINGS
+from hf_icv.serve.playground.markup import first_sights, mistake, paragraph
+from hf_icv.serve.playground.pairs import HEADINGS, NAMES
 from hf_icv.serve.playground.visitors import Visitor, Visitors
 from hf_icv.serve.playground.workshop import MOST_PAIRS, Workshop
 
 Maker = Callable[[], SteeredGenerator]
 
 _REFRESH_SECONDS = 0.3
-_WAIT = "This takes some minutes without a GPU. You can chat, or close the page, meanwhile."
+_WAIT = (
+    "Start from an instruction, a table or a file. It takes ten minutes or more without a GPU. You can chat, or close "
+    "the page, meanwhile."
+)
 _INSTRUCTION = "Say how the model should answer. It practises with that in its prompt, and then does so without it."
 _TABLE = (
     "Show a reply as it is, and as you want it. Type the rows, or paste them from a spreadsheet. A dozen work well. "
     "The questions may all be left out."
 )
 _EMPTY_TABLE = "<table><caption></caption><thead><tr><th></th>{}</tr></thead><tbody></tbody></table>".format(
-    "".join(f'<th scope="col">{heading}</th>' for heading in HEADINGS)
+    "".join(f'<th scope="col" data-names="{",".join(NAMES[at])}">{title}</th>' for at, title in enumerate(HEADINGS))
 )
 _FILE = f"A spreadsheet or a JSON file of up to {MOST_PAIRS} rows and 1 MiB."
 _READY = (
@@ -39,6 +43,7 @@ _READY = (
     "run: hf-icv chat {name}"
 )
 _WEAK = "Your adapter “{name}” has probably not learnt what you wanted. It has a slider in the chat all the same."
+_LOOK = "See for yourself whether it has the style that you wanted."
 _FAILING = "This adapter will probably not learn what you want, so you may as well cancel it."
 _ADVICE = (
     "Ask for one simple change that shows in every reply, or give a dozen pairs that differ in that alone. "
@@ -54,16 +59,14 @@ class MakeTab:
         self._visitors, self._controls, self._tabs = visitors, controls, tabs
         gr.HTML(paragraph(_WAIT, "lead"))
         self._name = gr.Textbox(label="Name of the new adapter", placeholder="Optional", max_lines=1)
-        with gr.Tab("From an instruction", id="instruction", visible=catalog.chats):
-            self._instruction = gr.Textbox(
-                label="Instruction", info=_INSTRUCTION, placeholder="Answer in bullet points."
-            )
+        with gr.Tab("Instruction", id="instruction", visible=catalog.chats):
+            self._instruction = gr.Textbox(label="Instruction", info=_INSTRUCTION, placeholder="Talk like a pirate.")
             by_instruction = gr.Button("Make it from the instruction", variant="primary")
-        with gr.Tab("From a table", id="table"):
+        with gr.Tab("Table", id="table"):
             gr.HTML(paragraph(_TABLE))
             self._table = gr.HTML("[]", html_template=_EMPTY_TABLE, js_on_load=script("table.js"), elem_id="pairs")
             self._quick_table, by_table = _quick_and_start("table")
-        with gr.Tab("From a file", id="file"):
+        with gr.Tab("File", id="file"):
             gr.HTML(paragraph(_FILE))
             self._file = FileForm(visitors)
             self._quick_file, by_file = _quick_and_start("file")
@@ -98,11 +101,11 @@ class MakeTab:
 
     async def _offer(self, request: gr.Request) -> Values:
         visitor = self._visitors.of(request)
-        return self._listed(visitor) | self._controls.offer(self._collection.of(visitor.id))
+        return self._listed(visitor) | self._controls.offer(visitor)
 
     async def _resume(self, request: gr.Request) -> AsyncIterator[Values]:
         visitor = self._visitors.of(request)
-        if (fit := visitor.fit) is None or fit.ended:
+        if (fit := visitor.fit) is None or fit.seen:
             yield {self._status: "" if fit is None else _status(fit)}
         else:
             async for update in self._follow(visitor, fit):
@@ -141,10 +144,9 @@ class MakeTab:
             await asyncio.sleep(_REFRESH_SECONDS)
         outcome = {self._refusal: "", self._status: _status(fit), self._cancel: gr.update(visible=False)}
         if fit.made:
-            outcome |= self._listed(visitor) | self._controls.only(
-                self._collection.of(visitor.id), Made(visitor.id, fit.name)
-            )
+            outcome |= self._listed(visitor) | self._controls.only(visitor, fit.name)
         yield outcome
+        fit.seen = True
 
     def _listed(self, visitor: Visitor) -> Values:
         """Their adapters, with the newest chosen."""
@@ -165,15 +167,14 @@ class MakeTab:
         return {self._download: made and self._collection.archive(made)}
 
     async def _try(self, name: str, request: gr.Request) -> Values:
-        adapters = self._collection.of(self._visitors.of(request).id)
-        return self._controls.only(adapters, self._find(name, request)) | {self._tabs: gr.Tabs(selected="chat")}
+        return self._controls.only(self._visitors.of(request), name) | {self._tabs: gr.Tabs(selected="chat")}
 
     async def _delete(self, name: str | None, request: gr.Request) -> Values:
         if (made := self._find(name, request)) is None:
             return {self._refusal: ""}
         self._collection.delete(made)
         visitor = self._visitors.of(request)
-        shown = self._listed(visitor) | self._controls.only(self._collection.of(visitor.id), None)
+        shown = self._listed(visitor) | self._controls.offer(visitor)
         if visitor.fit is not None and visitor.fit.ended:
             visitor.fit, shown[self._status] = None, ""
         return shown
@@ -190,11 +191,13 @@ def _status(fit: Fit) -> str:
         return paragraph("Cancelling …", "lead")
     if not fit.ended:
         bar = f'<progress aria-label="The whole fit" value="{fit.share:.3f}"></progress>'
-        return paragraph(f"Making “{fit.name}”: {fit.share:.0%}. {fit.stage} …", "lead") + bar + _doubts(fit, _FAILING)
+        minutes, seconds = divmod(int(time.monotonic() - fit.began), 60)
+        line = f"Making “{fit.name}”: {fit.share:.0%} after {minutes}:{seconds:02}. {fit.stage} …"
+        return paragraph(line, "lead") + bar + _doubts(fit, _FAILING)
     if not fit.made:
         return paragraph("Cancelled. Nothing has changed.", "lead")
     outcome = _doubts(fit, _WEAK.format(name=fit.name)) or paragraph(_READY.format(name=fit.name), "lead")
-    return outcome + paragraph(fit.verdict, "lead")
+    return outcome + paragraph(f"{fit.verdict} {_LOOK}".strip(), "lead") + first_sights(fit.sights)
 
 
 def _doubts(fit: Fit, opening: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from hf_icv.adapter.config import SteeringConfig
 from hf_icv.data.table import Table
+from hf_icv.evaluation.preview import Sight
 from hf_icv.probes.answer.probe import AnswerProbe
 from hf_icv.probes.base import BaseProbe
 from hf_icv.probes.concept.probe import ConceptProbe
@@ -22,7 +23,7 @@ from hf_icv.tokens.prompts import Messages, question_of
 
 _MOST_SENTENCES = 12
 _SHOWN_TOKENS = 6
-_SHOWN_ROWS, _SHOWN_CHARACTERS = 4, 80
+_SHOWN_ROWS, _SHOWN_CHARACTERS = 4, 200
 _CODE = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
 _LIST_MARK = re.compile(r"^[ \t]*(\d+\.|[-*•])[ \t]+", re.MULTILINE)
 
@@ -37,11 +38,20 @@ def bubble(text: str) -> str:
 
 
 def first_rows(table: Table) -> str:
-    def line(tag: str, cells: Iterable[object]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escaped(str(cell)[:_SHOWN_CHARACTERS])}</{tag}>' for cell in cells)}</tr>"
+    rows = ([row.get(at) or "" for at in range(len(table.columns))] for row in table.rows[:_SHOWN_ROWS])
+    return _table(table.columns, rows) + paragraph(f"Rows in all: {len(table.rows)}")
 
-    rows = (line("td", (row.get(at) or "" for at in range(len(table.columns)))) for row in table.rows[:_SHOWN_ROWS])
-    return f"<table>{line('th', table.columns)}{''.join(rows)}</table>{paragraph(f'Rows in all: {len(table.rows)}')}"
+
+def first_sights(sights: Sequence[Sight]) -> str:
+    return _table(["Prompt", *TITLES], (sight[:3] for sight in sights[:_SHOWN_ROWS])) if sights else ""
+
+
+def _table(headings: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
+    def line(tag: str, cells: Iterable[object]) -> str:
+        texts = (text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS) for text in map(str, cells))
+        return f"<tr>{''.join(f'<{tag}>{escaped(text)}</{tag}>' for text in texts)}</tr>"
+
+    return f"<table class='shown'>{line('th', headings)}{''.join(line('td', row) for row in rows)}</table>"
 
 
 def paragraph(text: object, kind: str = "remark") -> str:

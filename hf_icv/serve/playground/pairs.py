@@ -17,6 +17,8 @@ from hf_icv.serve.playground.fit import for_the_page
 
 HEADINGS = ("Question", "Plain reply", "Wanted reply")
 _USUAL_NAMES = (("plain reply", "wanted reply"), *shapes.PAIRS, *shapes.LONGER_PAIRS)
+NAMES = (("question", "prompt", *shapes.REQUESTS), *zip(*_USUAL_NAMES, strict=True))
+"""What the column under each heading may be called elsewhere."""
 _FAULTS = (ValueError, OSError, ImportError)
 
 
@@ -69,7 +71,7 @@ class Upload:
 
 def usual_columns(table: Table) -> Columns:
     """By their names alone, since the direction is never guessed."""
-    prompt = next(filter(table.has, ("question", "prompt", *shapes.REQUESTS)), None)
+    prompt = next(filter(table.has, NAMES[0]), None)
     sides = next((names for names in _USUAL_NAMES if all(map(table.has, names))), (None, None))
     return Columns(*(0 if name is None else table.names.index(name) + 1 for name in (prompt, *sides)))
 
@@ -89,5 +91,7 @@ def pairs_in_table(rows: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
         if len(row) != 3:
             raise Refusal("The table needs its three columns, and no more.")
         if not all(row[first:]):
-            raise Refusal(f"Row {number} has an empty cell. Fill it in, or empty the whole row.")
+            raise Refusal(
+                f"Row {number} has no “{HEADINGS[row.index('', first)]}”. Fill it in, or empty the whole row."
+            )
     return [tuple(row[first:]) for row in filled.values()]

@@ -1,7 +1,8 @@
 // The table of pairs. Gradio's Dataframe loses the first key typed in a cell, and pastes many rows into one.
-const WIDTH = 3, FEWEST_ROWS = 6;
+const WIDTH = 3, FEWEST_ROWS = 6, KEY = "hf_icv.table";
 const body = element.querySelector("tbody");
-const headings = [...element.querySelectorAll("th[scope]")].map((heading) => heading.textContent);
+const heads = [...element.querySelectorAll("th[scope]")], headings = heads.map((head) => head.textContent);
+const columnCalled = (name) => heads.findIndex((head) => head.dataset.names.split(",").includes(name.trim().toLowerCase()));
 const cells = () => [...body.querySelectorAll("textarea")];
 
 function cell(row, column) {
@@ -25,7 +26,12 @@ function publish() {
   const used = rows.slice(0, rows.findLastIndex((row) => row.some(Boolean)) + 1);
   cell(Math.max(used.length, FEWEST_ROWS - 1), 0); // there is always an empty row to go on in
   props.value = JSON.stringify(used);
-  localStorage["hf_icv.table"] = props.value;
+  localStorage[KEY] = props.value;
+}
+
+function restore() {
+  cells().forEach((area) => (area.value = ""));
+  fill(JSON.parse(localStorage[KEY] ?? "[]"), 0, 0);
 }
 
 // Spreadsheets put a cell in quotes if it has a line break or a tab.
@@ -41,13 +47,17 @@ function parse(text) {
 body.addEventListener("input", publish);
 body.addEventListener("paste", (event) => {
   const text = event.clipboardData.getData("text/plain"), rows = parse(text);
-  const isColumn = rows.length > 1 && event.clipboardData.getData("text/html").includes("<table");
-  if (!isColumn && !rows.every((row) => row.length > 1)) return; // a reply may have several lines
+  const width = rows[0].length, isSheet = event.clipboardData.getData("text/html").includes("<table");
+  // Otherwise it is one reply, which may have several lines, and tabs that indent them.
+  const isGrid = width > 1 && rows.every((row) => row.length === width) && rows.some((row) => row[0]);
+  if (!isGrid && !(isSheet && rows.flat().length > 1)) return;
   event.preventDefault();
-  const at = cells().indexOf(event.target), width = Math.max(...rows.map((row) => row.length));
-  const problem = width > WIDTH ? `That has ${width} columns. Copy at most ${WIDTH}, or use “From a file”.` : "";
+  const at = cells().indexOf(event.target), top = Math.floor(at / WIDTH), named = rows[0].map(columnCalled);
+  const hasHeadings = !named.includes(-1) && new Set(named).size === width;
+  const problem = width > WIDTH ? `That has ${width} columns. Copy at most ${WIDTH}, or use “File”.` : "";
   element.querySelector("caption").textContent = problem;
-  if (rows[0].every((name) => headings.includes(name))) rows.shift();
-  if (!problem) fill(rows, Math.floor(at / WIDTH), Math.min(at % WIDTH, WIDTH - width));
+  if (hasHeadings) named.forEach((column, from) => fill(rows.slice(1).map((row) => [row[from] ?? ""]), top, column));
+  else if (!problem) fill(rows, top, Math.min(at % WIDTH, WIDTH - width));
 });
-fill(JSON.parse(localStorage["hf_icv.table"] ?? "[]"), 0, 0);
+addEventListener("storage", ({ key }) => key === KEY && restore()); // it was changed in another tab
+restore();

@@ -27,6 +27,8 @@ class Visitor:
     conversation: Conversation = field(default_factory=Conversation)
     fit: Fit | None = None
     """The latest, whether it runs or has ended."""
+    strengths: dict[str, float] = field(default_factory=dict)
+    """Of their own adapters. These move from slider to slider, so the browser cannot keep them."""
     upload: Upload | None = None
     """The latest, for a page that loads. Each open page has its own."""
 

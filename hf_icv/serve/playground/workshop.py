@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_icv.backbone.hooks import Feeder, hooked
-from hf_icv.evaluation.preview import preview, verdict
+from hf_icv.evaluation.preview import preview
 from hf_icv.model.generator import SteeredGenerator
 from hf_icv.progress import following_progress
 from hf_icv.quality import FitWarning
@@ -52,6 +52,8 @@ class Workshop:
             thread.join()
 
     def from_instruction(self, instruction: str) -> SteeredGenerator:
+        if not instruction.strip():
+            raise Refusal("Type an instruction first, such as “Talk like a pirate.”")
         self._check_length(instruction.strip(), "The instruction")
         return self._fitted(type(self._catalog.steered).from_instruction, instruction)
 
@@ -84,7 +86,8 @@ class Workshop:
             with suppress(_Cancelled), self._watched(fit):
                 adapter = make()
                 try:
-                    self._check(fit, adapter)
+                    fit.advance(CHECKING)
+                    fit.judge(preview(adapter, self._catalog.tokenizer, adapter.steering_config["default"]))
                     self.collection.save(made, adapter)
                     fit.made = True
                 finally:
@@ -96,15 +99,6 @@ class Workshop:
             fit.error = "The server failed to make the adapter. Its log has the cause."
         finally:
             fit.ended = True
-
-    def _check(self, fit: Fit, adapter: SteeredGenerator) -> None:
-        config = adapter.steering_config["default"]
-        if config.recipe is not None and config.recipe.chat:
-            fit.advance(CHECKING)
-            sights = preview(adapter, self._catalog.tokenizer, config)
-            fit.verdict = for_the_page(verdict(sights))
-            if any(sight.kept is False for sight in sights):
-                fit.verdict += " Try a strength under 1."
 
     @contextmanager
     def _watched(self, fit: Fit) -> Iterator[None]:
