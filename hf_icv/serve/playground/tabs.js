@@ -3,6 +3,7 @@
   const selected = () => [...document.querySelectorAll("[role=tab][aria-selected=true]")].map((tab) => tab.dataset.tabId);
   addEventListener("pagehide", () => (sessionStorage["hf_icv.tabs"] = JSON.stringify(selected())));
   const open = JSON.parse(sessionStorage["hf_icv.tabs"] ?? "[]");
-  const updates = groups.map((ids) => ({ __type__: "update", selected: ids.find((id) => open.includes(id)) ?? ids[0] }));
+  const later = groups.map((ids) => ids.slice(1).find((id) => open.includes(id))); // the first is open already
+  const updates = later.map((id) => ({ __type__: "update", ...(id && { selected: id }) }));
   return updates.length > 1 ? updates : updates[0];
 }
