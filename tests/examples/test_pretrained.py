@@ -54,6 +54,7 @@ def test_a_probe_tells_new_true_statements_from_false_ones():
     assert found.unfamiliar[-1] or found.probability[-1] < 0.5
 
 
+@pytest.mark.slow
 def test_a_concept_probe_from_strings_finds_its_topic_under_a_system_prompt():
     model, tokenizer = load("HuggingFaceTB/SmolLM2-135M-Instruct")
     probe = fit_concept_probe(model, tokenizer, *read_statements(DATA / "medical.csv"), name="medical", layers=[12, 16])

@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 from hf_icv import AnswerProbe, ConceptProbe, fit_answer_probe, read_questions
 from hf_icv.cli.app import main
 from hf_icv.serve.catalog import Catalog
+from hf_icv.serve.playground.conversation import STEERED, UNSTEERED
 from hf_icv.serve.playground.markup import final_readings
 from hf_icv.text.answers import is_right
 from tests.support.answers import fit_answers, quiz, talkative
@@ -172,6 +173,7 @@ def test_the_playground_shows_its_doubt(fitted):
     questions, replies, _, labels = quiz(model, tokenizer, 2)
     for question, reply, right in zip(questions, replies, labels, strict=True):
         chat = [*as_chat(question), {"role": "assistant", "content": reply}]
-        shown = final_readings(catalog, "Steered", chat)
+        shown = final_readings(catalog, UNSTEERED, chat)
         assert f"<b>{float(probe.score(model, tokenizer, [chat])):.0%}</b> likely to be right" in shown
         assert ("doubtful" in shown) != right
+        assert "%" not in final_readings(catalog, STEERED, chat)
