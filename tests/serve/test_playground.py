@@ -280,6 +280,14 @@ def test_replies_stream_say_that_they_are_busy_and_stop(visit, server, shelf):
     me.sees("steered", begun)
     expect(message).to_have_value("Too soon")
 
+    for button in ("Send", "Answer again"):
+        with server.puppet.holding("replies"):
+            me.press("Answer again")
+            expect(notice).to_contain_text("Writing")
+            me.press(button)
+            expect(notice).to_contain_text("still being written")
+        expect(notice).to_contain_text("cut off")
+
 
 def test_a_message_is_answered_while_the_probes_read_and_replies_keep_their_shape(visit, server):
     me, claims = visit(), ["J.K. Rowling wrote it.", "Dr. Lee did not."]
