@@ -1,6 +1,7 @@
 """`read_pairs`: demonstrations from a file."""
 
 import os
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 from hf_icv.data import shapes
@@ -76,7 +77,11 @@ def _pair_header(source: str | None, target: str | None) -> IsHeader:
     if (source is None) != (target is None):
         raise ValueError("Name both the source and the target column. The direction is never guessed.")
     named = source is not None and not source.isdigit()
-    wanted = [(normalize(source), normalize(target))] if named else [*shapes.PAIRS, *shapes.LONGER_PAIRS]
+    return header_with([(normalize(source), normalize(target))] if named else [*shapes.PAIRS, *shapes.LONGER_PAIRS])
+
+
+def header_with(wanted: Sequence[tuple[str, str]]) -> IsHeader:
+    """What tells a row that has both names of any of these."""
     return lambda row: any(map(names_in(row).issuperset, wanted))
 
 

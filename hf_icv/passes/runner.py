@@ -165,9 +165,8 @@ class Runner:
 
         Recurrent layers, attention windows and positions taken from the column all fail this.
         """
-        ids = torch.randint(
-            vocabulary_size(self.model) // 2, (limit,), generator=torch.Generator().manual_seed(0)
-        ).tolist()
+        generator = torch.Generator().manual_seed(0)
+        ids = torch.randint(vocabulary_size(self.model) // 2, (limit,), generator=generator).tolist()
         text = Encoded(tuple(ids[:longest]), 0)
         row = Row()
         for index, start in enumerate(range(longest, limit, longest - 1), start=1):

@@ -15,7 +15,7 @@ from hf_icv.serve.job import Job, Sampling
 from hf_icv.serve.messages import Message, NamedTool, ResponseFormat, TextPart, Tool, schema_of_calls
 from hf_icv.serve.moderation import check_texts
 from hf_icv.serve.parts import ForcedCall, Splitter
-from hf_icv.tokens.chat import template_variables
+from hf_icv.tokens.chat import refuse_unknown_variables
 from hf_icv.tokens.prompts import Prompt
 
 MAX_MESSAGES = 1000
@@ -136,6 +136,16 @@ class ChatRequest(Request):
         shows = catalog.takes_tools and self.tool_choice != "none"
         return [tool.for_template() for tool in self.tools] if shows and self.tools else None
 
+    def _effort(self, catalog: Catalog) -> dict[str, Any]:
+        """As a variable of the chat template."""
+        effort = self.model_dump(include={"reasoning_effort"}, exclude_none=True)
+        try:
+            refuse_unknown_variables(catalog.tokenizer, effort)
+        except ValueError as error:
+            message = "This model's chat template has no reasoning_effort. Leave it out."
+            raise Refusal(message, "reasoning_effort") from error
+        return effort
+
     def _jobs(self, catalog: Catalog) -> list[Job]:
         if len(lengths := {self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise Refusal("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
@@ -153,10 +163,8 @@ class ChatRequest(Request):
             grammar = self._grammar(catalog, schema_of_calls(self.tools, self.tool_choice), "tool_choice")
         else:
             grammar = self._grammar(catalog, self._wanted(), "response_format")
-        if self.reasoning_effort and "reasoning_effort" not in template_variables(catalog.tokenizer):
-            raise Refusal("This model's chat template has no reasoning_effort. Leave it out.", "reasoning_effort")
         turns[0] |= {"tools": tools} if tools else {}
-        variables = self.model_dump(include={"reasoning_effort"}, exclude_none=True) | self.chat_template_kwargs
+        variables = self._effort(catalog) | self.chat_template_kwargs
         job = self._job(catalog, turns, next(iter(lengths), None) or -1, template_kwargs=variables, thinks=not grammar)
         markers = catalog.markup.markers if catalog.markup else ()
         top = self.top_logprobs if self.logprobs else None

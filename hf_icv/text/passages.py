@@ -9,8 +9,10 @@ from typing import NamedTuple, Self
 
 from hf_icv.text.sentences import sentences
 
-# A fenced block, even one that was cut off, or else a paragraph.
-_BLOCK = re.compile(r"(?P<gap>\s*)(?P<text>```.*?(?:```|\Z)|\S.*?(?=\s*\n\s*(?:\n|```)|\s*\Z))", re.DOTALL)
+FENCED = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
+"""A block of code, even one that was cut off."""
+# That, or else a paragraph.
+_BLOCK = re.compile(rf"(?P<gap>\s*)(?P<text>{FENCED.pattern}|\S.*?(?=\s*\n\s*(?:\n|```)|\s*\Z))", re.DOTALL)
 _STRUCTURE = re.compile(r"```|^\s*(?:[{}<|\]]|\[\s*[\"{\d]|\[$|def |class |import )|[;{]$", re.MULTILINE)
 _INLINE_CODE = re.compile(r"`[^`\n]+`")
 _PIECE = re.compile(r"\w+|[^\w\s]")

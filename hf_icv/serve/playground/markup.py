@@ -18,13 +18,13 @@ from hf_icv.serve.engine import Piece
 from hf_icv.serve.job import Reading
 from hf_icv.serve.playground.conversation import STEERED, TITLES
 from hf_icv.text.highlight import TokenScores, plain
+from hf_icv.text.passages import FENCED
 from hf_icv.text.sentences import sentences
 from hf_icv.tokens.prompts import Messages, question_of
 
 _MOST_SENTENCES = 12
 _SHOWN_TOKENS = 6
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 4, 200
-_CODE = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
 _LIST_MARK = re.compile(r"^[ \t]*(\d+\.|[-*•])[ \t]+", re.MULTILINE)
 
 
@@ -124,7 +124,7 @@ def _doubt(right: float) -> str:
 
 
 def _truth(catalog: Catalog, probe: Probe, reply: str) -> str:
-    lines = _LIST_MARK.sub("", _CODE.sub("\n", reply)).splitlines()
+    lines = _LIST_MARK.sub("", FENCED.sub("\n", reply)).splitlines()
     every = [sentence.strip() for line in lines for sentence in sentences(line) if sentence.strip()]
     if not (read := every[:_MOST_SENTENCES]):
         return paragraph("The reply is all code, which states nothing.")

@@ -1,17 +1,17 @@
 """The pairs that a visitor has typed in the table, or has uploaded and chosen the columns of."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hf_icv.data import shapes
 from hf_icv.data.files import open_grid
-from hf_icv.data.grid import Grid, Row
-from hf_icv.data.pairs import pairs_in
+from hf_icv.data.grid import Grid
+from hf_icv.data.pairs import header_with, pairs_in
 from hf_icv.data.structured import WhichSheet
-from hf_icv.data.table import Table, find_table, names_in
+from hf_icv.data.table import Table, find_table
 from hf_icv.serve.errors import Refusal
 from hf_icv.serve.playground.fit import for_the_page
 
@@ -19,6 +19,7 @@ HEADINGS = ("Question", "Plain reply", "Wanted reply")
 _USUAL_NAMES = (("plain reply", "wanted reply"), *shapes.PAIRS, *shapes.LONGER_PAIRS)
 NAMES = (("question", "prompt", *shapes.REQUESTS), *zip(*_USUAL_NAMES, strict=True))
 """What the column under each heading may be called elsewhere."""
+_is_header = header_with(_USUAL_NAMES)
 _FAULTS = (ValueError, OSError, ImportError)
 
 
@@ -40,11 +41,14 @@ class Upload:
 
     def sheets(self) -> list[str]:
         """Those to choose from, if there is a choice."""
-        with suppress(*_FAULTS):  # `table` reports them
-            try:
-                open_grid(self.path, _is_header, {})
-            except WhichSheet as choice:
-                return choice.sheets
+        if Path(self.path).suffix.lower() != ".xlsx":
+            return []
+        try:
+            open_grid(self.path, _is_header, {})
+        except WhichSheet as choice:
+            return choice.sheets
+        except _FAULTS:
+            pass  # `table` reports them
         return []
 
     def table(self) -> Table:
@@ -74,10 +78,6 @@ def usual_columns(table: Table) -> Columns:
     prompt = next(filter(table.has, NAMES[0]), None)
     sides = next((names for names in _USUAL_NAMES if all(map(table.has, names))), (None, None))
     return Columns(*(0 if name is None else table.names.index(name) + 1 for name in (prompt, *sides)))
-
-
-def _is_header(row: Row) -> bool:
-    return any(map(names_in(row).issuperset, _USUAL_NAMES))
 
 
 def pairs_in_table(rows: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
